@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.18...4.1)
+project(seedspec LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER OR WIN32
+   OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|aarch64|arm64)$")
+  message(WARNING "The native kernels need GCC or Clang on x86-64 or AArch64. "
+                  "seedspec will run on its slow reference backend.")
+  return()
+endif()
+enable_language(CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(SRC seedspec_engine/backends/cpu/csrc)
+nanobind_add_module(_native NOMINSIZE
+  ${SRC}/bindings.cpp
+  ${SRC}/decoder.cpp
+  ${SRC}/dispatch.cpp
+  ${SRC}/kv_pool.cpp
+  ${SRC}/matrix.cpp
+  ${SRC}/memory.cpp
+  ${SRC}/model.cpp
+  ${SRC}/probe.cpp
+  ${SRC}/rope.cpp
+  ${SRC}/sampler.cpp
+  ${SRC}/thread_pool.cpp
+  ${SRC}/paths/generic.cpp)
+target_compile_features(_native PRIVATE cxx_std_17)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The promise rests on the first two: the compiler may neither reorder nor fuse arithmetic,
+# whatever CXXFLAGS says. The next two change no result, and let loops with selects vectorise.
+target_compile_options(_native PRIVATE
+  -fno-fast-math -ffp-contract=off -fno-trapping-math -fno-math-errno -O3 -Wall -Wextra)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
+  target_sources(_native PRIVATE ${SRC}/paths/avx2.cpp ${SRC}/paths/avx512.cpp)
+  set_source_files_properties(${SRC}/paths/avx2.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(${SRC}/paths/avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vl;-mavx512dq;-mavx512bf16;-mfma;-mf16c")
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # GCC 12 warns about its own intrinsics
+    set_property(SOURCE ${SRC}/paths/avx512.cpp APPEND PROPERTY
+      COMPILE_OPTIONS -Wno-maybe-uninitialized)
+  endif()
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION seedspec_engine/backends/cpu)

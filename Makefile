@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV   := .venv
+BIN    := $(VENV)/bin
+PIP    := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+PROTOS := $(wildcard protos/seedspec/v1/*.proto)
+NATIVE := CMakeLists.txt $(shell find seedspec_engine/backends/cpu/csrc -type f)
+
+# $(call generate_stubs,FOLDER) writes FOLDER/seedspec/v1/*_pb2*.
+generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
+	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
+	$(PROTOS)
+
+.PHONY: demo test lint install protos check-protos format clean
+
+demo: install  ## Stream a reply from the default models, then show the promise holding.
+	$(BIN)/seedspec demo
+
+test: lint  ## Run every check.
+	$(BIN)/pytest
+
+lint: install check-protos
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+
+install: $(VENV)/installed  ## Set up .venv, and rebuild the kernels if they changed.
+
+$(VENV)/installed: pyproject.toml constraints.txt $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@echo "Installing the dependencies and compiling the kernels. The first time takes minutes."
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+protos: install  ## Generate the stubs in seedspec/v1.
+	rm -f seedspec/v1/*_pb2*
+	$(call generate_stubs,.)
+
+check-protos: install
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+	$(call generate_stubs,$$fresh) && \
+	diff -r -x __init__.py -x __pycache__ "$$fresh/seedspec/v1" seedspec/v1 || \
+	{ echo "The stubs do not match the protos. Run: make protos"; exit 1; }
+
+format: install
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+clean:
+	rm -rf $(VENV) .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis
