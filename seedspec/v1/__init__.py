@@ -1,0 +1,1 @@
+"""Stubs generated from protos/seedspec/v1 by `make protos`."""
