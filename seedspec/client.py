@@ -1,0 +1,139 @@
+"""The Python client, sync and async.
+
+with Client() as client:
+    print(client.generate("Once upon a time", seed=7, max_tokens=32).text)
+"""
+
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import contextmanager
+from typing import Self, TypeVar, Unpack
+
+import grpc
+
+from seedspec import wire
+from seedspec.errors import InvalidRequestError, RequestError
+from seedspec.rpc import CHANNEL_OPTIONS
+from seedspec.types import Completion, ModelInfo, Parameters, Prompt
+from seedspec.v1 import generation_pb2 as pb
+from seedspec.v1.generation_pb2_grpc import GenerationServiceStub
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+_Request = TypeVar("_Request", pb.GenerateRequest, pb.GenerateStreamRequest)
+
+
+def _request(kind: type[_Request], prompt: Prompt, parameters: Parameters) -> _Request:
+    return kind(prompt=wire.encode_prompt(prompt), parameters=wire.encode_parameters(parameters))
+
+
+@contextmanager
+def _request_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        code, details = error.code(), error.details() or error.code().name
+        if code is grpc.StatusCode.INVALID_ARGUMENT:
+            field, _, problem = details.partition(": ")
+            raise InvalidRequestError(field, problem) from None
+        if code is grpc.StatusCode.UNAVAILABLE:
+            details = f"the server at {address} is unavailable: {details}"
+        raise RequestError(code, details) from None
+
+
+class Client:
+    """A connection to a gateway, which threads may share.
+
+    A prompt is text, a list of token ids, or a list of chat messages. A failed call raises
+    RequestError. `timeout` is in seconds, and covers the whole reply.
+    """
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = GenerationServiceStub(self._channel)
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> Completion:
+        request = _request(pb.GenerateRequest, prompt, parameters)
+        with _request_errors(self.address):
+            return wire.decode_completion(self._stub.Generate(request, timeout=timeout).completion)
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> Generator[Completion, None, None]:
+        """Yields the reply in pieces. Closing the generator cancels the request."""
+        request = _request(pb.GenerateStreamRequest, prompt, parameters)
+        call = self._stub.GenerateStream(request, timeout=timeout)
+        try:
+            with _request_errors(self.address):
+                for response in call:
+                    yield wire.decode_completion(response.completion)
+        finally:
+            call.cancel()
+
+    def model(self, *, timeout: float | None = None) -> ModelInfo:
+        with _request_errors(self.address):
+            response = self._stub.GetModel(pb.GetModelRequest(), timeout=timeout)
+        return wire.decode_model(response.model)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """Client, for asyncio. Create it in the event loop that will use it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self.address = address
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = GenerationServiceStub(self._channel)
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        **parameters: Unpack[Parameters],
+    ) -> Completion:
+        request = _request(pb.GenerateRequest, prompt, parameters)
+        with _request_errors(self.address):
+            response = await self._stub.Generate(request, timeout=timeout)
+        return wire.decode_completion(response.completion)
+
+    async def stream(
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        **parameters: Unpack[Parameters],
+    ) -> AsyncGenerator[Completion, None]:
+        """Yields the reply in pieces. Closing the generator cancels the request."""
+        request = _request(pb.GenerateStreamRequest, prompt, parameters)
+        call = self._stub.GenerateStream(request, timeout=timeout)
+        try:
+            with _request_errors(self.address):
+                async for response in call:
+                    yield wire.decode_completion(response.completion)
+        finally:
+            call.cancel()
+
+    async def model(self, *, timeout: float | None = None) -> ModelInfo:
+        with _request_errors(self.address):
+            response = await self._stub.GetModel(pb.GetModelRequest(), timeout=timeout)
+        return wire.decode_model(response.model)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

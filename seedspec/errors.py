@@ -1,0 +1,34 @@
+"""The errors that seedspec raises on purpose. Each message is one line that names the cause."""
+
+import grpc
+
+
+class SeedspecError(Exception):
+    """The base of them all."""
+
+
+class StartupError(SeedspecError):
+    """A service can't start as it was configured."""
+
+
+class RequestError(SeedspecError):
+    """A request failed. The gateway raises it, and the client raises it again."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class InvalidRequestError(RequestError):
+    """The request itself is at fault."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(grpc.StatusCode.INVALID_ARGUMENT, f"{field}: {problem}")
+        self.field = field
+
+
+def one_line(error: object, limit: int = 300) -> str:
+    """Another library's message, or one that quotes a user, made safe for a log or a header."""
+    text = " ".join(str(error).split())
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: limit + 1])
+    return text if len(text) <= limit else text[:limit] + "..."

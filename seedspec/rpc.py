@@ -1,0 +1,81 @@
+"""gRPC set-up that the three services and their clients share."""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from seedspec.errors import StartupError
+
+_MAX_MESSAGE_BYTES = 64 << 20
+_MESSAGE_LIMITS = [
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+]
+
+CHANNEL_OPTIONS = [
+    *_MESSAGE_LIMITS,
+    # A restarted service is found within a second, and not after minutes of backoff.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+_SERVER_OPTIONS = [
+    *_MESSAGE_LIMITS,
+    ("grpc.so_reuseport", 0),  # or a second server would share the port silently
+    # A long prefill is silent, and a client's keepalive pings must not end it.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def check_port(host: str, port: int) -> None:
+    """Raises StartupError with the cause, which gRPC's own error leaves out, if binding fails."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address[:2], family=family).close()
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0].lower()
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}") from error
+
+
+class Listener:
+    """A bound port with health and reflection. Add one service to `server`, then run it."""
+
+    def __init__(self, host: str, port: int, service_name: str) -> None:
+        check_port(host, port)
+        self.server = grpc.aio.server(options=_SERVER_OPTIONS)
+        try:
+            bound = self.server.add_insecure_port(join_address(host, port))
+        except RuntimeError as error:
+            raise StartupError(f"cannot listen on {join_address(host, port)}") from error
+        self.address = join_address(host, bound)
+        self._service_name = service_name
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        names = [service_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.server)
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", self._service_name):
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Answers calls, and reports NOT_SERVING until `set_serving` says otherwise."""
+        await self.set_serving(False)
+        await self.server.start()
+        try:
+            yield
+        finally:
+            await self.server.stop(grace=None)

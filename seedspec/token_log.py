@@ -1,0 +1,32 @@
+"""A sequence's tokens, with the hash that lets two processes agree on any prefix of them."""
+
+from collections.abc import Iterable
+
+_FNV_OFFSET = 0xCBF29CE484222325
+_FNV_PRIME = 0x100000001B3
+_MASK = 2**64 - 1
+
+
+class TokenLog:
+    def __init__(self, tokens: Iterable[int] = ()) -> None:
+        self._tokens: list[int] = []
+        self._hashes = [_FNV_OFFSET]  # _hashes[n] covers the first n tokens
+        self.extend(tokens)
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __getitem__(self, span: slice) -> list[int]:
+        return self._tokens[span]
+
+    def prefix_hash(self, length: int) -> int:
+        return self._hashes[length]
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            self._tokens.append(token)
+            self._hashes.append((self._hashes[-1] ^ token) * _FNV_PRIME & _MASK)
+
+    def truncate(self, length: int) -> None:
+        del self._tokens[length:]
+        del self._hashes[length + 1 :]
