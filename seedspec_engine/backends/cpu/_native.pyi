@@ -1,0 +1,120 @@
+"""The extension that csrc/bindings.cpp defines. The headers in csrc/ document it."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+NO_TOKEN: int
+PAGE_SIZE: int
+
+def supported_paths() -> list[str]: ...
+def matches_generic(path: str) -> bool: ...
+def page_bytes(dtype: DType, num_layers: int, num_kv_heads: int, head_dim: int) -> int: ...
+def philox(counter: Sequence[int], key0: int, key1: int) -> list[int]: ...
+def gumbel(word: int) -> float: ...
+def pick(path: str, logits: NDArray[np.float32], sampling: Sampling, position: int) -> Pick: ...
+
+class DType(Enum):
+    bfloat16 = 0
+    float16 = 1
+    float32 = 2
+
+class Activation(Enum):
+    SILU_GATED = 0
+    GELU_TANH = 1
+
+class Shape:
+    def __init__(
+        self,
+        dtype: DType,
+        vocab_size: int,
+        hidden_size: int,
+        mlp_size: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        activation: Activation,
+        layer_norm: bool,
+        norm_eps: float,
+    ) -> None: ...
+
+class Matrix: ...
+
+class Arena:
+    def pack(self, dtype: DType, weight: NDArray[np.uint8], bias: Sequence[float]) -> Matrix: ...
+
+class Norm:
+    def __init__(self, weight: Sequence[float], bias: Sequence[float]) -> None: ...
+
+class Layer:
+    def __init__(
+        self,
+        attention_norm: Norm,
+        qkv: Matrix,
+        attention_out: Matrix,
+        mlp_norm: Norm,
+        mlp_in: Matrix,
+        mlp_out: Matrix,
+    ) -> None: ...
+
+class RopeScaling:
+    def __init__(
+        self,
+        factor: float,
+        low_freq_factor: float,
+        high_freq_factor: float,
+        original_context_length: int,
+    ) -> None: ...
+
+class Rope:
+    def __init__(self, head_dim: int, theta: float, scaling: RopeScaling | None) -> None: ...
+
+class Model:
+    def __init__(
+        self,
+        shape: Shape,
+        embedding: Matrix,
+        positions: Matrix | None,
+        rope: Rope | None,
+        layers: Sequence[Layer],
+        final_norm: Norm,
+        head: Matrix,
+    ) -> None: ...
+
+class Sampling:
+    def __init__(
+        self,
+        seed: int,
+        choice: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        num_top_logprobs: int,
+    ) -> None: ...
+
+class Pick:
+    token: int
+    logprob: float
+    top_logprobs: list[tuple[int, float]]
+
+class Segment:
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        start: int,
+        block_table: Sequence[int],
+        num_picks: int,
+        sampling: Sampling,
+    ) -> None: ...
+
+class StepOutput:
+    picks: list[Pick]
+    hidden_states: NDArray[np.float32]
+
+class Decoder:
+    def __init__(self, model: Model, path: str, threads: int, num_pages: int) -> None: ...
+    def step(self, segments: Sequence[Segment], with_hidden_states: bool) -> StepOutput: ...
+    def discard_pages(self, pages: Sequence[int]) -> None: ...

@@ -1,0 +1,137 @@
+// The Python module. Its types are declared in ../_native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "decoder.h"
+#include "dispatch.h"
+#include "probe.h"
+#include "require.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace seedspec;
+
+namespace {
+
+template <class T, int Dims>
+using Array = nb::ndarray<const T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
+using Floats = std::vector<float>;
+using Ids = std::vector<int32_t>;
+
+// NumPy has no bf16, so a weight comes as its bytes: [outputs, inputs * element size].
+Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight, Floats bias) {
+  const size_t outputs = weight.shape(0), inputs = weight.shape(1) / element_bytes(type);
+  require(outputs > 0 && inputs > 0 && weight.shape(1) % element_bytes(type) == 0 &&
+              outputs < 1 << 30 && inputs < 1 << 30,
+          "a weight has an impossible shape");
+  require(bias.empty() || bias.size() == outputs, "a bias has the wrong size");
+  return {arena, type, weight.data(), static_cast<int>(outputs), static_cast<int>(inputs),
+          std::move(bias)};
+}
+
+Pick pick(const std::string& path, Array<float, 1> logits, const Sampling& sampling,
+          uint32_t position) {
+  require(logits.size() > 0 && sampling.valid(), "no logits, or a parameter out of range");
+  const FloatMode mode;
+  Sampler sampler(path_named(path), static_cast<int>(logits.size()));
+  Pick out = sampler.blank_pick(sampling);
+  sampler.pick(logits.data(), sampling, position, out);
+  return out;
+}
+
+void bind_model(nb::module_& m) {
+  nb::enum_<DType>(m, "DType")
+      .value("bfloat16", DType::kBFloat16)
+      .value("float16", DType::kFloat16)
+      .value("float32", DType::kFloat32);
+  nb::enum_<Activation>(m, "Activation")
+      .value("SILU_GATED", Activation::kSiluGated)
+      .value("GELU_TANH", Activation::kGeluTanh);
+  nb::class_<Shape>(m, "Shape")
+      .def(nb::init<DType, int, int, int, int, int, int, Activation, bool, float>(), "dtype"_a,
+           "vocab_size"_a, "hidden_size"_a, "mlp_size"_a, "num_heads"_a, "num_kv_heads"_a,
+           "head_dim"_a, "activation"_a, "layer_norm"_a, "norm_eps"_a);
+  nb::class_<Matrix>(m, "Matrix");
+  nb::class_<Arena>(m, "Arena")
+      .def(nb::init<>())
+      .def("pack", pack, "dtype"_a, "weight"_a, "bias"_a);
+  nb::class_<Norm>(m, "Norm").def(nb::init<Floats, Floats>(), "weight"_a, "bias"_a);
+  nb::class_<Layer>(m, "Layer")
+      .def(nb::init<Norm, Matrix, Matrix, Norm, Matrix, Matrix>(), "attention_norm"_a, "qkv"_a,
+           "attention_out"_a, "mlp_norm"_a, "mlp_in"_a, "mlp_out"_a);
+  nb::class_<RopeScaling>(m, "RopeScaling")
+      .def(nb::init<double, double, double, int>(), "factor"_a, "low_freq_factor"_a,
+           "high_freq_factor"_a, "original_context_length"_a);
+  nb::class_<Rope>(m, "Rope").def(nb::init<int, double, std::optional<RopeScaling>>(),
+                                  "head_dim"_a, "theta"_a, "scaling"_a.none());
+  nb::class_<Model>(m, "Model")
+      .def(nb::init<Shape, Matrix, std::optional<Matrix>, std::optional<Rope>, std::vector<Layer>,
+                    Norm, Matrix>(),
+           "shape"_a, "embedding"_a, "positions"_a.none(), "rope"_a.none(), "layers"_a,
+           "final_norm"_a, "head"_a);
+}
+
+void bind_sampling(nb::module_& m) {
+  nb::class_<Sampling>(m, "Sampling")
+      .def(nb::init<int64_t, uint32_t, float, int, float, float, int>(), "seed"_a, "choice"_a,
+           "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "num_top_logprobs"_a);
+  nb::class_<Pick>(m, "Pick")
+      .def_ro("token", &Pick::token)
+      .def_ro("logprob", &Pick::logprob)
+      .def_ro("top_logprobs", &Pick::top_logprobs);
+  m.attr("NO_TOKEN") = kNoToken;
+  m.def("pick", pick, "path"_a, "logits"_a, "sampling"_a, "position"_a);
+  m.def("philox", philox, "counter"_a, "key0"_a, "key1"_a);
+  m.def("gumbel", gumbel, "word"_a);
+}
+
+void bind_decoder(nb::module_& m) {
+  nb::class_<Segment>(m, "Segment")
+      .def(nb::init<Ids, int, Ids, int, Sampling>(), "tokens"_a, "start"_a, "block_table"_a,
+           "num_picks"_a, "sampling"_a);
+  nb::class_<StepOutput>(m, "StepOutput")
+      .def_ro("picks", &StepOutput::picks, nb::rv_policy::copy)
+      .def_prop_ro("hidden_states", [](StepOutput& output) {
+        return nb::ndarray<nb::numpy, float>(output.hidden_states.data(),
+                                             {output.hidden_states.size()});
+      });
+  nb::class_<Decoder>(m, "Decoder")
+      .def(
+          "__init__",
+          [](Decoder* self, Model model, const std::string& path, int threads, int num_pages) {
+            new (self) Decoder(std::move(model), path_named(path), threads, num_pages);
+          },
+          "model"_a, "path"_a, "threads"_a, "num_pages"_a)
+      .def("step", &Decoder::step, "segments"_a, "with_hidden_states"_a,
+           nb::call_guard<nb::gil_scoped_release>())
+      .def("discard_pages", &Decoder::discard_pages, "pages"_a,
+           nb::call_guard<nb::gil_scoped_release>());
+  m.attr("PAGE_SIZE") = kLanes;
+  m.def(
+      "page_bytes",
+      [](DType type, int num_layers, int num_kv_heads, int head_dim) {
+        return KvLayout(type, num_layers, num_kv_heads, head_dim).page_bytes;
+      },
+      "dtype"_a, "num_layers"_a, "num_kv_heads"_a, "head_dim"_a);
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  m.def("supported_paths", [] {
+    std::vector<std::string> names;
+    for (const Kernels* path : supported_paths()) names.emplace_back(path->name);
+    return names;
+  });
+  m.def(
+      "matches_generic", [](const std::string& path) { return matches_generic(path_named(path)); },
+      "path"_a);
+  bind_model(m);
+  bind_sampling(m);
+  bind_decoder(m);
+}

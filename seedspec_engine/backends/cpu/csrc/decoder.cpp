@@ -1,0 +1,217 @@
+#include "decoder.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace seedspec {
+namespace {
+
+// Rows whose logits exist at once, so that memory doesn't grow as rows times vocabulary.
+constexpr int kHeadRows = 48;
+
+Model validated(Model model, int threads, int num_pages) {
+  require(threads > 0 && num_pages > 0, "a decoder needs a thread and a KV page");
+  model.validate();
+  return model;
+}
+
+}  // namespace
+
+Decoder::Decoder(Model model, const Kernels& kernels, int threads, int num_pages)
+    : model_(validated(std::move(model), threads, num_pages)),
+      kernels_(kernels),
+      pool_(threads),
+      kv_(KvLayout(shape().type, static_cast<int>(model_.layers.size()), shape().num_kv_heads,
+                   shape().head_dim),
+          num_pages),
+      hidden_(shape().hidden_size),
+      delta_(shape().hidden_size),
+      operand_(std::max({shape().hidden_size, shape().query_size(), shape().mlp_size})),
+      wide_(std::max(shape().qkv_size(), shape().mlp_in_size())),
+      angles_(shape().head_dim),
+      logits_(model_.head.outputs()),
+      samplers_(threads, Sampler(kernels, shape().vocab_size)),
+      attention_scratch_(threads) {
+  logits_.reserve(kHeadRows);
+}
+
+StepOutput Decoder::step(const std::vector<Segment>& segments, bool with_hidden_states) {
+  const std::lock_guard lock(mutex_);
+  for (const Segment& segment : segments) validate(segment);
+  StepOutput output;
+  if (segments.empty()) return output;
+
+  const ThreadPool::Awake awake(pool_);
+  lay_out(segments);
+  embed();
+  for (size_t index = 0; index < model_.layers.size(); ++index) {
+    run_attention(model_.layers[index], static_cast<int>(index));
+    run_mlp(model_.layers[index]);
+  }
+  if (with_hidden_states) output.hidden_states.resize(picking_rows_.size() * shape().hidden_size);
+  run_head(output);
+  return output;
+}
+
+void Decoder::discard_pages(const std::vector<int32_t>& pages) {
+  const std::lock_guard lock(mutex_);
+  for (int32_t page : pages) kv_.discard(page);
+}
+
+void Decoder::validate(const Segment& segment) const {
+  const int64_t length = segment.tokens.size(), end = segment.start + length;
+  const Sampling& sampling = segment.sampling;
+  require(length > 0, "a segment has no tokens");
+  require(segment.start >= 0 && end <= (model_.positions ? model_.positions->outputs() : 1 << 30),
+          "a segment lies outside the model's positions");
+  require(end <= static_cast<int64_t>(segment.block_table.size()) * kLanes,
+          "a segment is longer than its block table");
+  require(segment.num_picks >= 0 && segment.num_picks <= length,
+          "a segment has more picks than rows");
+  require(sampling.valid(), "a sampling parameter is out of range");
+  for (int32_t token : segment.tokens) {
+    require(token >= 0 && token < shape().vocab_size, "a token id is out of range");
+  }
+  for (int32_t page : segment.block_table) {
+    require(page >= 0 && page < kv_.num_pages(), "no such KV page");
+  }
+}
+
+// Lists the step's rows and attention tasks, and makes room for them.
+void Decoder::lay_out(const std::vector<Segment>& segments) {
+  rows_.clear();
+  picking_rows_.clear();
+  tiles_.clear();
+  int longest = 0;
+  for (const Segment& segment : segments) {
+    const int first_row = static_cast<int>(rows_.size());
+    const int length = static_cast<int>(segment.tokens.size());
+    for (int i = 0; i < length; ++i) {
+      rows_.push_back({&segment, segment.tokens[i], segment.start + i});
+      if (i >= length - segment.num_picks) picking_rows_.push_back(first_row + i);
+    }
+    const int queries = length * (shape().num_heads / shape().num_kv_heads);
+    for (int head = 0; head < shape().num_kv_heads; ++head) {
+      for (int first = 0; first < queries; first += kMaxQueries) {
+        tiles_.push_back({first_row, head, first, std::min(kMaxQueries, queries - first)});
+      }
+    }
+    longest = std::max(longest, segment.start + length);
+  }
+  for (Rows* buffer : {&hidden_, &delta_, &operand_, &wide_, &angles_}) {
+    buffer->reserve(static_cast<int>(rows_.size()));
+  }
+  for (std::vector<float>& scratch : attention_scratch_) {
+    scratch.resize(std::max(scratch.size(), attention_scratch_size(shape().head_dim, longest)));
+  }
+}
+
+template <class Body>
+void Decoder::for_each_row(const Body& body) {
+  pool_.run(static_cast<int>(rows_.size()), [&](int row, int) { body(row); });
+}
+
+void Decoder::project(const Matrix& matrix, const Rows& out) {
+  matrix.apply(kernels_, pool_, operand_, static_cast<int>(rows_.size()), out);
+}
+
+// Adds the row's pending delta to the residual stream. Leaves the norm of the sum in delta_, and
+// as an operand in operand_.
+void Decoder::normalize(const Norm& norm, int row, int operand_row) {
+  const int size = shape().hidden_size;
+  float *hidden = hidden_[row], *delta = delta_[row];
+  for (int i = 0; i < size; ++i) hidden[i] += delta[i];
+  kernels_.normalize(hidden, size, shape().layer_norm, shape().norm_eps, norm.weight.data(),
+                     norm.bias.empty() ? nullptr : norm.bias.data(), delta);
+  kernels_.to_operand(shape().type, delta, size, operand_[operand_row]);
+}
+
+void Decoder::embed() {
+  for_each_row([&](int row) {
+    std::fill_n(hidden_[row], shape().hidden_size, 0.0f);
+    std::fill_n(delta_[row], shape().hidden_size, 0.0f);
+    model_.embedding.add_row(rows_[row].token, delta_[row]);
+    if (model_.positions) model_.positions->add_row(rows_[row].position, delta_[row]);
+    if (model_.rope) model_.rope->angles(rows_[row].position, angles_[row]);
+  });
+}
+
+void Decoder::run_attention(const Layer& layer, int index) {
+  for_each_row([&](int row) { normalize(layer.attention_norm, row, row); });
+  project(layer.qkv, wide_);
+  for_each_row([&](int row) {
+    const auto& [segment, token, position] = rows_[row];
+    if (model_.rope) {
+      for (int head = 0; head < shape().num_heads + shape().num_kv_heads; ++head) {
+        model_.rope->rotate(angles_[row], wide_[row] + head * shape().head_dim);
+      }
+    }
+    const float* keys = wide_[row] + shape().query_size();
+    kv_.write(segment->block_table[position / kLanes], position % kLanes, index, keys,
+              keys + shape().kv_size());
+  });
+  pool_.run(static_cast<int>(tiles_.size()),
+            [&](int tile, int thread) { attend(tiles_[tile], index, thread); });
+  for_each_row([&](int row) {
+    kernels_.to_operand(shape().type, wide_[row], shape().query_size(), operand_[row]);
+  });
+  project(layer.attention_out, delta_);
+}
+
+// Each query in wide_ is replaced by its result.
+void Decoder::attend(const QueryTile& tile, int layer, int thread) {
+  const int group = shape().num_heads / shape().num_kv_heads, head_dim = shape().head_dim;
+  Attention job{};
+  job.type = kv_.layout().type;
+  job.head_dim = head_dim;
+  job.scale = 1.0f / __builtin_sqrtf(static_cast<float>(head_dim));
+  job.first_block = kv_.block(0, layer, tile.kv_head);
+  job.page_bytes = kv_.layout().page_bytes;
+  job.block_table = rows_[tile.first_row].segment->block_table.data();
+  job.num_queries = tile.count;
+  job.scratch = attention_scratch_[thread].data();
+  for (int q = 0; q < tile.count; ++q) {
+    const int row = tile.first_row + (tile.first + q) / group;
+    const int head = tile.kv_head * group + (tile.first + q) % group;
+    job.queries[q] = wide_[row] + head * head_dim;
+    job.lengths[q] = rows_[row].position + 1;
+  }
+  kernels_.attend(job);
+}
+
+void Decoder::run_mlp(const Layer& layer) {
+  for_each_row([&](int row) { normalize(layer.mlp_norm, row, row); });
+  project(layer.mlp_in, wide_);
+  for_each_row([&](int row) {
+    kernels_.activate(shape().activation, wide_[row], shape().mlp_size);
+    kernels_.to_operand(shape().type, wide_[row], shape().mlp_size, operand_[row]);
+  });
+  project(layer.mlp_out, delta_);
+}
+
+void Decoder::run_head(StepOutput& output) {
+  const int num_picks = static_cast<int>(picking_rows_.size());
+  const size_t size = shape().hidden_size;
+  for (int row : picking_rows_) {
+    output.picks.push_back(samplers_[0].blank_pick(rows_[row].segment->sampling));
+  }
+  for (int first = 0; first < num_picks; first += kHeadRows) {
+    const int count = std::min(kHeadRows, num_picks - first);
+    pool_.run(count, [&](int i, int) {
+      const int row = picking_rows_[first + i];
+      normalize(model_.final_norm, row, i);
+      if (!output.hidden_states.empty()) {
+        std::copy_n(delta_[row], size, &output.hidden_states[(first + i) * size]);
+      }
+    });
+    model_.head.apply(kernels_, pool_, operand_, count, logits_);
+    pool_.run(count, [&](int i, int thread) {
+      const Row& row = rows_[picking_rows_[first + i]];
+      samplers_[thread].pick(logits_[i], row.segment->sampling, row.position + 1,
+                             output.picks[first + i]);
+    });
+  }
+}
+
+}  // namespace seedspec

@@ -1,0 +1,110 @@
+// The kernels of one CPU path, as a table of functions over plain data.
+//
+// Each path (paths/*.cpp) compiles the same source (kernels/*.h) for one instruction set. Every
+// output has one fixed order of operations, so the paths agree bit for bit, and a row's result
+// does not depend on the rows beside it.
+//
+// This header holds no inline member functions: the linker keeps one copy of those, and could
+// keep the one that was compiled for AVX-512.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace seedspec {
+
+enum class DType { kBFloat16, kFloat16, kFloat32 };
+enum class Activation { kSiluGated, kGeluTanh };
+
+// Columns in a panel, tokens in a KV page, and partial sums in a reduction. It is the same on
+// every path, and changing it changes output bits.
+constexpr int kLanes = 16;
+
+// The most queries that one `attend` call takes.
+constexpr int kMaxQueries = 6;
+
+// A *panel* is kLanes columns of a matrix, stored as a run of *lines* that go down its depth:
+//   bf16        [depth / 2][kLanes][2]   a line holds two depths, as vdpbf16ps reads them
+//   fp16, fp32  [depth][kLanes]
+static constexpr int depth_per_line(DType type) { return type == DType::kBFloat16 ? 2 : 1; }
+static constexpr int line_bytes(DType type) { return type == DType::kFloat16 ? 32 : 64; }
+static constexpr int element_bytes(DType type) { return type == DType::kFloat32 ? 4 : 2; }
+static constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
+static constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
+static constexpr int panel_lines(DType type, int depth) {
+  return ceil_div(depth, depth_per_line(type));
+}
+static constexpr size_t panel_bytes(DType type, int depth) {
+  return static_cast<size_t>(panel_lines(type, depth)) * line_bytes(type);
+}
+// Where an element lies in its panel, counted in elements.
+static constexpr size_t panel_index(DType type, int column, size_t depth) {
+  const size_t per_line = depth_per_line(type);
+  return (depth / per_line * kLanes + column) * per_line + depth % per_line;
+}
+
+// out[rows, num_panels * kLanes] = x[rows, depth] times adjacent panels.
+struct Product {
+  DType type;
+  const float* x;  // rows written by `to_operand`
+  size_t x_stride;
+  int rows;
+  int depth;
+  const std::byte* panels;
+  int num_panels;
+  float* out;
+  size_t out_stride;
+};
+
+// Attention of a few queries of one sequence over one KV head.
+//
+// In each page, the head's *block* is a panel of keys (a column per token) followed by the
+// values, [kLanes][round_up(head_dim, kLanes)].
+struct Attention {
+  DType type;  // bf16 or fp32
+  int head_dim;
+  float scale;
+  const std::byte* first_block;  // the head's block in page 0 of the pool
+  size_t page_bytes;
+  const int32_t* block_table;
+  int num_queries;
+  float* queries[kMaxQueries];  // [head_dim] each, replaced by the results
+  int lengths[kMaxQueries];     // tokens that each query sees, in ascending order
+  float* scratch;               // attention_scratch_size() floats
+};
+
+static constexpr size_t kv_block_bytes(DType type, int head_dim) {
+  return panel_bytes(type, head_dim) + kLanes * round_up(head_dim, kLanes) * element_bytes(type);
+}
+
+static constexpr size_t attention_scratch_size(int head_dim, int length) {
+  return kMaxQueries * (2 * static_cast<size_t>(round_up(head_dim, kLanes)) +
+                        round_up(length, kLanes));
+}
+
+struct Kernels {
+  const char* name;
+
+  // Puts a row in the form that `multiply` reads against `type` panels. Against bf16 that means
+  // rounding to bf16. `out` has room for round_up(n, 2) floats and does not overlap `x`.
+  void (*to_operand)(DType type, const float* x, int n, float* out);
+  void (*multiply)(const Product&);
+  void (*attend)(const Attention&);
+
+  // RMS norm, or layer norm if `center`. `bias` may be null.
+  void (*normalize)(const float* x, int n, bool center, float eps, const float* weight,
+                    const float* bias, float* out);
+  // In place on x[0, n). A gated activation multiplies by x[n, 2n).
+  void (*activate)(Activation, float* x, int n);
+
+  // The largest value, or +infinity if there is a NaN.
+  float (*peak)(const float* x, int n);
+  // out[i] = exp((x[i] - shift) * scale). Returns their sum. `out` may be `x`.
+  double (*exp_sum)(const float* x, int n, float shift, float scale, float* out);
+};
+
+extern const Kernels kGenericKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+
+}  // namespace seedspec

@@ -1,0 +1,112 @@
+// Paged attention.
+//
+// A score is a matmul output, with a page's keys as the panel. A query's softmax and its sum of
+// values run over exactly the tokens that it sees, in order of position, so neither the other
+// queries nor stale rows of the last page can reach its result.
+#pragma once
+
+namespace seedspec {
+namespace {
+
+inline const std::byte* block_of(const Attention& job, int page) {
+  return job.first_block + job.block_table[page] * job.page_bytes;
+}
+
+// scores[q, token] for `Pages` pages. The values lie behind the keys, and are fetched meanwhile.
+template <DType Type, int Queries, int Pages>
+inline void score_pages(const Attention& job, int first_page, const float* queries,
+                        size_t query_stride, float* scores, size_t score_stride) {
+  const std::byte* keys[Pages];
+  for (int p = 0; p < Pages; ++p) keys[p] = block_of(job, first_page + p);
+  const Lookahead values{static_cast<ptrdiff_t>(panel_bytes(Type, job.head_dim)), line_bytes(Type)};
+  multiply_tile<Type, Queries, Pages>(queries, query_stride, keys, panel_lines(Type, job.head_dim),
+                                      values, scores + first_page * kLanes, score_stride);
+}
+
+// out[q, column...] = the sum over tokens of weights[q, token] * values[token, column...]
+template <DType Type, int Queries, int Width>
+inline void sum_values(const Attention& job, int column, const float* weights,
+                       size_t weight_stride, float* out, size_t out_stride) {
+  const size_t token_bytes = round_up(job.head_dim, kLanes) * element_bytes(Type);
+  const size_t first_value = panel_bytes(Type, job.head_dim) + column * element_bytes(Type);
+  const auto load_values = [&](size_t token, Vec(&values)[Width]) {
+    const std::byte* row =
+        block_of(job, token / kLanes) + first_value + token % kLanes * token_bytes;
+    SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) {
+      values[v] = load<Type>(row + v * kLanes * element_bytes(Type));
+    }
+  };
+
+  Vec sums[Queries][Width], values[Width];
+  SEEDSPEC_UNROLL for (int q = 0; q < Queries; ++q) {
+    SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) sums[q][v] = broadcast(0.0f);
+  }
+  for (int token = 0; token < job.lengths[0]; ++token) {  // the tokens that every query sees
+    load_values(token, values);
+    add_products(sums, weights + token, weight_stride, values);
+  }
+  SEEDSPEC_UNROLL for (int q = 0; q < Queries; ++q) {
+    Vec own[1][Width];
+    SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) own[0][v] = sums[q][v];
+    for (int token = job.lengths[0]; token < job.lengths[q]; ++token) {
+      load_values(token, values);
+      add_products(own, weights + q * weight_stride + token, 0, values);
+    }
+    SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) {
+      store(out + q * out_stride + column + v * kLanes, own[0][v]);
+    }
+  }
+}
+
+template <DType Type, int Queries>
+void attend_as(const Attention& job) {
+  constexpr int kWidth = tile_width(Queries);
+  const int width = round_up(job.head_dim, kLanes);
+  const int pages = ceil_div(job.lengths[Queries - 1], kLanes);
+  const size_t stride = static_cast<size_t>(pages) * kLanes;
+  float* queries = job.scratch;               // [Queries, width]
+  float* sums = queries + Queries * width;    // [Queries, width]
+  float* scores = sums + Queries * width;     // [Queries, stride]
+
+  for (int q = 0; q < Queries; ++q) {
+    to_operand(Type, job.queries[q], job.head_dim, queries + q * width);
+  }
+  int page = 0;
+  for (; page + kWidth <= pages; page += kWidth) {
+    score_pages<Type, Queries, kWidth>(job, page, queries, width, scores, stride);
+  }
+  for (; page < pages; ++page) {
+    score_pages<Type, Queries, 1>(job, page, queries, width, scores, stride);
+  }
+
+  float totals[Queries];
+  for (int q = 0; q < Queries; ++q) {
+    float* row = scores + q * stride;
+    const float top = peak(row, job.lengths[q]);
+    totals[q] = static_cast<float>(exp_sum(row, job.lengths[q], top, job.scale, row));
+  }
+
+  int column = 0;
+  for (; column + kWidth * kLanes <= width; column += kWidth * kLanes) {
+    sum_values<Type, Queries, kWidth>(job, column, scores, stride, sums, width);
+  }
+  for (; column < width; column += kLanes) {
+    sum_values<Type, Queries, 1>(job, column, scores, stride, sums, width);
+  }
+  for (int q = 0; q < Queries; ++q) {
+    for (int i = 0; i < job.head_dim; ++i) job.queries[q][i] = sums[q * width + i] / totals[q];
+  }
+}
+
+inline void attend(const Attention& job) {
+  with_count<kMaxQueries>(job.num_queries, [&](auto count) {
+    if (job.type == DType::kBFloat16) {
+      attend_as<DType::kBFloat16, decltype(count)::value>(job);
+    } else {
+      attend_as<DType::kFloat32, decltype(count)::value>(job);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace seedspec

@@ -1,0 +1,90 @@
+#include "matrix.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "exact_math.h"
+
+namespace seedspec {
+namespace {
+
+template <DType Type>
+void pack_panel(const std::byte* rows, int columns, int depth, std::byte* panel) {
+  constexpr size_t kBytes = element_bytes(Type);
+  constexpr int kBlock = 256;  // depths whose lines stay in L1 while all columns are filled in
+  for (int first = 0; first < depth; first += kBlock) {
+    const int last = std::min(depth, first + kBlock);
+    for (int column = 0; column < columns; ++column) {
+      const std::byte* row = rows + static_cast<size_t>(column) * depth * kBytes;
+      for (int k = first; k < last; ++k) {
+        std::memcpy(panel + panel_index(Type, column, k) * kBytes, row + k * kBytes, kBytes);
+      }
+    }
+  }
+}
+
+template <DType Type, class Element, class Widen>
+void add_column(const std::byte* panel, int column, int depth, Widen widen, float* out) {
+  const auto* elements = reinterpret_cast<const Element*>(panel);
+  for (int k = 0; k < depth; ++k) out[k] += widen(elements[panel_index(Type, column, k)]);
+}
+
+}  // namespace
+
+void Rows::reserve(int rows) {
+  const size_t bytes = rows * stride_ * sizeof(float);
+  if (!memory_ || memory_->size() < bytes) {
+    memory_ = std::make_unique<Mapping>(bytes, /*huge_pages=*/true);
+  }
+}
+
+Matrix::Matrix(Arena& arena, DType type, const void* weight, int outputs, int inputs,
+               std::vector<float> bias)
+    : type_(type),
+      outputs_(outputs),
+      inputs_(inputs),
+      panels_(arena.allocate(ceil_div(outputs, kLanes) * panel_bytes(type, inputs))),
+      bias_(std::move(bias)) {
+  const auto pack = type == DType::kBFloat16  ? pack_panel<DType::kBFloat16>
+                    : type == DType::kFloat16 ? pack_panel<DType::kFloat16>
+                                              : pack_panel<DType::kFloat32>;
+  const size_t row_bytes = static_cast<size_t>(inputs) * element_bytes(type);
+  for (int first = 0; first < outputs; first += kLanes) {
+    pack(static_cast<const std::byte*>(weight) + first * row_bytes,
+         std::min(kLanes, outputs - first), inputs, panel(first / kLanes));
+  }
+}
+
+void Matrix::apply(const Kernels& kernels, ThreadPool& pool, const Rows& x, int rows,
+                   const Rows& out) const {
+  // Threads split the outputs and never the depth, so each sum keeps its order.
+  constexpr int kWidestTile = 4, kTasksPerThread = 8;
+  const int num_panels = ceil_div(outputs_, kLanes);
+  const int per_task = round_up(ceil_div(num_panels, pool.size() * kTasksPerThread), kWidestTile);
+  pool.run(ceil_div(num_panels, per_task), [&](int task, int) {
+    const int first = task * per_task, count = std::min(per_task, num_panels - first);
+    kernels.multiply({type_, x[0], x.stride(), rows, inputs_, panel(first), count,
+                      out[0] + first * kLanes, out.stride()});
+    if (bias_.empty()) return;
+    const int end = std::min(outputs_, (first + count) * kLanes);
+    for (int row = 0; row < rows; ++row) {
+      for (int i = first * kLanes; i < end; ++i) out[row][i] += bias_[i];
+    }
+  });
+}
+
+void Matrix::add_row(int index, float* out) const {
+  const std::byte* from = panel(index / kLanes);
+  const int column = index % kLanes;
+  switch (type_) {
+    case DType::kBFloat16:
+      return add_column<DType::kBFloat16, uint16_t>(from, column, inputs_, from_bf16, out);
+    case DType::kFloat16:
+      return add_column<DType::kFloat16, uint16_t>(from, column, inputs_, from_fp16, out);
+    case DType::kFloat32:
+      return add_column<DType::kFloat32, float>(from, column, inputs_, [](float x) { return x; },
+                                                out);
+  }
+}
+
+}  // namespace seedspec

@@ -1,0 +1,79 @@
+// The path for AVX2 with FMA and F16C.
+#include <immintrin.h>
+
+#include "../kernels/prelude.h"
+
+namespace seedspec {
+namespace {
+
+struct Vec {
+  __m256 low, high;
+};
+
+// Twelve of the sixteen registers hold sums.
+constexpr int tile_width(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+
+SEEDSPEC_INLINE Vec broadcast(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
+
+// Spelt out, so that each sum stays in its register. Given the intrinsic, GCC moves sums between
+// registers, and a full tile then spills.
+SEEDSPEC_INLINE __m256 fma(__m256 a, __m256 b, __m256 sum) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
+SEEDSPEC_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  return {fma(a.low, b.low, c.low), fma(a.high, b.high, c.high)};
+}
+
+SEEDSPEC_INLINE void store(float* to, Vec v) {
+  _mm256_storeu_ps(to, v.low);
+  _mm256_storeu_ps(to + 8, v.high);
+}
+
+SEEDSPEC_INLINE __m256i load_256(const std::byte* from) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+
+SEEDSPEC_INLINE __m256 low_halves(__m256i words) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(words, 16));
+}
+
+SEEDSPEC_INLINE __m256 high_halves(__m256i words) {
+  // The mask stays in memory: a full tile has no register to spare for it.
+  constexpr int kHigh = ~0xFFFF;
+  static const __v8si kMask = {kHigh, kHigh, kHigh, kHigh, kHigh, kHigh, kHigh, kHigh};
+  asm("vpand %1, %0, %0" : "+x"(words) : "m"(kMask));
+  return _mm256_castsi256_ps(words);
+}
+
+template <DType Type>
+SEEDSPEC_INLINE __m256 load_eight(const std::byte* from) {
+  if constexpr (Type == DType::kFloat32) return _mm256_castsi256_ps(load_256(from));
+  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return Type == DType::kFloat16 ? _mm256_cvtph_ps(halves)
+                                 : low_halves(_mm256_cvtepu16_epi32(halves));
+}
+
+template <DType Type>
+SEEDSPEC_INLINE Vec load(const std::byte* from) {
+  return {load_eight<Type>(from), load_eight<Type>(from + 8 * element_bytes(Type))};
+}
+
+SEEDSPEC_INLINE Vec load_odd_bf16(const std::byte* line) {
+  return {high_halves(load_256(line)), high_halves(load_256(line + 32))};
+}
+
+SEEDSPEC_INLINE Vec load_even_bf16(const std::byte* line) {
+  // Hiding the address makes the compiler load the line again. Otherwise it keeps the first
+  // load in two registers, and spills sums to make room.
+  asm("" : "+r"(line));
+  return {low_halves(load_256(line)), low_halves(load_256(line + 32))};
+}
+
+}  // namespace
+}  // namespace seedspec
+
+#include "../kernels/table.h"
+
+const seedspec::Kernels seedspec::kAvx2Kernels = kernel_table("avx2");

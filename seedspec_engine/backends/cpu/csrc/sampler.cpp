@@ -1,0 +1,137 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace seedspec {
+namespace {
+
+constexpr uint32_t kCoupledStream = 0;
+
+// A key that orders tokens totally: the higher logit is greater, and of equals the lower id.
+uint64_t rank_of(float logit, int32_t token) {
+  const uint32_t bits = bit_cast<uint32_t>(logit + 0.0f);  // the sum makes -0 into +0
+  const uint32_t ordered = bits >> 31 ? ~bits : bits | 0x80000000;
+  return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(token);
+}
+
+int32_t token_of(uint64_t rank) { return static_cast<int32_t>(~static_cast<uint32_t>(rank)); }
+
+}  // namespace
+
+Sampler::Sampler(const Kernels& kernels, int vocab_size)
+    : kernels_(kernels), vocab_size_(vocab_size), weights_(vocab_size), ranks_(vocab_size) {}
+
+Pick Sampler::blank_pick(const Sampling& sampling) const {
+  Pick blank;
+  blank.top_logprobs.resize(std::clamp(sampling.num_top_logprobs, 0, vocab_size_));
+  return blank;
+}
+
+void Sampler::pick(const float* logits, const Sampling& sampling, uint32_t position, Pick& out) {
+  const float peak = kernels_.peak(logits, vocab_size_);
+  if (peak == kInfinity || peak == -kInfinity) return;
+  out.token = static_cast<int32_t>(std::find(logits, logits + vocab_size_, peak) - logits);
+  if (sampling.temperature > 0.0f) {
+    out.token = race(logits, out.token, truncate(logits, peak, sampling), sampling, position);
+  }
+  if (sampling.num_top_logprobs < 0) return;
+
+  const double log_total =
+      log_f64(kernels_.exp_sum(logits, vocab_size_, peak, 1.0f, weights_.data()));
+  const auto logprob = [&](int32_t token) {
+    return static_cast<float>((static_cast<double>(logits[token]) - peak) - log_total);
+  };
+  out.logprob = logprob(out.token);
+  if (out.top_logprobs.empty()) return;
+  rank_best(logits, out.top_logprobs.size());
+  for (size_t i = 0; i < out.top_logprobs.size(); ++i) {
+    out.top_logprobs[i] = {token_of(ranks_[i]), logprob(token_of(ranks_[i]))};
+  }
+}
+
+// Puts the `count` best ranks first in ranks_, in descending order.
+void Sampler::rank_best(const float* logits, size_t count) {
+  for (int32_t token = 0; token < vocab_size_; ++token) {
+    ranks_[token] = rank_of(logits[token], token);
+  }
+  std::partial_sort(ranks_.begin(), ranks_.begin() + count, ranks_.end(), std::greater{});
+}
+
+// A token's weight in fixed point. Sums of these are exact, so their order can't matter.
+uint64_t Sampler::mass(uint64_t rank) const {
+  return static_cast<int64_t>(weights_[token_of(rank)] * 0x1p40f);
+}
+
+// The lowest rank that top_k and top_p let through. Fills weights_ if top_p or min_p is on.
+uint64_t Sampler::truncate(const float* logits, float peak, const Sampling& sampling) {
+  if (sampling.top_p < 1.0f || sampling.min_p > 0.0f) {
+    kernels_.exp_sum(logits, vocab_size_, peak, 1.0f / sampling.temperature, weights_.data());
+  }
+  size_t count = 0;
+  if (sampling.top_k > 0 && sampling.top_k < vocab_size_) {
+    count = sampling.top_k;
+    rank_best(logits, count);
+  } else if (sampling.top_p < 1.0f) {
+    for (int32_t token = 0; token < vocab_size_; ++token) {
+      if (weights_[token] >= 0x1p-40f) ranks_[count++] = rank_of(logits[token], token);
+    }
+  } else {
+    return 0;
+  }
+  return sampling.top_p < 1.0f ? nucleus_cutoff(count, sampling.top_p) : ranks_[count - 1];
+}
+
+// The last of the fewest best candidates that hold `top_p` of the mass of ranks_[0, count).
+// Bisection with nth_element takes linear time, where a sort of the vocabulary would not.
+uint64_t Sampler::nucleus_cutoff(size_t count, float top_p) {
+  const auto mass_of = [&](auto first, auto last) {
+    uint64_t total = 0;
+    for (; first != last; ++first) total += mass(*first);
+    return total;
+  };
+  auto first = ranks_.begin(), last = first + count;
+  const double needed = static_cast<double>(top_p) * static_cast<double>(mass_of(first, last));
+  uint64_t above = 0;  // the mass of the candidates before `first`, which is not yet enough
+  while (last - first > 1) {
+    const auto middle = first + (last - first) / 2;
+    std::nth_element(first, middle, last, std::greater{});
+    const uint64_t through_middle = above + mass_of(first, middle);
+    if (static_cast<double>(through_middle) >= needed) {
+      last = middle;
+    } else {
+      above = through_middle;
+      first = middle;
+    }
+  }
+  return *first;
+}
+
+// The argmax of scaled logit plus noise over the surviving tokens. Noise is bounded, so most
+// tokens are shown to lose without drawing theirs; the result is that of trying them all.
+int32_t Sampler::race(const float* logits, int32_t favourite, uint64_t cutoff,
+                      const Sampling& sampling, uint32_t position) const {
+  const NoiseKey key{sampling.seed, sampling.choice, kCoupledStream, position};
+  const double peak = logits[favourite], temperature = sampling.temperature;
+  int32_t group = favourite / 4, winner = favourite;
+  PhiloxBlock words = key.words(group);
+  double best = gumbel(words[favourite % 4]);
+  const double hopeless = (best - gumbel_bound(UINT32_MAX)) * temperature;
+
+  for (int32_t token = 0; token < vocab_size_; ++token) {
+    const double gap = logits[token] - peak;
+    if (gap < hopeless || rank_of(logits[token], token) < cutoff) continue;
+    if (sampling.min_p > 0.0f && weights_[token] < sampling.min_p) continue;
+    if (token / 4 != group) words = key.words(group = token / 4);
+    const double scaled = gap / temperature;
+    if (scaled + gumbel_bound(words[token % 4]) < best) continue;
+    const double score = scaled + gumbel(words[token % 4]);
+    if (score > best || (score == best && token < winner)) {
+      best = score;
+      winner = token;
+    }
+  }
+  return winner;
+}
+
+}  // namespace seedspec

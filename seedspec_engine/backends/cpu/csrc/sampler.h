@@ -1,0 +1,60 @@
+// From one row of logits to a token and its logprobs. docs/sampling.md specifies the rule.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "kernels.h"
+#include "noise.h"
+
+namespace seedspec {
+
+struct Sampling {
+  int64_t seed;
+  uint32_t choice;
+  float temperature;  // 0 is greedy
+  int top_k;          // 0 is off
+  float top_p;
+  float min_p;
+  int num_top_logprobs;  // -1 asks for no logprobs at all
+
+  bool valid() const {
+    return temperature >= 0.0f && temperature < kInfinity && top_k >= 0 && top_p >= 0.0f &&
+           top_p <= 1.0f && min_p >= 0.0f && min_p <= 1.0f && num_top_logprobs >= -1;
+  }
+};
+
+constexpr int32_t kNoToken = -1;  // the logits held a NaN or +infinity, or nothing finite
+
+struct Pick {
+  int32_t token = kNoToken;
+  float logprob = 0.0f;
+  std::vector<std::pair<int32_t, float>> top_logprobs;
+};
+
+// One thread's sampler, with scratch space for a vocabulary.
+class Sampler {
+ public:
+  Sampler(const Kernels& kernels, int vocab_size);
+
+  // A Pick with room for what `sampling` asks for.
+  Pick blank_pick(const Sampling& sampling) const;
+
+  // Chooses the token at `position`, into a blank pick. It allocates nothing, so it can't throw.
+  void pick(const float* logits, const Sampling& sampling, uint32_t position, Pick& out);
+
+ private:
+  uint64_t truncate(const float* logits, float peak, const Sampling& sampling);
+  uint64_t nucleus_cutoff(size_t count, float top_p);
+  int32_t race(const float* logits, int32_t favourite, uint64_t cutoff, const Sampling& sampling,
+               uint32_t position) const;
+  void rank_best(const float* logits, size_t count);
+  uint64_t mass(uint64_t rank) const;
+
+  const Kernels& kernels_;
+  int vocab_size_;
+  std::vector<float> weights_;   // by token: its probability over the likeliest token's
+  std::vector<uint64_t> ranks_;  // candidates, as rank_of() gives them
+};
+
+}  // namespace seedspec

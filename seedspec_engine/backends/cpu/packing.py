@@ -1,0 +1,68 @@
+"""Hands a model's description and weights to the extension, which packs them for its matmul."""
+
+import torch
+
+from seedspec_engine.backends.cpu import _native
+from seedspec_engine.models.description import Architecture, Layer, Linear, Model, Norm
+
+
+def native_dtype(model: Model) -> _native.DType:
+    return _native.DType[str(model.checkpoint.dtype).removeprefix("torch.")]
+
+
+def pack_model(model: Model) -> _native.Model:
+    architecture, dtype, arena = model.architecture, native_dtype(model), _native.Arena()
+
+    def matrix(linear: Linear) -> _native.Matrix:
+        return arena.pack(dtype, linear.weight.view(torch.uint8).numpy(), _floats(linear.bias))
+
+    def layer(weights: Layer) -> _native.Layer:
+        return _native.Layer(
+            attention_norm=_norm(weights.attention_norm),
+            qkv=matrix(weights.qkv),
+            attention_out=matrix(weights.attention_out),
+            mlp_norm=_norm(weights.mlp_norm),
+            mlp_in=matrix(weights.mlp_in),
+            mlp_out=matrix(weights.mlp_out),
+        )
+
+    def optional_matrix(linear: Linear | None) -> _native.Matrix | None:
+        return matrix(linear) if linear else None
+
+    # The largest tensors go first, while there is the most room to hold one twice.
+    embedding = matrix(model.embedding())
+    return _native.Model(
+        shape=_native.Shape(
+            dtype=dtype,
+            vocab_size=model.vocab_size,
+            hidden_size=architecture.hidden_size,
+            mlp_size=architecture.mlp_size,
+            num_heads=architecture.num_heads,
+            num_kv_heads=architecture.num_kv_heads,
+            head_dim=architecture.head_dim,
+            activation=_native.Activation[architecture.activation.name],
+            layer_norm=architecture.layer_norm,
+            norm_eps=architecture.norm_eps,
+        ),
+        embedding=embedding,
+        head=optional_matrix(model.head()) or embedding,
+        positions=optional_matrix(model.positions()),
+        rope=_rope(architecture),
+        layers=[layer(model.layer(index)) for index in range(architecture.num_layers)],
+        final_norm=_norm(model.final_norm()),
+    )
+
+
+def _floats(vector: torch.Tensor | None) -> list[float]:
+    return [] if vector is None else vector.tolist()
+
+
+def _norm(norm: Norm) -> _native.Norm:
+    return _native.Norm(_floats(norm.weight), _floats(norm.bias))
+
+
+def _rope(architecture: Architecture) -> _native.Rope | None:
+    if (rope := architecture.rope) is None:
+        return None
+    scaling = _native.RopeScaling(**vars(rope.scaling)) if rope.scaling else None
+    return _native.Rope(architecture.head_dim, rope.theta, scaling)

@@ -1,0 +1,70 @@
+"""What a backend does: one step of a model over a ragged batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from seedspec.protocol import Sampling
+from seedspec.types import TokenLogprobs
+from seedspec_engine.models.description import Model
+
+# Raise it with any change that alters an output bit. It is part of the fingerprint.
+NUMERICS_VERSION = 1
+
+# Picked from logits that hold a NaN or +infinity, or nothing finite.
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Tokens that extend one sequence. Prefill, decoding and verification are all this."""
+
+    tokens: Sequence[int]
+    start: int  # the position of tokens[0]; the cache holds all before it
+    block_table: Sequence[int]  # the sequence's pages, with room for the new tokens
+    num_picks: int  # each of this many last rows picks the token that follows it
+    sampling: Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    token: int
+    logprobs: TokenLogprobs | None = None  # if the sampling asked for them
+
+
+@dataclass(frozen=True, slots=True)
+class SegmentOutput:
+    picks: list[Pick]
+    hidden_states: torch.Tensor | None = None  # [picks, hidden]: the head's input, in fp32
+
+
+class Backend(ABC):
+    """A row's outputs may depend only on its sequence's tokens, its position and its sampling:
+    never on the other rows, on how the sequence was cut into segments, on which pages it has, or
+    on the thread count.
+    """
+
+    family: ClassVar[str]  # backends of one family give the same bits
+    page_size: ClassVar[int]
+    description: str  # for the log
+
+    @abstractmethod
+    def __init__(self, model: Model, num_pages: int, threads: int) -> None:
+        """Loads the weights, and reserves a KV pool whose pages cost nothing until used."""
+
+    @classmethod
+    @abstractmethod
+    def page_bytes(cls, model: Model) -> int: ...
+
+    @abstractmethod
+    def step(
+        self, segments: Sequence[Segment], *, hidden_states: bool = False
+    ) -> list[SegmentOutput]:
+        """Writes the segments' keys and values to their pages, and makes their picks."""
+
+    @abstractmethod
+    def discard_pages(self, pages: Sequence[int]) -> None:
+        """Frees the memory behind pages that hold nothing of use. They may be used again."""

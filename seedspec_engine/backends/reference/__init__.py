@@ -1,0 +1,1 @@
+"""The reference backend: plain PyTorch that keeps the promise slowly."""

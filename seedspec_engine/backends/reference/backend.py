@@ -1,0 +1,138 @@
+"""The decoder of models/description.py, written out in fp32."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from seedspec_engine.backends.interface import Backend, Segment, SegmentOutput
+from seedspec_engine.backends.reference import ops
+from seedspec_engine.backends.reference.sampler import pick
+from seedspec_engine.models.description import Activation, Linear, Model, Norm, Rope
+
+
+class ReferenceBackend(Backend):
+    family = "reference"
+    page_size = 16
+    description = "the PyTorch reference backend"
+
+    def __init__(self, model: Model, num_pages: int, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._shape = shape = model.architecture
+        self._embedding = model.embedding()
+        self._head = Linear((model.head() or self._embedding).weight[: model.vocab_size])
+        self._positions = model.positions()
+        self._layers = [model.layer(index) for index in range(shape.num_layers)]
+        self._final_norm = model.final_norm()
+        self._turns = _turns_per_token(shape.rope, shape.head_dim) if shape.rope else None
+        # Each is [layers, page_size, keys and values, kv heads, head_dim], made on first use.
+        self._pages: dict[int, Tensor] = {}
+
+    @classmethod
+    def page_bytes(cls, model: Model) -> int:
+        shape = model.architecture
+        return shape.num_layers * cls.page_size * 2 * shape.num_kv_heads * shape.head_dim * 4
+
+    def discard_pages(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._pages.pop(page, None)
+
+    def step(
+        self, segments: Sequence[Segment], *, hidden_states: bool = False
+    ) -> list[SegmentOutput]:
+        if not segments:
+            return []
+        lengths = [len(segment.tokens) for segment in segments]
+        tokens = torch.tensor([token for segment in segments for token in segment.tokens])
+        positions = torch.cat([s.start + torch.arange(len(s.tokens)) for s in segments])
+
+        x = self._embedding.weight[tokens].float()  # [rows, hidden]
+        if self._positions:
+            x = x + self._positions.weight[positions].float()
+        for index, layer in enumerate(self._layers):
+            qkv = _apply(layer.qkv, self._normalize(layer.attention_norm, x))
+            heads = self._rotate(qkv.view(len(x), -1, self._shape.head_dim), positions)
+            parts = zip(segments, heads.split(lengths), strict=True)
+            attended = torch.cat([self._attend(index, segment, own) for segment, own in parts])
+            x = x + _apply(layer.attention_out, attended)
+            inner = self._activate(_apply(layer.mlp_in, self._normalize(layer.mlp_norm, x)))
+            x = x + _apply(layer.mlp_out, inner)
+
+        outputs = []
+        for segment, rows in zip(segments, x.split(lengths), strict=True):
+            states = self._normalize(self._final_norm, rows[len(rows) - segment.num_picks :])
+            first = segment.start + len(rows) - segment.num_picks + 1
+            picks = [
+                pick(_apply(self._head, state[None])[0], segment.sampling, position)
+                for position, state in enumerate(states, first)
+            ]
+            outputs.append(SegmentOutput(picks, states if hidden_states else None))
+        return outputs
+
+    def _normalize(self, norm: Norm, x: Tensor) -> Tensor:
+        size = self._shape.hidden_size
+        if self._shape.layer_norm:
+            x = x - ops.total(x)[:, None] / size
+        x = x * ops.rsqrt(ops.total(x * x)[:, None] / size + self._shape.norm_eps) * norm.weight
+        return x if norm.bias is None else x + norm.bias
+
+    def _activate(self, x: Tensor) -> Tensor:
+        match self._shape.activation:
+            case Activation.SILU_GATED:
+                gate, up = x.chunk(2, dim=1)
+                return gate * ops.sigmoid(gate) * up
+            case Activation.GELU_TANH:
+                return x * ops.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+
+    def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        """Applies rope to the queries and keys of [rows, query, key and value heads, head_dim]."""
+        if self._turns is None:
+            return heads
+        cos, sin = ops.cos_sin(positions[:, None, None] * self._turns)
+        count = self._shape.num_heads + self._shape.num_kv_heads
+        a, b = heads[:, :count].chunk(2, dim=2)
+        rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+        return torch.cat([rotated, heads[:, count:]], dim=1)
+
+    def _attend(self, layer: int, segment: Segment, heads: Tensor) -> Tensor:
+        """Stores one segment's keys and values, and returns [rows, heads * head_dim]."""
+        shape = self._shape
+        pages = [self._page(page)[layer] for page in segment.block_table]
+        new = heads[:, shape.num_heads :].unflatten(1, (2, shape.num_kv_heads))
+        for position, entry in enumerate(new, segment.start):
+            pages[position // self.page_size][position % self.page_size] = entry
+        cache = torch.cat(pages).repeat_interleave(shape.num_heads // shape.num_kv_heads, dim=2)
+
+        results = []
+        for length, query in enumerate(heads[:, : shape.num_heads], segment.start + 1):
+            keys, values = cache[:length].unbind(1)  # [length, heads, head_dim]
+            scores = ops.total(keys * query).T / math.sqrt(shape.head_dim)  # [heads, length]
+            weights = ops.exp(scores - scores.amax(1, keepdim=True)).float()
+            mixed = ops.total(values.permute(1, 2, 0) * weights[:, None])
+            results.append((mixed / ops.total(weights)[:, None]).flatten())
+        return torch.stack(results)
+
+    def _page(self, page: int) -> Tensor:
+        if page not in self._pages:
+            shape = self._shape
+            self._pages[page] = torch.empty(
+                shape.num_layers, self.page_size, 2, shape.num_kv_heads, shape.head_dim
+            )
+        return self._pages[page]
+
+
+def _apply(linear: Linear, x: Tensor) -> Tensor:
+    product = ops.linear(x, linear.weight)
+    return product if linear.bias is None else product + linear.bias
+
+
+def _turns_per_token(rope: Rope, head_dim: int) -> Tensor:
+    """[head_dim / 2] fp64."""
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float64) / head_dim
+    turns = ops.exp(-exponents * ops.log(torch.tensor(rope.theta, dtype=torch.float64))) / math.tau
+    if scaling := rope.scaling:
+        ramp = turns * scaling.original_context_length - scaling.low_freq_factor
+        kept = (ramp / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+        turns = turns * (kept + (1 - kept) / scaling.factor)
+    return turns

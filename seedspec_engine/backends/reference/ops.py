@@ -1,0 +1,76 @@
+"""Operators whose bits don't depend on the batch, the thread count or the instruction set.
+
+PyTorch's matmuls, sums and elementary functions all do. Elementwise addition, multiplication and
+division are correctly rounded everywhere, so these are built from those alone.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+_LN2 = 0.6931471805599453
+_BLOCK_ELEMENTS = 1 << 19  # products that `linear` holds at once; it has no effect on the result
+
+
+def total(x: Tensor) -> Tensor:
+    """The sum over the last dimension, by a tree that depends only on that dimension's size."""
+    while (size := x.shape[-1]) > 1:
+        half = size // 2
+        folded = x[..., :half] + x[..., half : 2 * half]
+        if size % 2:
+            folded[..., 0] += x[..., -1]
+        x = folded
+    return x[..., 0]
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """[rows, inputs] fp32 times [outputs, inputs] of any float type, to [rows, outputs]."""
+    columns = []
+    for block in weight.split(max(1, _BLOCK_ELEMENTS // weight.shape[1])):
+        wide = block.float()
+        groups = x.split(max(1, _BLOCK_ELEMENTS // block.numel()))
+        columns.append(torch.cat([total(rows[:, None, :] * wide) for rows in groups]))
+    return torch.cat(columns, dim=1)
+
+
+def exp(x: Tensor) -> Tensor:
+    """In fp64. It is 0 below -700, and saturates above 700."""
+    clamped = x.double().clamp(-700.0, 700.0)
+    n = (clamped * (1 / _LN2)).round()
+    rest = clamped - n * _LN2
+    series = torch.zeros_like(rest)
+    for k in range(12, -1, -1):
+        series = series * rest + 1 / math.factorial(k)
+    two_to_n = ((n.nan_to_num().long() + 1023) << 52).view(torch.float64)
+    return torch.where(x < -700.0, 0.0, series * two_to_n)
+
+
+def log(x: Tensor) -> Tensor:
+    """In fp64, for positive x. With x = m 2^e and m near 1, ln m = 2 atanh((m - 1) / (m + 1))."""
+    mantissa, exponent = torch.frexp(x.double())
+    low = mantissa < 0.7071067811865476
+    mantissa = torch.where(low, 2 * mantissa, mantissa)
+    s = (mantissa - 1) / (mantissa + 1)
+    square, series = s * s, torch.zeros_like(s)
+    for k in range(21, 0, -2):
+        series = series * square + 1 / k
+    return 2 * s * series + (exponent.double() - low.double()) * _LN2
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return (1 / (1 + exp(-x))).float()
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    return exp(-0.5 * log(x)).float()
+
+
+def cos_sin(turns: Tensor) -> tuple[Tensor, Tensor]:
+    """Of 2 pi `turns`, from fp64 to fp32."""
+    x = (turns - turns.round()) * math.tau
+    square, cosine, sine = x * x, torch.zeros_like(x), torch.zeros_like(x)
+    for k in range(26, -1, -2):
+        cosine = 1 / math.factorial(k) - cosine * square
+        sine = 1 / math.factorial(k + 1) - sine * square
+    return cosine.float(), (sine * x).float()

@@ -1,0 +1,82 @@
+"""Tensors from safetensors files, read one at a time and hashed as they pass."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from seedspec.errors import StartupError
+from seedspec.fingerprint import digest
+from seedspec.model_files import ModelFiles
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Checkpoint:
+    def __init__(self, files: ModelFiles) -> None:
+        self.name = files.name
+        self._stored: dict[str, _Stored] = {}
+        self._hashes: dict[str, object] = {}
+        for path in files.weight_files():
+            try:
+                with safe_open(path, "numpy") as file:
+                    for name in file.keys():  # noqa: SIM118 - it is not a mapping
+                        view = file.get_slice(name)
+                        self._stored[name] = _Stored(path, view.get_dtype(), (*view.get_shape(),))
+            except (SafetensorError, OSError) as error:
+                raise files.unreadable(path.name, error) from error
+
+        matrices = {name: stored for name, stored in self._stored.items() if len(stored.shape) == 2}
+        if not matrices:
+            raise StartupError(f"model {self.name!r} has no weight matrices")
+        # The narrowest type that holds every matrix exactly: nothing is rounded on loading.
+        self.dtype = reduce(torch.promote_types, map(self._dtype_of, matrices))
+        self.num_bytes = sum(math.prod(m.shape) for m in matrices.values()) * self.dtype.itemsize
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        """A matrix in `self.dtype`, or a vector in fp32.
+
+        The file is mapped afresh for each tensor, so its pages leave resident memory when the
+        tensor is dropped.
+        """
+        if name not in self._stored:
+            raise StartupError(f"model {self.name!r} lacks the tensor {name}")
+        stored = self._stored[name]
+        if stored.shape != shape:
+            raise StartupError(
+                f"tensor {name} of model {self.name!r} has the shape {list(stored.shape)}, "
+                f"but config.json implies {list(shape)}"
+            )
+        self._dtype_of(name)
+        with safe_open(stored.path, "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        content = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
+        self._hashes[name] = [stored.dtype, shape, content]
+        return tensor.to(self.dtype if len(shape) == 2 else torch.float32)
+
+    def digest(self) -> str:
+        """Of the tensors read so far, however they are spread over files."""
+        return digest(self._hashes)
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        dtype = self._stored[name].dtype
+        if dtype not in _DTYPES:
+            raise StartupError(
+                f"tensor {name} of model {self.name!r} is {dtype}; "
+                f"seedspec runs {', '.join(_DTYPES)} weights"
+            )
+        return _DTYPES[dtype]
