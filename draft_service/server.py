@@ -1,0 +1,55 @@
+"""The draft service's gRPC edge."""
+
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from draft_service.model_drafter import ModelDrafter
+from seedspec.protocol import ProposeEntry, Refusal, SequenceUpdate
+from seedspec.rpc import Listener
+from seedspec.v1 import draft_pb2 as pb
+from seedspec.v1 import draft_pb2_grpc
+from seedspec_engine.engine import Engine
+from seedspec_engine.worker import Worker
+
+# A drafter's tokens are small, and it often shares a machine with the verifier.
+KV_MEMORY_SHARE = 0.15
+
+
+class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
+    def __init__(self, worker: Worker, drafter: ModelDrafter) -> None:
+        self._worker = worker
+        self._drafter = drafter
+
+    async def Handshake(
+        self, request: pb.DraftServiceHandshakeRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.DraftServiceHandshakeResponse:
+        return pb.DraftServiceHandshakeResponse(info=self._worker.info())
+
+    async def Propose(
+        self, request: pb.ProposeRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.ProposeResponse:
+        return await self._worker.run_batch(request, context, lambda: self._propose(request))
+
+    def _propose(self, request: pb.ProposeRequest) -> pb.ProposeResponse:
+        entries = [
+            ProposeEntry(SequenceUpdate.decode(entry.update), entry.num_draft_tokens)
+            for entry in request.entries
+        ]
+        results = [
+            pb.ProposeResult(refusal=outcome.encode())
+            if isinstance(outcome, Refusal)
+            else pb.ProposeResult(draft=pb.Draft(tokens=outcome))
+            for outcome in self._drafter.propose(entries)
+        ]
+        return pb.ProposeResponse(results=results, load=self._worker.load())
+
+
+async def serve(engine: Engine, host: str, port: int, on_ready: Callable[[str], None]) -> None:
+    """Runs until it is cancelled. `on_ready` gets the bound address."""
+    listener = Listener(host, port, pb.DESCRIPTOR.services_by_name["DraftService"].full_name)
+    worker = Worker(engine)
+    servicer = DraftServicer(worker, ModelDrafter(engine))
+    draft_pb2_grpc.add_DraftServiceServicer_to_server(servicer, listener.server)
+    await worker.serve(listener, on_ready)

@@ -1,0 +1,55 @@
+"""The verifier's gRPC edge."""
+
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from seedspec.protocol import Refusal, SequenceUpdate, VerifyEntry
+from seedspec.rpc import Listener
+from seedspec.v1 import verify_pb2 as pb
+from seedspec.v1 import verify_pb2_grpc
+from seedspec_engine.engine import Engine
+from seedspec_engine.worker import Worker
+from verify_service.verifier import Verifier
+
+# Of the memory that the weights leave, what the KV pool may grow to unless it is given a size.
+KV_MEMORY_SHARE = 0.6
+
+
+class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
+    def __init__(self, worker: Worker, verifier: Verifier) -> None:
+        self._worker = worker
+        self._verifier = verifier
+
+    async def Handshake(
+        self, request: pb.VerifyServiceHandshakeRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.VerifyServiceHandshakeResponse:
+        return pb.VerifyServiceHandshakeResponse(info=self._worker.info())
+
+    async def Verify(
+        self, request: pb.VerifyRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.VerifyResponse:
+        return await self._worker.run_batch(request, context, lambda: self._verify(request))
+
+    def _verify(self, request: pb.VerifyRequest) -> pb.VerifyResponse:
+        entries = [
+            VerifyEntry(SequenceUpdate.decode(entry.update), entry.draft, entry.prefill_only)
+            for entry in request.entries
+        ]
+        results = [
+            pb.VerifyResult(refusal=outcome.encode())
+            if isinstance(outcome, Refusal)
+            else pb.VerifyResult(verdict=outcome.encode())
+            for outcome in self._verifier.verify(entries)
+        ]
+        return pb.VerifyResponse(results=results, load=self._worker.load())
+
+
+async def serve(engine: Engine, host: str, port: int, on_ready: Callable[[str], None]) -> None:
+    """Runs until it is cancelled. `on_ready` gets the bound address."""
+    listener = Listener(host, port, pb.DESCRIPTOR.services_by_name["VerifyService"].full_name)
+    worker = Worker(engine)
+    servicer = VerifyServicer(worker, Verifier(engine))
+    verify_pb2_grpc.add_VerifyServiceServicer_to_server(servicer, listener.server)
+    await worker.serve(listener, on_ready)
