@@ -1,0 +1,1 @@
+"""The gateway: owns every request, and drives the workers round by round."""

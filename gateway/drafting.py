@@ -1,0 +1,121 @@
+"""Gets drafts for a round. Nothing here can change a reply, or fail one."""
+
+import asyncio
+import logging
+from collections import Counter
+from dataclasses import dataclass
+
+from gateway.config import DraftSettings
+from gateway.links import DrafterLink, WorkerError
+from gateway.sequence import Sequence
+from seedspec.protocol import ProposeEntry, Refusal, RefusalReason
+
+logger = logging.getLogger(__name__)
+
+# A pass of the target reads all its weights, and a few more rows cost little beside that. Past
+# about this many rows a CPU is bound by arithmetic, and a rejected draft is time lost.
+_AUTO_ROWS = 8
+_AUTO_LONGEST = 4
+
+# A drafter is several times smaller than its target, so it prefills in larger chunks.
+_CHUNK_RATIO = 8
+
+
+def draft_length(setting: int | None, num_decoding: int) -> int:
+    """How many tokens to draft for each decoding sequence. A setting of None is "auto"."""
+    if setting is not None:
+        return setting
+    return max(0, min(_AUTO_LONGEST, _AUTO_ROWS // max(num_decoding, 1) - 1))
+
+
+@dataclass
+class _Placement:
+    link: DrafterLink
+    num_cached_tokens: int = 0  # how many committed tokens the drafter is believed to hold
+    num_cached_drafts: int = 0  # and how many of its last draft after those
+    given_up: bool = False
+
+
+class Drafting:
+    """A drafter first hears of a sequence after its first token, so that token never waits for
+    the drafter's prefill.
+    """
+
+    def __init__(
+        self, links: list[DrafterLink], settings: DraftSettings, prefill_chunk_tokens: int
+    ) -> None:
+        self._links = links
+        self._settings = settings
+        self._chunk_tokens = _CHUNK_RATIO * prefill_chunk_tokens
+        self._placements: dict[Sequence, _Placement] = {}
+
+    async def propose(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
+        """Drafts for some, all or none of the sequences."""
+        batches: dict[DrafterLink, dict[Sequence, ProposeEntry]] = {
+            link: {} for link in self._links if link.info and link.has_releases
+        }
+        length = draft_length(self._settings.num_draft_tokens, len(decoding))
+        budget = self._chunk_tokens
+        for sequence in decoding:
+            wanted = min(length, sequence.reply.tokens_left - 1)
+            if not wanted or not (placement := self._place(sequence)):
+                continue
+            count = unseen = len(sequence.tokens) - placement.num_cached_tokens
+            if unseen > 2:  # more than a round leaves, so it has catching up to do
+                count = min(unseen, budget)
+                budget -= count
+            if count:
+                update = sequence.update(placement.num_cached_tokens, count)
+                entry = ProposeEntry(update, wanted if count == unseen else 0)
+                batches.setdefault(placement.link, {})[sequence] = entry
+        replies = await asyncio.gather(*(self._call(*batch) for batch in batches.items()))
+        return {sequence: draft for drafts in replies for sequence, draft in drafts.items()}
+
+    def note_accepted(self, sequence: Sequence, num_accepted: int) -> None:
+        if placement := self._placements.get(sequence):
+            placement.num_cached_tokens += min(num_accepted, placement.num_cached_drafts)
+            placement.num_cached_drafts = 0
+
+    def release(self, sequence: Sequence) -> None:
+        if placement := self._placements.pop(sequence, None):
+            placement.link.release(sequence.id)
+
+    def _place(self, sequence: Sequence) -> _Placement | None:
+        """The sequence's drafter, if there is one that can draft for it now."""
+        placement = self._placements.get(sequence)
+        if placement is None or placement.link.info is None:
+            if not (live := [link for link in self._links if link.info]):
+                return None
+            self.release(sequence)
+            load = Counter(other.link for other in self._placements.values())
+            placement = self._placements[sequence] = _Placement(min(live, key=lambda k: load[k]))
+        info = placement.link.info
+        fits = info is not None and len(sequence.tokens) <= info.context_length
+        if not fits and not placement.given_up:
+            self._give_up(sequence, placement)
+        return None if placement.given_up else placement
+
+    def _give_up(self, sequence: Sequence, placement: _Placement) -> None:
+        placement.given_up = True
+        placement.link.release(sequence.id)
+
+    async def _call(
+        self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]
+    ) -> dict[Sequence, list[int]]:
+        try:
+            outcomes = await link.propose(list(batch.values()), self._settings.timeout_seconds)
+        except WorkerError as error:
+            logger.warning("carrying on without %s: %s", link.name, error)
+            return {}
+        drafts = {}
+        for (sequence, entry), outcome in zip(batch.items(), outcomes, strict=False):
+            placement = self._placements[sequence]
+            if not isinstance(outcome, Refusal):
+                drafts[sequence] = outcome[: entry.num_draft_tokens]
+                placement.num_cached_tokens += len(entry.update.tokens)
+                placement.num_cached_drafts = max(len(drafts[sequence]) - 1, 0)
+            elif outcome.reason is RefusalReason.UNKNOWN_SEQUENCE:
+                placement.num_cached_tokens = 0
+            elif outcome.reason is RefusalReason.FAILED:
+                self._give_up(sequence, placement)
+        return drafts

@@ -1,0 +1,60 @@
+"""The public gRPC API: a thin translation onto the gateway."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import grpc
+
+from gateway.core import Gateway
+from seedspec import wire
+from seedspec.errors import RequestError
+from seedspec.types import Completion
+from seedspec.v1 import generation_pb2 as pb
+from seedspec.v1 import generation_pb2_grpc
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
+
+
+@asynccontextmanager
+async def _status_codes(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        await context.abort(error.code, str(error))
+
+
+class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
+    """When a client leaves, gRPC cancels its handler, and that cancels the request."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def Generate(
+        self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.GenerateResponse:
+        async with _status_codes(context), self._generate(request) as pieces:
+            whole = Completion.join([piece async for piece in pieces])
+        return pb.GenerateResponse(completion=wire.encode_completion(whole))
+
+    # It writes instead of yielding, because gRPC may not close a handler's generator promptly.
+    async def GenerateStream(  # type: ignore[override]
+        self, request: pb.GenerateStreamRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> None:
+        async with _status_codes(context), self._generate(request) as pieces:
+            async for piece in pieces:
+                completion = wire.encode_completion(piece)
+                await context.write(pb.GenerateStreamResponse(completion=completion))
+
+    async def GetModel(
+        self, request: pb.GetModelRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.GetModelResponse:
+        async with _status_codes(context):
+            return pb.GetModelResponse(model=wire.encode_model(self._gateway.model))
+
+    def _generate(
+        self, request: pb.GenerateRequest | pb.GenerateStreamRequest
+    ) -> AbstractAsyncContextManager[AsyncIterator[Completion]]:
+        return self._gateway.generate(
+            wire.decode_prompt(request.prompt), wire.decode_parameters(request.parameters)
+        )

@@ -1,0 +1,123 @@
+"""One verifier's loop of rounds: schedule, draft, verify, commit."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+import grpc
+
+from gateway.config import GatewayConfig
+from gateway.drafting import Drafting
+from gateway.links import DrafterLink, VerifierLink, WorkerError
+from gateway.scheduler import Scheduler, Work
+from gateway.sequence import Sequence
+from seedspec.errors import RequestError
+from seedspec.protocol import Refusal, RefusalReason, Verdict, VerifyEntry, WorkerInfo
+
+logger = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 1.0  # an idle lane sends empty rounds, so that health tells the truth
+_RETRY_SECONDS = 0.1  # between handshakes, and between asking for pages that others hold
+
+
+class Lane:
+    """Only `run` changes what is scheduled, and only between calls to workers."""
+
+    def __init__(
+        self, verifier: VerifierLink, drafters: list[DrafterLink], config: GatewayConfig
+    ) -> None:
+        self.verifier = verifier
+        self.scheduler = Scheduler(config.batch, self._release)
+        self._drafting = Drafting(drafters, config.draft, config.batch.prefill_chunk_tokens)
+        self._wait_seconds = config.verifier_wait_seconds
+        self._arrived = asyncio.Event()
+
+    def submit(self, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+        self._arrived.set()
+
+    async def run(self, on_link_change: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            info = self.verifier.info or await self._reconnect()
+            await on_link_change()
+            try:
+                while True:
+                    self.scheduler.observe(info.page_size, self.verifier.free_pages)
+                    await self._round()
+            except WorkerError as error:
+                logger.warning("lost %s: %s", self.verifier.name, error)
+            await on_link_change()
+
+    async def _round(self) -> None:
+        self._arrived.clear()
+        self.scheduler.remove_if(lambda sequence: sequence.ended)
+        batch = self.scheduler.schedule()
+        decoding = [w.sequence for w in batch if w.samples and w.sequence.reply.num_tokens]
+        drafts = await self._drafting.propose(decoding)
+        entries = [
+            VerifyEntry(
+                work.sequence.update(work.sequence.num_cached_tokens, work.num_tokens),
+                drafts.get(work.sequence, ()),
+                prefill_only=not work.samples,
+            )
+            for work in batch
+        ]
+        try:
+            outcomes = await self.verifier.verify(entries)
+        except WorkerError as error:
+            if not error.retryable:
+                for work in batch:
+                    self._fail(work.sequence, str(error))
+            raise
+
+        # Youngest first, so that preempted sequences keep their order in the queue.
+        for work, entry, outcome in reversed(list(zip(batch, entries, outcomes, strict=True))):
+            if isinstance(outcome, Refusal):
+                self._handle_refusal(work.sequence, outcome)
+            else:
+                self._commit(work, outcome, len(entry.draft))
+        if not batch:
+            await self._rest()
+
+    def _commit(self, work: Work[Sequence], verdict: Verdict, num_drafted: int) -> None:
+        sequence = work.sequence
+        sequence.num_cached_tokens += work.num_tokens + verdict.num_accepted
+        if work.samples and not sequence.ended:
+            sequence.commit(verdict, num_drafted)
+            self._drafting.note_accepted(sequence, verdict.num_accepted)
+
+    def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
+        match refusal.reason:
+            case RefusalReason.UNKNOWN_SEQUENCE:
+                sequence.num_cached_tokens = 0
+            case RefusalReason.NO_ROOM:
+                self.scheduler.preempt(sequence)
+            case RefusalReason.FAILED:
+                self._fail(sequence, refusal.message)
+
+    def _fail(self, sequence: Sequence, cause: str) -> None:
+        logger.error("%s failed sequence %s: %s", self.verifier.name, sequence.id, cause)
+        sequence.fail(RequestError(grpc.StatusCode.INTERNAL, f"the verifier failed: {cause}"))
+
+    def _release(self, sequence: Sequence) -> None:
+        self.verifier.release(sequence.id)
+        self._drafting.release(sequence)
+
+    async def _rest(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RETRY_SECONDS if self.scheduler else _HEARTBEAT_SECONDS):
+                await self._arrived.wait()
+
+    async def _reconnect(self) -> WorkerInfo:
+        """Sequences wait here, and go on where they were: a new verifier is sent them whole."""
+        deadline = time.monotonic() + self._wait_seconds
+        while not (info := await self.verifier.try_connect()):
+            if time.monotonic() >= deadline:
+                for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+                    sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, "the verifier is gone"))
+            self.scheduler.remove_if(lambda sequence: sequence.ended)
+            await self._drafting.propose([])  # passes on the releases
+            await asyncio.sleep(_RETRY_SECONDS)
+        return info

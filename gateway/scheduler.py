@@ -1,0 +1,101 @@
+"""Decides what goes into each round on one verifier. It deals in counts, and does no I/O."""
+
+from collections import deque
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from gateway.config import BatchLimits
+from seedspec.protocol import pages_for
+
+
+class Schedulable(Protocol):
+    num_cached_tokens: int
+
+    @property
+    def tokens(self) -> Sized: ...
+
+
+S = TypeVar("S", bound=Schedulable)
+
+
+@dataclass(frozen=True, slots=True)
+class Work(Generic[S]):
+    """The sequence's next `num_tokens` uncached tokens."""
+
+    sequence: S
+    num_tokens: int
+    samples: bool  # they reach its end, so the round will pick its next token
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. When pages run out the youngest sequence gives up its own, so
+    the oldest always makes progress.
+    """
+
+    def __init__(self, limits: BatchLimits, release: Callable[[S], None]) -> None:
+        """`release` is called when the workers should forget a sequence."""
+        self._limits = limits
+        self._release = release
+        self._page_size = 1
+        self._free_pages = 0
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []  # oldest first
+        self.num_preemptions = 0
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def observe(self, page_size: int, free_pages: int) -> None:
+        """Takes the verifier's word for its free pages: other gateways may be using it too."""
+        self._page_size, self._free_pages = page_size, free_pages
+
+    def add(self, sequence: S) -> None:
+        self.waiting.append(sequence)
+
+    def remove_if(self, condition: Callable[[S], bool]) -> None:
+        self.waiting = deque(sequence for sequence in self.waiting if not condition(sequence))
+        for sequence in list(filter(condition, self.running)):
+            self._evict(sequence)
+
+    def preempt(self, sequence: S) -> None:
+        """It will be prefilled again, ahead of those that have not started."""
+        self._evict(sequence)
+        self.waiting.appendleft(sequence)
+        self.num_preemptions += 1
+
+    def schedule(self) -> list[Work[S]]:
+        while (spare := self._free_pages - sum(map(self._pages_owed, self.running))) < 0:
+            self.preempt(self.running[-1])
+        self._admit(spare)
+
+        # Decoding rows always run. Prefills share what the chunk allows, oldest first.
+        batch, budget = [], self._limits.prefill_chunk_tokens
+        for sequence in self.running:
+            count = uncached = len(sequence.tokens) - sequence.num_cached_tokens
+            if uncached > 1:
+                count = min(uncached, budget)
+                budget -= count
+            if count:
+                batch.append(Work(sequence, count, samples=count == uncached))
+        return batch
+
+    def _admit(self, spare: int) -> None:
+        while self.waiting and len(self.running) < self._limits.max_batch_size:
+            spare -= self._pages_owed(self.waiting[0])
+            # Each running sequence keeps a page to grow into, or the newcomer's prefill would
+            # soon be thrown away.
+            if spare < len(self.running):
+                return
+            self.running.append(self.waiting.popleft())
+
+    def _pages_owed(self, sequence: S) -> int:
+        """The further pages that its committed tokens need."""
+        needed = pages_for(len(sequence.tokens), self._page_size)
+        return needed - pages_for(sequence.num_cached_tokens, self._page_size)
+
+    def _evict(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self._free_pages += pages_for(sequence.num_cached_tokens, self._page_size)
+        sequence.num_cached_tokens = 0
+        self._release(sequence)

@@ -1,0 +1,33 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    """Holds back text for as long as it may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched = False
+
+    def feed(self, text: str) -> str:
+        """Returns the text that is now safe to send.
+
+        If `text` completes several stops, the one that starts earliest wins.
+        """
+        text, self._held = self._held + text, ""
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.matched = True
+            return text[: min(starts)]
+        for start in range(len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                self._held = tail
+                return text[:start]
+        return text
+
+    def flush(self) -> str:
+        """The text that was still held when the reply ended for another reason."""
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,62 @@
+"""The bytes that each token stands for."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest from U+0100 on."""
+    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    alphabet = {chr(byte): byte for byte in range(256) if byte not in hidden}
+    return alphabet | {chr(0x100 + index): byte for index, byte in enumerate(hidden)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+def _decoder_types(decoder: Mapping[str, Any] | None) -> set[str]:
+    if decoder is None:
+        return set()
+    return {decoder["type"]}.union(*map(_decoder_types, decoder.get("decoders", [])))
+
+
+class TokenBytes:
+    """A token may be part of a character, so text is decoded from these, never token by token."""
+
+    def __init__(self, tokenizer: Tokenizer, decoder: Mapping[str, Any] | None) -> None:
+        """`decoder` is that section of tokenizer.json."""
+        self._tokenizer = tokenizer
+        self._steps = _decoder_types(decoder)
+        added = tokenizer.get_added_tokens_decoder()
+        self._special = {token_id for token_id, token in added.items() if token.special}
+        self._known = {
+            token_id: token.content.encode()
+            for token_id, token in added.items()
+            if token.special or "ByteLevel" in self._steps
+        }
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._special
+
+    def __getitem__(self, token_id: int) -> bytes:
+        if token_id not in self._known:
+            self._known[token_id] = self._look_up(token_id)
+        return self._known[token_id]
+
+    def _look_up(self, token_id: int) -> bytes:
+        piece: str | None = self._tokenizer.id_to_token(token_id)
+        if piece is None:  # a gap in the vocabulary
+            return b""
+        if "ByteLevel" in self._steps and all(char in _ALPHABET for char in piece):
+            return bytes(_ALPHABET[char] for char in piece)
+        if "ByteFallback" in self._steps and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        decoder = self._tokenizer.decoder
+        # Decoders strip the space that starts a text, so the piece is decoded after another.
+        text: str = decoder.decode(["a", piece]) if decoder else f"a {piece}"
+        return text.removeprefix("a").encode()
