@@ -1,0 +1,1 @@
+"""The `seedspec` command."""

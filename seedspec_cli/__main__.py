@@ -1,0 +1,3 @@
+from seedspec_cli.app import main
+
+main()

@@ -1,0 +1,44 @@
+"""The command's entry point."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from seedspec_cli.parent import Parent
+
+
+def build_app() -> typer.Typer:
+    from seedspec_cli import chat, demo, generate, services
+
+    app = typer.Typer(
+        help="A speculative-decoding LLM server: the same seed, the same bits.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for server in (services.serve, services.gateway, services.draft, services.verify):
+        app.command(rich_help_panel="Servers")(server)
+    for client in (generate.generate, chat.chat):
+        app.command(rich_help_panel="Clients")(client)
+    app.command()(demo.demo)
+    return app
+
+
+def main() -> None:
+    # gRPC reads this when it is imported. Its own log lines would bury the one that helps.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from seedspec.errors import SeedspecError
+
+    logging.captureWarnings(True)
+    parent = Parent.attach()
+    try:
+        build_app()(prog_name="seedspec", obj=parent)
+    except SeedspecError as error:
+        if parent:
+            parent.report(error=str(error))
+        else:
+            print(f"seedspec: {error}", file=sys.stderr)
+        sys.exit(1)

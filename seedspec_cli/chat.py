@@ -1,0 +1,69 @@
+"""`seedspec chat`: a conversation in the terminal."""
+
+import contextlib
+import sys
+
+from seedspec import Client, InvalidRequestError, Message, Parameters
+from seedspec.rpc import join_address
+from seedspec_cli import options as opt
+from seedspec_cli.display import print_stream, print_summary
+from seedspec_cli.generate import opening_messages
+
+
+def chat(
+    system: opt.System = None,
+    seed: opt.Seed = None,
+    max_tokens: opt.MaxTokens = None,
+    temperature: opt.Temperature = None,
+    top_k: opt.TopK = None,
+    top_p: opt.TopP = None,
+    min_p: opt.MinP = None,
+    host: opt.Host = opt.DEFAULT_HOST,
+    grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
+) -> None:
+    """Talk to a running server."""
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - importing it gives input() editing and history
+
+    parameters = Parameters(
+        seed=seed,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+    )
+    with Client(join_address(host, grpc_port)) as client:
+        name = client.model().name
+        print(f"{name}: /clear starts over, Ctrl-C cuts a reply, Ctrl-D leaves", file=sys.stderr)
+        history = opening_messages(system)
+        while (line := _read_line()) is not None:
+            if line == "/clear":
+                history = opening_messages(system)
+            elif line:
+                history = _take_turn(client, history, line, parameters)
+
+
+def _read_line() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None
+
+
+def _take_turn(
+    client: Client, history: list[Message], line: str, parameters: Parameters
+) -> list[Message]:
+    """Returns the history, with this turn if it was completed."""
+    asked = [*history, Message(role="user", content=line)]
+    try:
+        with contextlib.closing(client.stream(asked, **parameters)) as pieces:
+            timed = print_stream(pieces)
+    except KeyboardInterrupt:
+        print()
+        return history
+    except InvalidRequestError as error:
+        print(f"seedspec: {error}", file=sys.stderr)
+        return history
+    print_summary(timed)
+    return [*asked, Message(role="assistant", content=timed.reply.text)]

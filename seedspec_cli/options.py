@@ -1,0 +1,113 @@
+"""The flags, each declared once. Every flag also reads SEEDSPEC_<FLAG>."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from seedspec.errors import StartupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_GRPC_PORT = 50051
+DEFAULT_DRAFT_PORT = 50052
+DEFAULT_VERIFY_PORT = 50053
+MAX_DRAFT_TOKENS = 64
+
+
+def flag(name: str, text: str, *aliases: str, **settings: Any) -> Any:
+    names = [name, *aliases]
+    variables = ["SEEDSPEC_" + each.upper().replace("-", "_") for each in names]
+    return typer.Option(*(f"--{each}" for each in names), envvar=variables, help=text, **settings)
+
+
+class BackendName(StrEnum):
+    auto = "auto"
+    native = "native"
+    reference = "reference"
+
+
+class DeviceName(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+
+
+# Addresses.
+Host = Annotated[str, flag("host", "The server's address.")]
+GrpcPort = Annotated[int, flag("grpc-port", "The gateway's port.", min=0, max=65535)]
+Port = Annotated[int, flag("port", "The worker's port. 0 picks a free one.", min=0, max=65535)]
+Verifiers = Annotated[list[str], flag("verifier", "A verifier's HOST:PORT. Repeatable.")]
+Drafters = Annotated[list[str] | None, flag("drafter", "A drafter's HOST:PORT. Repeatable.")]
+
+# Models and workers.
+Model = Annotated[str, flag("model", "The target model: a hub name or a folder.")]
+Draft = Annotated[
+    str | None,
+    flag(
+        "draft",
+        "The draft model: a hub name, a folder, or none.",
+        show_default="SmolLM2-135M-Instruct for the default model, else none",
+    ),
+]
+DraftModel = Annotated[str, flag("draft", "The draft model: a hub name or a folder.", "model")]
+Backend = Annotated[BackendName, flag("backend", "auto is the native kernels, if they were built.")]
+Device = Annotated[DeviceName, flag("device", "Where the model runs.")]
+Threads = Annotated[
+    int | None, flag("threads", "A worker's threads.", min=1, max=1024, show_default="the cores")
+]
+KvCacheTokens = Annotated[
+    int | None,
+    flag("kv-cache-tokens", "The size of a worker's KV pool.", min=1, show_default="from memory"),
+]
+MaxModelLen = Annotated[
+    int | None,
+    flag("max-model-len", "The context, in tokens.", min=2, show_default="the model's"),
+]
+
+# The gateway.
+ServedModelName = Annotated[
+    str | None, flag("served-model-name", "The model's public name.", show_default="--model")
+]
+NumDraftTokens = Annotated[
+    str,
+    flag(
+        "num-draft-tokens",
+        "Tokens to draft in a round; auto drafts less under load.",
+        metavar="auto|N",
+    ),
+]
+MaxBatchSize = Annotated[int, flag("max-batch-size", "Requests that run at once.", min=1)]
+PrefillChunkTokens = Annotated[
+    int, flag("prefill-chunk-tokens", "Prompt tokens in one round.", min=1)
+]
+
+# Sampling.
+Seed = Annotated[int | None, flag("seed", "The seed.", show_default="a fresh one")]
+MaxTokens = Annotated[
+    int | None, flag("max-tokens", "The most tokens to generate.", show_default="as many as fit")
+]
+Temperature = Annotated[float | None, flag("temperature", "0 is greedy.", show_default="1")]
+TopK = Annotated[int | None, flag("top-k", "Keep the K likeliest tokens.")]
+TopP = Annotated[float | None, flag("top-p", "Keep the likeliest tokens that hold this much.")]
+MinP = Annotated[float | None, flag("min-p", "Drop tokens below this fraction of the likeliest.")]
+Stop = Annotated[list[str] | None, flag("stop", "End the reply before this text. Repeatable.")]
+System = Annotated[str | None, flag("system", "A system message.")]
+
+
+def parse_num_draft_tokens(value: str) -> int | None:
+    """None is "auto"."""
+    if value == "auto":
+        return None
+    if not value.isdecimal() or int(value) > MAX_DRAFT_TOKENS:
+        raise StartupError(
+            f"--num-draft-tokens must be auto or 0 to {MAX_DRAFT_TOKENS}, not {value!r}"
+        )
+    return int(value)
+
+
+def draft_for(model: str, draft: str | None) -> str | None:
+    """The draft model that --model and --draft come to, if any."""
+    if draft is None:
+        return DEFAULT_DRAFT if model == DEFAULT_MODEL else None
+    return None if draft == "none" else draft

@@ -1,0 +1,36 @@
+"""A service's line to the launcher that started it."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import threading
+
+PARENT_FD_VARIABLE = "_SEEDSPEC_PARENT_FD"
+
+
+class Parent:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+
+    @staticmethod
+    def attach() -> "Parent | None":
+        """None if no launcher started this process. Otherwise, it now ends when the launcher
+        does, even one that was killed outright.
+        """
+        if (descriptor := os.environ.pop(PARENT_FD_VARIABLE, None)) is None:
+            return None
+        parent = Parent(socket.socket(fileno=int(descriptor)))
+        threading.Thread(target=parent._end_with_launcher, daemon=True).start()
+        return parent
+
+    def report(self, **status: str) -> None:
+        """Either `address`, once the service is ready, or `error`."""
+        with contextlib.suppress(OSError):
+            self._connection.sendall(json.dumps(status).encode() + b"\n")
+
+    def _end_with_launcher(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.recv(1)  # the launcher never writes, so this waits for its end
+        os.kill(os.getpid(), signal.SIGKILL)

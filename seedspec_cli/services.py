@@ -1,0 +1,165 @@
+"""The commands that run servers. Each imports its service late, so the rest start quickly."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Callable, Coroutine
+
+import typer
+
+from gateway.config import BatchLimits, DraftSettings, GatewayConfig
+from seedspec.rpc import check_port
+from seedspec_cli import options as opt
+from seedspec_cli.launcher import Launcher
+
+logger = logging.getLogger(__name__)
+
+_OUR_PACKAGES = ("draft_service", "gateway", "seedspec_cli", "seedspec_engine", "verify_service")
+
+
+def serve(
+    model: opt.Model = opt.DEFAULT_MODEL,
+    draft: opt.Draft = None,
+    num_draft_tokens: opt.NumDraftTokens = "auto",
+    host: opt.Host = opt.DEFAULT_HOST,
+    grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
+    served_model_name: opt.ServedModelName = None,
+    backend: opt.Backend = opt.BackendName.auto,
+    device: opt.Device = opt.DeviceName.auto,
+    threads: opt.Threads = None,
+    kv_cache_tokens: opt.KvCacheTokens = None,
+    max_model_len: opt.MaxModelLen = None,
+    max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
+    prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
+) -> None:
+    """Run the gateway, the draft service and the verifier as three child processes."""
+    _set_up("serve", host, grpc_port)
+    opt.parse_num_draft_tokens(num_draft_tokens)  # fail now, and not after the models load
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), Launcher() as launcher:
+        worker = {
+            "port": 0,
+            "backend": backend,
+            "device": device,
+            "threads": threads,
+            "kv_cache_tokens": kv_cache_tokens,
+        }
+        verifier = launcher.start("verify", model=model, max_model_len=max_model_len, **worker)
+        draft = opt.draft_for(model, draft)
+        drafter = launcher.start("draft", draft=draft, **worker) if draft else None
+        front = launcher.start(
+            "gateway",
+            model=model,
+            verifier=launcher.address_of(verifier),
+            drafter=launcher.address_of(drafter) if drafter else None,
+            num_draft_tokens=num_draft_tokens,
+            host=host,
+            grpc_port=grpc_port,
+            served_model_name=served_model_name,
+            max_batch_size=max_batch_size,
+            prefill_chunk_tokens=prefill_chunk_tokens,
+        )
+        logger.info("ready on %s; Ctrl-C stops", launcher.address_of(front))
+        launcher.watch()
+
+
+def gateway(
+    context: typer.Context,
+    verifier: opt.Verifiers,
+    drafter: opt.Drafters = None,
+    model: opt.Model = opt.DEFAULT_MODEL,
+    num_draft_tokens: opt.NumDraftTokens = "auto",
+    host: opt.Host = opt.DEFAULT_HOST,
+    grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
+    served_model_name: opt.ServedModelName = None,
+    max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
+    prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
+) -> None:
+    """Run the gateway. It reads the model's tokenizer, and not its weights."""
+    _set_up("gateway", host, grpc_port)
+    from gateway import server
+    from gateway.core import Gateway
+    from gateway.text.codec import TextCodec
+    from seedspec.model_files import ModelFiles
+
+    config = GatewayConfig(
+        model=model,
+        verifiers=verifier,
+        drafters=drafter or (),
+        served_model_name=served_model_name,
+        batch=BatchLimits(max_batch_size, prefill_chunk_tokens),
+        draft=DraftSettings(opt.parse_num_draft_tokens(num_draft_tokens)),
+    )
+    codec = TextCodec(ModelFiles.locate(model))
+    _run(context, lambda on_ready: server.serve(Gateway(config, codec), host, grpc_port, on_ready))
+
+
+def draft(
+    context: typer.Context,
+    draft: opt.DraftModel = opt.DEFAULT_DRAFT,
+    host: opt.Host = opt.DEFAULT_HOST,
+    port: opt.Port = opt.DEFAULT_DRAFT_PORT,
+    backend: opt.Backend = opt.BackendName.auto,
+    device: opt.Device = opt.DeviceName.auto,
+    threads: opt.Threads = None,
+    kv_cache_tokens: opt.KvCacheTokens = None,
+    max_model_len: opt.MaxModelLen = None,
+) -> None:
+    """Run a draft service."""
+    _set_up("draft", host, port)
+    from draft_service import server
+    from seedspec_engine.loading import EngineConfig, load_engine
+
+    config = EngineConfig(draft, backend, threads, kv_cache_tokens, max_model_len)
+    engine = load_engine(config, server.KV_MEMORY_SHARE)
+    _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
+
+
+def verify(
+    context: typer.Context,
+    model: opt.Model = opt.DEFAULT_MODEL,
+    host: opt.Host = opt.DEFAULT_HOST,
+    port: opt.Port = opt.DEFAULT_VERIFY_PORT,
+    backend: opt.Backend = opt.BackendName.auto,
+    device: opt.Device = opt.DeviceName.auto,
+    threads: opt.Threads = None,
+    kv_cache_tokens: opt.KvCacheTokens = None,
+    max_model_len: opt.MaxModelLen = None,
+) -> None:
+    """Run a verifier."""
+    _set_up("verify", host, port)
+    from seedspec_engine.loading import EngineConfig, load_engine
+    from verify_service import server
+
+    config = EngineConfig(model, backend, threads, kv_cache_tokens, max_model_len)
+    engine = load_engine(config, server.KV_MEMORY_SHARE)
+    _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
+
+
+def _set_up(name: str, host: str, port: int) -> None:
+    """Starts logging, and finds a port in use before a model has been loaded in vain."""
+    logging.basicConfig(format=f"%(asctime)s {name:7} %(levelname)s %(message)s", datefmt="%X")
+    for package in _OUR_PACKAGES:
+        logging.getLogger(package).setLevel(logging.INFO)
+    check_port(host, port)
+
+
+def _run(
+    context: typer.Context, service: Callable[[Callable[[str], None]], Coroutine[None, None, None]]
+) -> None:
+    """Runs a service until SIGINT or SIGTERM."""
+
+    def on_ready(address: str) -> None:
+        logger.info("listening on %s", address)
+        if parent := context.obj:
+            parent.report(address=address)
+
+    async def run() -> None:
+        task = asyncio.create_task(service(on_ready))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(run())
