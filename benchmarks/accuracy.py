@@ -1,0 +1,85 @@
+"""How far seedspec's distributions are from transformers' in fp32, beside transformers' own bf16.
+
+python -m benchmarks.accuracy [MODEL...]
+"""
+
+import gc
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from seedspec.model_files import ModelFiles
+from seedspec.protocol import Sampling, pages_for
+from seedspec.vocabulary import load_tokenizer
+from seedspec_engine.backends.interface import Segment
+from seedspec_engine.engine import Engine
+from seedspec_engine.loading import EngineConfig, load_engine
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+TEXT = """\
+The ferry left at 6:40, ten minutes late, and by then the harbour was already hidden in fog. Its \
+captain had made the crossing some nine thousand times, and wrote down the wind every morning.
+
+Q: A tank holds 240 litres and leaks 15 an hour. When is it half empty?
+A: Half is 120 litres, and 120 / 15 = 8, so after eight hours.
+
+def median(values):
+    ordered = sorted(values)
+    return ordered[len(ordered) // 2]
+
+Le train pour Lyon part à huit heures.
+"""
+
+
+def our_logprobs(engine: Engine, tokens: Sequence[int]) -> Tensor:
+    """[tokens, vocab]: the logprobs that a request would get, after each token."""
+    vocab_size = engine.info.vocab_size
+    sampling = Sampling(seed=0, temperature=0, logprobs=vocab_size)
+    table = range(pages_for(len(tokens), engine.info.page_size))
+    logprobs = torch.empty(len(tokens), vocab_size)
+    for position, token in enumerate(tokens):
+        (output,) = engine.backend.step([Segment([token], position, table, 1, sampling)])
+        assert output.picks[0].logprobs
+        ids, values = zip(*output.picks[0].logprobs.top, strict=True)
+        logprobs[position, torch.tensor(ids)] = torch.tensor(values)
+    return logprobs
+
+
+def their_logprobs(model: str, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode():
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        logits: Tensor = loaded(torch.tensor([tokens])).logits[0]
+    return logits.double().log_softmax(-1)
+
+
+def mean_kl(truth: Tensor, other: Tensor) -> float:
+    """In nats. Normalising again in fp64 keeps fp32's rounding from swamping a small divergence."""
+    return float((truth.exp() * (truth - other.double().log_softmax(-1))).sum(-1).mean())
+
+
+@dataclass(frozen=True)
+class Divergence:
+    num_tokens: int
+    ours: float
+    transformers_bf16: float
+
+
+def measure(model: str) -> Divergence:
+    tokens = load_tokenizer(ModelFiles.locate(model)).encode(TEXT).ids
+    engine = load_engine(EngineConfig(model, kv_cache_tokens=1024, max_model_len=1024), 0)
+    truth = their_logprobs(model, tokens, torch.float32)
+    return Divergence(
+        len(tokens),
+        mean_kl(truth, our_logprobs(engine, tokens)),
+        mean_kl(truth, their_logprobs(model, tokens, torch.bfloat16)),
+    )
+
+
+if __name__ == "__main__":
+    gc.freeze()  # a vocabulary of logprobs is many small objects
+    for name in sys.argv[1:] or MODELS:
+        print(name, measure(name))

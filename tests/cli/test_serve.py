@@ -1,0 +1,100 @@
+"""`seedspec serve`, as real processes."""
+
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+from seedspec import Client
+from tests.support import models, tokenizers
+from tests.support.processes import Server, seedspec
+from tests.support.services import ask, bits, wait_until
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
+    request, seeds = ask("Hello", max_tokens=30), set()
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+        flags = ["--model", target, "--draft", draft, "--grpc-port", 0]
+        with Server("serve", *flags) as server, Client(server.address) as client:
+            children = psutil.Process(server.process.pid).children(recursive=True)
+            assert len(children) == 3
+            replies = [request.send(client) for _ in range(20)]
+            assert all(bits(r) == bits(request.replaying(r).send(plain)) for r in replies)
+            assert any(reply.usage.accepted_draft_tokens for reply in replies)
+            seeds |= {reply.seed for reply in replies}
+
+            os.killpg(server.process.pid, ending)  # as a terminal does, to the group
+            if ending != signal.SIGKILL:
+                assert server.process.wait() == 0
+                assert all(map(has_ended, children))
+            wait_until(lambda children=children: all(map(has_ended, children)))
+            assert "Traceback" not in server.process.stderr.read()
+    assert len(seeds) == 60
+
+
+def test_flags_come_from_the_environment_and_a_dead_child_is_named(target):
+    env = {"SEEDSPEC_MODEL": target, "SEEDSPEC_GRPC_PORT": "0", "SEEDSPEC_MAX_MODEL_LEN": "77"}
+    with Server("serve", "--served-model-name=--mine", env=env) as server:
+        with Client(server.address) as client:
+            assert (client.model().name, client.model().context_length) == ("--mine", 77)
+        verifier, gateway = sorted(
+            psutil.Process(server.process.pid).children(), key=lambda p: "gateway" in p.cmdline()
+        )
+        assert not any("torch" in region.path for region in gateway.memory_maps())
+        verifier.kill()
+        assert server.process.wait() == 1
+        assert "seedspec: `seedspec verify` was killed" in server.process.stderr.read()
+        assert has_ended(gateway)
+
+
+def complaint(*flags):
+    """All that a failed start says, besides its progress."""
+    result = seedspec("serve", "--grpc-port", 0, *flags)
+    assert result.returncode == 1
+    (line,) = (line for line in result.stderr.splitlines() if " INFO " not in line)
+    return line
+
+
+def test_a_wrong_folder(tmp_path):
+    missing = tmp_path / "missing"
+    assert complaint("--model", missing) == f"seedspec: model '{missing}' is not a folder"
+
+
+@pytest.mark.hub
+def test_a_wrong_hub_name():
+    name = "HuggingFaceTB/SmolLM2-135M-Instrukt"
+    assert complaint("--model", name).startswith(f"seedspec: model '{name}' is ")
+
+
+def test_an_unsupported_architecture(tmp_path):
+    model = models.save(models.llama(), tmp_path)
+    models.edit_config(model, model_type="bert")
+    assert "unsupported architecture 'bert'; seedspec runs" in complaint("--model", model)
+
+
+def test_a_port_in_use(target):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        line = complaint("--model", target, "--grpc-port", port)
+    assert line == f"seedspec: cannot listen on 127.0.0.1:{port}: address already in use"
+
+
+def test_too_little_memory(target):
+    line = complaint("--model", target, "--kv-cache-tokens", 10**12)
+    assert "not enough memory" in line
+    assert "GB for --kv-cache-tokens" in line
+
+
+def test_a_drafter_with_another_tokenizer(target, tmp_path):
+    other = models.save(models.llama(), tmp_path, tokenizer=tokenizers.byte_level(["other"]))
+    line = complaint("--model", target, "--draft", other)
+    assert f"'{other}' has another tokenizer than '{target}'" in line

@@ -1,0 +1,48 @@
+import gc
+
+import hypothesis
+import pytest
+import transformers
+
+from tests.support import models
+from tests.support.services import Services
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # as the services do: see seedspec_cli/services.py
+
+
+@pytest.fixture
+def services():
+    with Services() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    """A random bf16 Llama, which all but never picks EOS."""
+    return models.save(models.without_eos(models.llama()), tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def draft(tmp_path_factory):
+    """A drafter for `target`, with some drafts accepted and some rejected."""
+    model = models.blurred(models.without_eos(models.llama()))
+    return models.save(model, tmp_path_factory.mktemp("draft"))
+
+
+@pytest.fixture(scope="session")
+def plain(target):
+    """A client of `target` with no drafter. A request sent to it alone is the reference."""
+    with Services() as started:
+        yield started.serve(target).client
+
+
+@pytest.fixture(scope="session")
+def speculative(target, draft):
+    with Services() as started:
+        yield started.serve(target, draft).client

@@ -1,0 +1,127 @@
+"""Checkpoints: how they may be stored, what their fingerprints cover, and what is refused."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from seedspec.errors import StartupError
+from seedspec.fingerprint import differing_parts
+from seedspec_engine import host
+from seedspec_engine.backends.cpu import _native
+from tests.support import models
+from tests.support.cpu import NATIVE_PATHS
+from tests.support.services import ask, bits, engine
+
+
+@pytest.fixture
+def model(tmp_path):
+    return models.save(models.llama(), tmp_path / "model")
+
+
+def parts(model, **options):
+    return engine(model, **options).info.fingerprint_parts
+
+
+def edit_weights(model, edit):
+    path = Path(model) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(weights)
+    save_file(weights, path)
+
+
+def refusal(model, **options):
+    with pytest.raises(StartupError) as error:
+        engine(model, **options)
+    assert "\n" not in str(error.value)
+    return str(error.value)
+
+
+def test_shards_give_the_same_reply_and_fingerprint(services, model, tmp_path):
+    sharded = models.save(models.llama(), tmp_path / "sharded", max_shard_size="60KB")
+    shards = sorted(Path(sharded).glob("*.safetensors"))
+    assert len(shards) > 2
+    request = ask("Hello", seed=1, max_tokens=20)
+    assert len({bits(request.send(services.serve(name).client)) for name in (model, sharded)}) == 1
+    services.close()
+    shards[1].unlink()
+    assert f"has no {shards[1].name}" in refusal(sharded)
+
+
+def test_the_fingerprint_covers_what_changes_bits_and_nothing_else(model):
+    before = parts(model)
+    assert parts(model, threads=3, kv_cache_tokens=64) == before
+    assert differing_parts(before, parts(model, backend="reference")) == ["kernels"]
+    models.edit_config(model, transformers_version="0.1")
+    assert parts(model) == before
+    models.edit_config(model, rms_norm_eps=1e-3)
+    assert differing_parts(before, parts(model)) == ["config"]
+    edit_weights(model, lambda weights: weights["model.norm.weight"][3].mul_(2))
+    assert differing_parts(before, parts(model)) == ["config", "weights"]
+
+
+def test_one_fp32_matrix_makes_the_model_fp32(model):
+    name = "lm_head.weight"
+    edit_weights(model, lambda weights: weights.update({name: weights[name].float()}))
+    assert parts(model)["dtype"] == "float32"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
+        ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_type is 'linear'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"num_key_value_heads": 4}, "6 heads do not divide into 4 groups"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
+        ({"num_hidden_layers": "two"}, "num_hidden_layers"),
+        ({"intermediate_size": 64}, "has the shape [100, 72], but config.json implies [64, 72]"),
+    ],
+)
+def test_a_config_that_cannot_be_run_is_refused_by_name(model, changes, cause):
+    models.edit_config(model, **changes)
+    assert cause in refusal(model)
+
+
+@pytest.mark.parametrize("filename", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_cut_or_missing_file_is_named(model, filename):
+    path = Path(model) / filename
+    path.write_bytes(path.read_bytes()[:-20])
+    assert f"cannot read {filename}" in refusal(model)
+    path.unlink()
+    assert f"has no {filename}" in refusal(model)
+
+
+def test_integer_weights_are_refused(model):
+    name = "lm_head.weight"
+    edit_weights(model, lambda weights: weights.update({name: weights[name].to(torch.int8)}))
+    assert "lm_head.weight of model" in refusal(model)
+
+
+def test_sizes_that_do_not_fit(model, monkeypatch):
+    assert "the model's context of 512" in refusal(model, max_model_len=513)
+    assert "the KV pool of 64" in refusal(model, max_model_len=65, kv_cache_tokens=64)
+    assert engine(model, kv_cache_tokens=64).info.context_length == 64
+    monkeypatch.setattr(host, "available_memory", lambda: 10**8)
+    assert "100 MB is available" in refusal(model)
+
+
+def test_without_the_extension_the_reference_serves_with_a_warning(model, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, _native.__name__, None)
+    assert parts(model)["kernels"] == "reference"
+    assert "the native kernels are missing" in caplog.text
+    assert "the native kernels are missing" in refusal(model, backend="native")
+
+
+@pytest.mark.parametrize("path", NATIVE_PATHS)
+def test_a_cpu_path_can_be_forced(model, monkeypatch, path):
+    monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
+    assert engine(model).backend.description == f"native {path} kernels"
+
+
+def test_an_unknown_cpu_path_is_refused(model, monkeypatch):
+    monkeypatch.setenv("SEEDSPEC_CPU_ISA", "sse2")
+    assert "not one of avx512, avx2, generic" in refusal(model)

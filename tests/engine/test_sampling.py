@@ -1,0 +1,121 @@
+"""Both samplers against docs/sampling.md, which `specified` follows line by line."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seedspec.protocol import Sampling
+from seedspec_engine.backends.cpu import _native
+from seedspec_engine.backends.cpu.backend import native_sampling, read_pick
+from seedspec_engine.backends.interface import NO_TOKEN
+from seedspec_engine.backends.reference import noise, sampler
+from tests.support.cpu import NATIVE_PATHS
+
+ONES = 0xFFFFFFFF
+SAMPLERS = [*NATIVE_PATHS, "reference"]
+
+# Counter, key and output, from the known answers that Random123 publishes for Philox4x32-10.
+PHILOX_VECTORS = [
+    ([0] * 4, [0] * 2, [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]),
+    ([ONES] * 4, [ONES] * 2, [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]),
+    (
+        [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344],
+        [0xA4093822, 0x299F31D0],
+        [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1],
+    ),
+]
+
+
+def pick(which, logits, sampling, position=0):
+    logits = torch.tensor(logits, dtype=torch.float32)
+    if which == "reference":
+        return sampler.pick(logits, sampling, position)
+    picked = _native.pick(which, logits.numpy(), native_sampling(sampling), position)
+    return read_pick(picked, sampling)
+
+
+def gumbel(word):
+    return -math.log(-math.log((word + 0.5) / 2**32))
+
+
+def word_of(sampling, position, token):
+    key = sampling.seed % 2**32, sampling.seed % 2**64 >> 32
+    return _native.philox([token // 4, position, sampling.choice, 0], *key)[token % 4]
+
+
+def specified(logits, sampling, position):
+    kept = sorted(range(len(logits)), key=lambda token: (-logits[token], token))
+    if sampling.temperature == 0:
+        return kept[0]
+    scaled = [(logit - max(logits)) / sampling.temperature for logit in logits]
+    kept = kept[: sampling.top_k or None]
+    if sampling.top_p < 1:
+        masses = [math.floor(math.exp(scaled[token]) * 2**40) for token in kept]
+        needed = sampling.top_p * sum(masses)
+        kept = kept[: next(n for n in range(1, len(kept) + 1) if sum(masses[:n]) >= needed)]
+    kept = [token for token in kept if math.exp(scaled[token]) >= sampling.min_p]
+    return max(kept, key=lambda t: (scaled[t] + gumbel(word_of(sampling, position, t)), -t))
+
+
+@pytest.mark.parametrize(("counter", "key", "expected"), PHILOX_VECTORS)
+def test_philox_gives_the_published_vectors(counter, key, expected):
+    assert _native.philox(counter, *key) == expected
+    assert [int(word) for word in noise.philox(torch.tensor(counter), *key)] == expected
+
+
+@pytest.mark.parametrize("word", [0, 1, 2**31, 0x5E2D58D8, ONES - 1, ONES])
+def test_noise_is_finite_and_right_at_the_extremes(word):
+    for value in (_native.gumbel(word), float(noise.gumbel(torch.tensor(word)))):
+        assert value == pytest.approx(gumbel(word), abs=1e-12)
+        assert -3.2 < value < 22.9
+
+
+def test_a_masked_token_with_the_best_noise_loses_to_one_with_the_worst(monkeypatch):
+    words = torch.tensor([ONES, 0, ONES, ONES])
+    monkeypatch.setattr(sampler, "noise", lambda *_: noise.gumbel(words))
+    assert pick("reference", [-math.inf, -1e30, -math.inf, -math.inf], Sampling(0)).token == 1
+
+
+@pytest.mark.parametrize("which", SAMPLERS)
+@pytest.mark.parametrize("temperature", [1e-30, 1, 1e38])
+def test_a_masked_token_never_wins(which, temperature):
+    logits = [-math.inf] * 200
+    logits[77] = logits[150] = -1e30
+    sampling = [Sampling(seed, temperature=temperature, top_k=seed % 5) for seed in range(40)]
+    assert {pick(which, logits, each).token for each in sampling} == {77, 150}
+
+
+@pytest.mark.parametrize("which", SAMPLERS)
+@pytest.mark.parametrize("logits", [[0, math.nan, 1], [0, math.inf], [-math.inf] * 3])
+def test_unusable_logits_give_no_token(which, logits):
+    for temperature in (0, 1):
+        assert pick(which, logits, Sampling(0, temperature=temperature)).token == NO_TOKEN
+
+
+@pytest.mark.parametrize("which", SAMPLERS)
+@settings(max_examples=200)
+@given(
+    # Eighths, so that ties are common.
+    logits=st.lists(st.integers(-60, 20).map(lambda n: n / 8), min_size=1, max_size=70),
+    sampling=st.builds(
+        Sampling,
+        seed=st.integers(-(2**63), 2**63 - 1),
+        choice=st.integers(0, 3),
+        temperature=st.sampled_from([0, 0.25, 1, 4]),
+        top_k=st.sampled_from([0, 0, 1, 3, 100]),
+        top_p=st.sampled_from([1, 1, 0.5, 0.875, 2**-20]),
+        min_p=st.sampled_from([0, 0, 0.125, 1]),
+        logprobs=st.integers(0, 4),
+    ),
+    position=st.integers(0, 2**20),
+)
+def test_picks_follow_the_specification(which, logits, sampling, position):
+    picked = pick(which, logits, sampling, position)
+    assert picked.token == specified(logits, sampling, position)
+    exact = torch.tensor(logits).double().log_softmax(0).tolist()
+    best = sorted(range(len(logits)), key=lambda token: -logits[token])[: sampling.logprobs]
+    assert picked.logprobs.logprob == pytest.approx(exact[picked.token], abs=2e-6)
+    assert list(picked.logprobs.top) == [(t, pytest.approx(exact[t], abs=2e-6)) for t in best]

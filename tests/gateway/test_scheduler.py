@@ -1,0 +1,66 @@
+"""The scheduler, against a model of the verifier's page pool."""
+
+from dataclasses import dataclass
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.config import BatchLimits
+from gateway.drafting import draft_length
+from gateway.scheduler import Scheduler
+from seedspec.protocol import pages_for
+
+PAGE = 4
+
+
+@dataclass(eq=False)
+class Job:
+    tokens: list
+    final_length: int
+    num_cached_tokens: int = 0
+
+
+def shapes(batch):
+    return [(work.num_tokens, work.samples) for work in batch]
+
+
+def test_prefills_share_a_chunk_beside_the_decoding_rows():
+    scheduler = Scheduler(BatchLimits(prefill_chunk_tokens=10), lambda _: None)
+    scheduler.observe(PAGE, 100)
+    for job in (Job([0] * 6, 9), Job([0] * 9, 9), Job([0] * 5, 9), Job([0] * 8, 9, 7)):
+        scheduler.add(job)
+    assert shapes(scheduler.schedule()) == [(6, True), (4, False), (1, True)]
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 20), st.integers(1, 12)), min_size=1, max_size=12),
+    num_pages=st.integers(8, 30),
+    limits=st.builds(BatchLimits, st.integers(1, 6), st.integers(1, 9)),
+)
+def test_every_job_finishes_within_the_pool(sizes, num_pages, limits):
+    jobs = [Job([0] * prompt, prompt + reply) for prompt, reply in sizes]
+    scheduler = Scheduler(limits, lambda _: None)
+    for job in jobs:
+        scheduler.add(job)
+
+    def free_pages():
+        return num_pages - sum(pages_for(job.num_cached_tokens, PAGE) for job in jobs)
+
+    while scheduler:
+        scheduler.observe(PAGE, free_pages())
+        oldest = next(job for job in jobs if len(job.tokens) < job.final_length)
+        batch = scheduler.schedule()
+        assert batch[0].sequence is oldest
+        assert len(batch) <= limits.max_batch_size
+        assert sum(w.num_tokens for w in batch if w.num_tokens > 1) <= limits.prefill_chunk_tokens
+        for work in batch:
+            work.sequence.num_cached_tokens += work.num_tokens
+            work.sequence.tokens += [0] * work.samples
+        assert free_pages() >= 0
+        scheduler.remove_if(lambda job: len(job.tokens) == job.final_length)
+    assert free_pages() == num_pages
+
+
+def test_automatic_drafting_shrinks_under_load():
+    assert [draft_length(None, streams) for streams in (1, 2, 4, 5, 64)] == [4, 3, 1, 0, 0]
+    assert draft_length(6, 64) == 6

@@ -1,0 +1,116 @@
+"""Where a reply ends, and how its text is cut into pieces.
+
+The scripted model is its own drafter, so all but the first token arrive in runs of nine.
+"""
+
+import pytest
+
+from seedspec import Completion
+from tests.support import models, tokenizers
+from tests.support.services import bits
+from tests.support.tokenizers import BOS, END_OF_TURN, EOS, ids
+
+
+@pytest.fixture
+def saying(services, tmp_path):
+    """Gives a function that streams the script, and checks it against plain, unary decoding."""
+
+    def start(script, **text):
+        model = models.scripted(tmp_path, script, **text)
+        verifier = services.verifier(model)
+        plain = services.gateway(model, verifier).client
+        speculative = services.gateway(model, verifier, services.drafter(model), 8).client
+
+        def stream(**parameters):
+            parameters |= {"seed": 0, "logprobs": 1}
+            pieces = list(speculative.stream([BOS], **parameters))
+            reply = Completion.join(pieces)
+            assert bits(reply) == bits(plain.generate([BOS], **parameters))
+            assert reply.token_ids == tuple(entry.token_id for entry in reply.logprobs)
+            assert reply.token_ids == (*script, EOS)[: reply.usage.completion_tokens]
+            assert reply.usage.accepted_draft_tokens <= len(reply.token_ids) - 1
+            assert [piece.finish_reason for piece in pieces[:-1]] == [None] * (len(pieces) - 1)
+            return reply, [piece.text for piece in pieces]
+
+        return stream
+
+    return start
+
+
+def letters(text):
+    """One token for each byte."""
+    return [token for character in text for token in ids(character)]
+
+
+def summary(reply):
+    return reply.text, len(reply.token_ids), reply.finish_reason
+
+
+@pytest.mark.parametrize("eos", [EOS, END_OF_TURN])
+def test_each_listed_eos_ends_an_accepted_run(saying, eos):
+    reply, pieces = saying([*letters("abcd"), eos, *letters("efghij")], eos=[EOS, END_OF_TURN])()
+    assert summary(reply) == ("abcd", 5, "stop")
+    assert pieces == ["a", "bcd"]
+    assert (reply.usage.accepted_draft_tokens, reply.usage.rejected_draft_tokens) == (4, 4)
+
+
+def test_a_special_token_that_is_no_eos_is_silent(saying):
+    reply, _ = saying([*letters("ab"), END_OF_TURN, *letters("cd")])()
+    assert summary(reply) == ("abcd", 6, "stop")
+
+
+def test_max_tokens_at_each_place_in_a_run(saying):
+    stream = saying(letters("abcdefghijklm"))
+    for count in range(1, 14):
+        assert summary(stream(max_tokens=count)[0]) == ("abcdefghijklm"[:count], count, "length")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "count"),
+    [
+        (["de"], "abc", 5),
+        (["gh", "cd"], "ab", 4),  # two in one run: the first to be completed
+        (["bcdefg", "de"], "abc", 5),  # though the other starts earlier
+        (["de", "bcde", "e"], "a", 5),  # completed by one token: the earliest start
+        (["a"], "", 1),
+        (["ijk"], "abcdefgh", 11),  # across two rounds
+    ],
+)
+def test_a_stop_inside_an_accepted_run(saying, stop, text, count):
+    assert summary(saying(letters("abcdefghijklm"))(stop=stop)[0]) == (text, count, "stop")
+
+
+def test_a_stop_inside_a_token(saying):
+    script = ids("Hello world and the END")
+    assert len(script) == 5
+    assert summary(saying(script)(stop=["rld an", "wor"])[0]) == ("Hello ", 2, "stop")
+
+
+def test_a_stop_on_the_last_allowed_token_is_a_stop(saying):
+    assert summary(saying(letters("abcd"))(stop="cd", max_tokens=4)[0]) == ("ab", 4, "stop")
+
+
+def test_held_text_is_sent_once_when_no_stop_follows(saying):
+    stream = saying(letters("<<a<<"))
+    reply, pieces = stream(stop="<<>")
+    assert (summary(reply), pieces[0]) == (("<<a<<", 6, "stop"), "")
+    assert summary(stream(stop="<<>", max_tokens=4)[0]) == ("<<a<", 4, "length")
+
+
+@pytest.mark.parametrize("kind", [tokenizers.byte_level, tokenizers.sentencepiece])
+@pytest.mark.parametrize("text", ["A 世界🙂ab", "a \ufffd b\ufffd", "Hello  world\n the  END "])
+def test_text_cut_at_each_token(saying, kind, text):
+    tokenizer = kind()
+    script = ids(text, tokenizer)
+    stream = saying(script, tokenizer=tokenizer)
+    # SentencePiece starts a text with a space, and a reply that follows a prompt keeps it.
+    whole = f" {text}" if kind is tokenizers.sentencepiece else text
+    assert stream()[0].text == whole
+    for count in range(1, len(script) + 1):
+        cut = stream(max_tokens=count)[0].text
+        assert cut in {whole.encode()[:n].decode(errors="replace") for n in range(40)}
+    assert cut == whole
+
+
+def test_a_stop_whose_character_spans_tokens(saying):
+    assert summary(saying(ids("A 世界🙂ab"))(stop="界")[0]) == ("A 世", 8, "stop")

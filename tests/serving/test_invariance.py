@@ -1,0 +1,138 @@
+"""The promise as a property: however a request is served, it gets the bits that it gets alone."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from seedspec_engine.backends.reference import ops
+from tests.support import models
+from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
+from tests.support.processes import Server
+from tests.support.services import Ask, Services, bits, draft_counts, together
+from tests.support.tokenizers import VOCAB_SIZE
+
+CONTEXT = 96
+FAMILIES = {
+    "llama-bf16": (models.llama, torch.bfloat16),
+    "llama-fp16": (models.llama, torch.float16),
+    "gpt2-fp32": (models.gpt2, torch.float32),
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    target: str
+    draft: str
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    return {
+        name: Pair(
+            models.save(build(), tmp_path_factory.mktemp(name), dtype),
+            models.save(models.blurred(build()), tmp_path_factory.mktemp(name), dtype),
+        )
+        for name, (build, dtype) in FAMILIES.items()
+    }
+
+
+def draw_request(rng):
+    prompt = [rng.randrange(VOCAB_SIZE) for _ in range(rng.choice([1, 2, 15, 16, 17, 33, 60]))]
+    parameters = {
+        "seed": rng.choice([0, -1, rng.getrandbits(63)]),
+        "max_tokens": rng.randint(1, CONTEXT - 60),
+        "temperature": rng.choice([0, 0.3, 0.8, 1, 1.7]),
+        "top_k": rng.choice([None, None, 1, 7, 100]),
+        "top_p": rng.choice([None, None, 0.5, 0.95]),
+        "min_p": rng.choice([None, None, 0.05]),
+        "stop": rng.choice([None, None, ["the", "q"]]),
+        "logprobs": rng.choice([0, 3]),
+    }
+    return Ask(prompt, parameters, delay=rng.choice([0, 0, 0.002, 0.01]))
+
+
+def draw_worker(rng):
+    return {
+        "threads": rng.choice([1, 2, 3, 5]),
+        "kv_cache_tokens": rng.choice([CONTEXT, 128, 4096]),
+        "max_model_len": CONTEXT,
+    }
+
+
+def draw_gateway(rng):
+    return {
+        "num_draft_tokens": rng.choice([None, 0, 1, 2, 3, 5, 8]),
+        "prefill_chunk_tokens": rng.choice([1, 5, 16, 128]),
+        "max_batch_size": rng.choice([1, 3, 256, 256]),
+    }
+
+
+class Trial:
+    """A set of requests, with the replies that they get alone, on one thread, with no drafter."""
+
+    def __init__(self, pair, backend, seed, num_requests):
+        self.pair, self.backend, self.rng = pair, backend, random.Random(seed)
+        self.requests = [draw_request(self.rng) for _ in range(num_requests)]
+        self.seen = Counter()
+        with Services() as services:
+            verifier = services.verifier(pair.target, backend=backend, max_model_len=CONTEXT)
+            client = services.gateway(pair.target, verifier).client
+            self.references = [bits(request.send(client)) for request in self.requests]
+
+    def differences(self, verifier=None):
+        """Serves a drawn mix in a drawn way. Describes each reply that is not its reference."""
+        rng, pair = self.rng, self.pair
+        mix = rng.choices(range(len(self.requests)), k=rng.randint(2, 10))
+        worker, gateway = draw_worker(rng), draw_gateway(rng)
+        with Services() as services:
+            verifier = verifier or services.verifier(pair.target, backend=self.backend, **worker)
+            drafter = services.drafter(rng.choice([pair.target, pair.draft]), **draw_worker(rng))
+            front = services.gateway(pair.target, verifier, drafter, **gateway)
+            replies = together(front.client, [self.requests[index] for index in mix])
+            accepted, rejected = draft_counts(replies)
+            self.seen.update(accepted=accepted, rejected=rejected, preempted=front.num_preemptions)
+        return [
+            f"{self.requests[index]} with {worker} and {gateway}"
+            for index, reply in zip(mix, replies, strict=True)
+            if bits(reply) != self.references[index]
+        ]
+
+
+@pytest.mark.parametrize("path", NATIVE_PATHS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_native_path_gives_the_portable_paths_lone_replies(pairs, family, path, monkeypatch):
+    monkeypatch.setenv("SEEDSPEC_CPU_ISA", "generic")
+    trial = Trial(pairs[family], "native", seed=f"{family} {path}", num_requests=16)
+    monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
+    for _ in range(12):
+        assert trial.differences() == []
+    assert set(+trial.seen) == {"accepted", "rejected", "preempted"}
+
+
+@pytest.mark.parametrize("family", ["llama-bf16", "gpt2-fp32"])
+def test_the_reference_backend_keeps_the_promise(pairs, family):
+    trial = Trial(pairs[family], "reference", seed=family, num_requests=6)
+    for _ in range(6):
+        assert trial.differences() == []
+    assert set(+trial.seen) >= {"accepted", "rejected"}
+
+
+@pytest.mark.parametrize("capability", ATEN_CAPABILITIES)
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_pytorchs_instruction_set_changes_nothing(pairs, backend, capability):
+    """ATen reads its variable once, so this verifier is a process of its own."""
+    pair = pairs["llama-bf16"]
+    trial = Trial(pair, backend, seed=capability, num_requests=4)
+    flags = ["--model", pair.target, "--backend", backend, "--port", 0, "--threads", 2]
+    with Server("verify", *flags, env={"ATEN_CPU_CAPABILITY": capability}) as verifier:
+        for _ in range(2):
+            assert trial.differences(verifier) == []
+
+
+def test_the_property_fails_with_pytorchs_own_matmul(pairs, monkeypatch):
+    monkeypatch.setattr(ops, "linear", lambda x, w: torch.nn.functional.linear(x, w.float()))
+    trial = Trial(pairs["llama-bf16"], "reference", seed="stock", num_requests=6)
+    assert any(trial.differences() for _ in range(6))

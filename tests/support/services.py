@@ -1,0 +1,175 @@
+"""The real services on real gRPC ports, inside the test's process.
+
+That saves importing torch for each one, and lets a test read their counters.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from draft_service import server as draft_server
+from gateway import server as gateway_server
+from gateway.config import BatchLimits, DraftSettings, GatewayConfig
+from gateway.core import Gateway
+from gateway.text.codec import TextCodec
+from seedspec import Client
+from seedspec.model_files import ModelFiles
+from seedspec_engine.engine import Engine
+from seedspec_engine.loading import EngineConfig, load_engine
+from verify_service import server as verify_server
+
+HOST = "127.0.0.1"
+
+# grpc.aio wants one event loop in a process.
+_LOOP = asyncio.new_event_loop()
+threading.Thread(target=_LOOP.run_forever, name="services", daemon=True).start()
+
+
+def run(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _LOOP).result()
+
+
+class Service:
+    def __init__(self, serve):
+        """`serve` takes `on_ready`, and gives the service's coroutine."""
+        ready = Future()
+
+        async def main():
+            try:
+                await serve(ready.set_result)
+            except Exception as error:
+                if ready.done():
+                    raise
+                ready.set_exception(error)
+
+        async def start():
+            return asyncio.create_task(main())
+
+        self._task = run(start())
+        self.address = ready.result()
+        self.port = int(self.address.rpartition(":")[2])
+
+    def stop(self):
+        """Raises if the service had crashed."""
+
+        async def cancel():
+            self._task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._task
+
+        run(cancel())
+
+
+class Worker(Service):
+    def __init__(self, server, engine: Engine, port):
+        self.engine = engine
+        super().__init__(lambda on_ready: server.serve(engine, HOST, port, on_ready))
+
+    @property
+    def is_empty(self):
+        pages = self.engine.cache.pages
+        return len(self.engine.cache) == 0 and pages.num_free == pages.num_pages
+
+
+class Front(Service):
+    def __init__(self, config):
+        async def serve(on_ready):
+            self.gateway = Gateway(config, TextCodec(ModelFiles.locate(config.model)))
+            await gateway_server.serve(self.gateway, HOST, 0, on_ready)
+
+        super().__init__(serve)
+        self.client = Client(self.address)
+
+    @property
+    def num_preemptions(self):
+        return sum(lane.scheduler.num_preemptions for lane in self.gateway.lanes)
+
+    def stop(self):
+        self.client.close()
+        super().stop()
+
+
+class Services(contextlib.ExitStack):
+    """Starts services, and stops them on leaving."""
+
+    def verifier(self, model, port=0, **options):
+        return self._own(Worker(verify_server, engine(model, **options), port))
+
+    def drafter(self, model, port=0, **options):
+        return self._own(Worker(draft_server, engine(model, **options), port))
+
+    def gateway(self, model, verifier, drafter=None, num_draft_tokens=4, wait=30.0, **limits):
+        config = GatewayConfig(
+            model=model,
+            verifiers=[verifier.address],
+            drafters=[drafter.address] if drafter else [],
+            batch=BatchLimits(**limits),
+            draft=DraftSettings(num_draft_tokens),
+            verifier_wait_seconds=wait,
+        )
+        return self._own(Front(config))
+
+    def serve(self, model, draft=None, **options):
+        """All three. The options are the gateway's."""
+        drafter = self.drafter(draft) if draft else None
+        return self.gateway(model, self.verifier(model), drafter, **options)
+
+    def _own(self, service):
+        self.callback(service.stop)
+        return service
+
+
+def engine(model, **options):
+    config = EngineConfig(model, **{"threads": 1, "kv_cache_tokens": 8192, **options})
+    return load_engine(config, memory_share=0.1)
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A request, to be sent `delay` seconds after its wave starts."""
+
+    prompt: object
+    parameters: dict
+    delay: float = 0.0
+
+    def send(self, client):
+        return client.generate(self.prompt, **self.parameters)
+
+    def replaying(self, reply):
+        return replace(self, parameters={**self.parameters, "seed": reply.seed})
+
+
+def ask(prompt, **parameters):
+    return Ask(prompt, {"logprobs": 2, **parameters})
+
+
+def together(client, asks):
+    """Sends them at once, and returns their replies in order."""
+
+    def send(one):
+        time.sleep(one.delay)
+        return one.send(client)
+
+    with ThreadPoolExecutor(len(asks)) as pool:
+        return list(pool.map(send, asks))
+
+
+def bits(reply):
+    """All of a reply that the promise covers. A float's repr round-trips, and tells -0 from 0."""
+    usage = replace(reply.usage, accepted_draft_tokens=0, rejected_draft_tokens=0)
+    return repr(replace(reply, usage=usage))
+
+
+def draft_counts(replies):
+    accepted = sum(reply.usage.accepted_draft_tokens for reply in replies)
+    return accepted, sum(reply.usage.rejected_draft_tokens for reply in replies)
+
+
+def wait_until(condition, seconds=20.0):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.01)
