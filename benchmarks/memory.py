@@ -1,0 +1,61 @@
+"""The verifier's resident memory, against 1.15 times the weights, the KV in use, and 600 MB.
+
+python -m benchmarks.memory
+"""
+
+import resource
+import time
+from contextlib import ExitStack, closing
+
+import grpc
+import psutil
+import typer
+
+from seedspec import Client
+from seedspec.model_files import ModelFiles
+from seedspec.v1 import verify_pb2, verify_pb2_grpc
+from seedspec_cli.launcher import Launcher
+from seedspec_cli.options import DEFAULT_MODEL
+from seedspec_engine.backends import select_backend
+from seedspec_engine.models import open_model
+
+
+def main(model: str = DEFAULT_MODEL, streams: int = 4, prompt_tokens: int = 1000) -> None:
+    described = open_model(ModelFiles.locate(model), vocab_size=1)
+    weights, page_bytes = (
+        described.checkpoint.num_bytes,
+        select_backend("native").page_bytes(described),
+    )
+
+    with Launcher() as launcher:
+        verifier = launcher.start("verify", model=model, port=0)
+        address = launcher.address_of(verifier)
+        front = launcher.start("gateway", model=model, verifier=address, grpc_port=0)
+        client = Client(launcher.address_of(front))
+        stub = verify_pb2_grpc.VerifyServiceStub(grpc.insecure_channel(address))
+
+        def report(moment: str) -> None:
+            info = stub.Handshake(verify_pb2.VerifyServiceHandshakeRequest()).info
+            in_use = (info.num_pages - info.load.free_pages) * page_bytes
+            resident = psutil.Process(verifier.process.pid).memory_info().rss
+            print(
+                f"{moment}: {resident / 1e6:.0f} MB resident, "
+                f"of {(1.15 * weights + in_use + 600e6) / 1e6:.0f} MB allowed; "
+                f"{in_use / 1e6:.0f} MB in use of a {info.num_pages * page_bytes / 1e6:.0f} MB pool"
+            )
+
+        print(f"weights: {weights / 1e6:.0f} MB")
+        report("loaded")
+        with ExitStack() as running:
+            for index in range(streams):
+                prompt = [100 + index] * prompt_tokens
+                next(running.enter_context(closing(client.stream(prompt, temperature=0))))
+            report(f"{streams} streams of {prompt_tokens} tokens")
+        time.sleep(2)
+        report("after they have left")
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    print(f"peak: {peak / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    typer.run(main)
