@@ -70,8 +70,9 @@ class WorkerLink(ABC):
             return None
 
     def release(self, sequence_id: str) -> None:
-        """The worker hears of it with the next call. If that fails, the lease runs out."""
-        self._released.append(sequence_id)
+        """The worker hears of it with the next call. If the link is down, the lease runs out."""
+        if self.info:
+            self._released.append(sequence_id)
 
     @property
     def has_releases(self) -> bool:

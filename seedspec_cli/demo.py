@@ -95,7 +95,7 @@ def _compare(console: Console, speculative: Client, plain: Client, max_tokens: i
         run = _run(speculative, cases, max_tokens, at_once=len(cases))
         # An unseeded request is replayed with the seed that it was given.
         replays = [replace(c, seed=r.seed) for c, r in zip(cases, run.replies, strict=True)]
-        loaded[f"{name} wave, with the drafter"] = replays, run
+        loaded[f"{name} wave"] = replays, run
 
     distinct = list(dict.fromkeys(case for cases, _ in loaded.values() for case in cases))
     console.print(f"their {len(distinct)} distinct requests, one at a time, with the drafter")
@@ -105,15 +105,15 @@ def _compare(console: Console, speculative: Client, plain: Client, max_tokens: i
     expected = dict(zip(distinct, map(_bits, reference.replies), strict=True))
 
     table = Table("run", "requests", "identical", "drafts accepted", "tokens/s", box=None)
-    table.add_row("alone, with no drafter", str(len(distinct)), "reference", *_figures(reference))
+    table.add_row("alone, no drafter", str(len(distinct)), "reference", *_figures(reference))
     differing = 0
-    for name, (cases, run) in {"alone, with the drafter": (distinct, alone), **loaded}.items():
+    for name, (cases, run) in {"alone": (distinct, alone), **loaded}.items():
         same = sum(_bits(r) == expected[c] for c, r in zip(cases, run.replies, strict=True))
         differing += len(cases) - same
         table.add_row(name, str(len(cases)), f"{same} of {len(cases)}", *_figures(run))
     console.print()
     console.print(table)
-    console.print("\nThese rates include reading the prompts.")
+    console.print("\nAll but the first run use the drafter. Rates include reading the prompts.")
     return differing
 
 

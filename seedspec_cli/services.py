@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 from collections.abc import Callable, Coroutine
@@ -162,4 +163,6 @@ def _run(
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
+    # A full collection would walk all that torch imports, and stall every stream meanwhile.
+    gc.freeze()
     asyncio.run(run())

@@ -123,6 +123,7 @@ void bind_decoder(nb::module_& m) {
 }  // namespace
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a worker keeps its model until the process ends
   m.def("supported_paths", [] {
     std::vector<std::string> names;
     for (const Kernels* path : supported_paths()) names.emplace_back(path->name);
