@@ -41,11 +41,15 @@ def our_logprobs(engine: Engine, tokens: Sequence[int]) -> Tensor:
     sampling = Sampling(seed=0, temperature=0, logprobs=vocab_size)
     table = range(pages_for(len(tokens), engine.info.page_size))
     logprobs = torch.empty(len(tokens), vocab_size)
-    for position, token in enumerate(tokens):
-        (output,) = engine.backend.step([Segment([token], position, table, 1, sampling)])
-        assert output.picks[0].logprobs
-        ids, values = zip(*output.picks[0].logprobs.top, strict=True)
-        logprobs[position, torch.tensor(ids)] = torch.tensor(values)
+    gc.disable()  # it would spend most of the time on these millions of tuples
+    try:
+        for position, token in enumerate(tokens):
+            (output,) = engine.backend.step([Segment([token], position, table, 1, sampling)])
+            assert output.picks[0].logprobs
+            ids, values = zip(*output.picks[0].logprobs.top, strict=True)
+            logprobs[position, torch.tensor(ids)] = torch.tensor(values)
+    finally:
+        gc.enable()
     return logprobs
 
 
@@ -80,6 +84,5 @@ def measure(model: str) -> Divergence:
 
 
 if __name__ == "__main__":
-    gc.freeze()  # a vocabulary of logprobs is many small objects
     for name in sys.argv[1:] or MODELS:
         print(name, measure(name))
