@@ -21,6 +21,7 @@ nanobind_add_module(_native NOMINSIZE
   ${SRC}/decoder.cpp
   ${SRC}/dispatch.cpp
   ${SRC}/kv_pool.cpp
+  ${SRC}/logit_edits.cpp
   ${SRC}/matrix.cpp
   ${SRC}/memory.cpp
   ${SRC}/model.cpp

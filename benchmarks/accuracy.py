@@ -46,7 +46,7 @@ def our_logprobs(engine: Engine, tokens: Sequence[int]) -> Tensor:
         for position, token in enumerate(tokens):
             (output,) = engine.backend.step([Segment([token], position, table, 1, sampling)])
             assert output.picks[0].logprobs
-            ids, values = zip(*output.picks[0].logprobs.top, strict=True)
+            ids, values, _ = zip(*output.picks[0].logprobs.top, strict=True)
             logprobs[position, torch.tensor(ids)] = torch.tensor(values)
     finally:
         gc.enable()

@@ -30,7 +30,7 @@ def main(model: str = DEFAULT_MODEL, streams: int = 4, prompt_tokens: int = 1000
     with Launcher() as launcher:
         verifier = launcher.start("verify", model=model, port=0)
         address = launcher.address_of(verifier)
-        front = launcher.start("gateway", model=model, verifier=address, grpc_port=0)
+        front = launcher.start("gateway", model=model, verifier=address, grpc_port=0, http_port=0)
         client = Client(launcher.address_of(front))
         stub = verify_pb2_grpc.VerifyServiceStub(grpc.insecure_channel(address))
 

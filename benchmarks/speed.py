@@ -106,8 +106,9 @@ def main(
         drafter = launcher.address_of(launcher.start("draft", draft=draft, port=0))
         runners: list[Callable[[list[int], int], Timing]] = [partial(time_transformers, theirs)]
         for address in (None, drafter):
-            flags = {"model": model, "verifier": verifier, "drafter": address, "grpc_port": 0}
-            client = Client(launcher.address_of(launcher.start("gateway", **flags)))
+            flags = {"model": model, "verifier": verifier, "drafter": address}
+            front = launcher.start("gateway", grpc_port=0, http_port=0, **flags)
+            client = Client(launcher.address_of(front))
             runners.append(partial(time_seedspec, client))
         for warm_up in runners:
             warm_up([100] * 8, 8)

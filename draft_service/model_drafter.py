@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from seedspec.protocol import ProposeEntry, Refusal
+from seedspec.grammar import GrammarError
+from seedspec.protocol import ProposeEntry, Refusal, RefusalReason
 from seedspec_engine.backends.interface import NO_TOKEN
 from seedspec_engine.engine import Engine, Extension
 from seedspec_engine.sequences import CachedSequence
@@ -15,9 +16,22 @@ class _Draft:
     limit: int
     tokens: list[int] = field(default_factory=list)
 
+    def add(self, token: int) -> bool:
+        """Returns whether the draft goes on."""
+        self.tokens.append(token)
+        sequence = self.next_step.sequence
+        if len(self.tokens) == self.limit or token in sequence.setup.constraints.end_token_ids:
+            return False
+        try:
+            masks = sequence.masks_after([token])
+        except GrammarError:
+            return False
+        self.next_step = replace(self.next_step, tokens=[token], masks=masks)
+        return True
+
 
 class ModelDrafter:
-    """It samples as the request asks, with the request's noise, just as the target will."""
+    """It samples as the request asks, with the request's noise and masks, as the target will."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -33,22 +47,26 @@ class ModelDrafter:
             active = self._step(active)
         return [draft if isinstance(draft, Refusal) else draft.tokens for draft in drafts]
 
-    def _begin(self, entry: ProposeEntry, sequence: CachedSequence) -> _Draft:
-        update, limit = entry.update, entry.num_draft_tokens
-        if limit:  # the last drafted token is never fed back, so it needs no room
-            length = update.offset + len(update.tokens)
-            limit = self._engine.cache.reserve_lookahead(sequence, length, limit - 1) + 1
+    def _begin(self, entry: ProposeEntry, sequence: CachedSequence) -> _Draft | Refusal:
+        update, wanted = entry.update, entry.num_draft_tokens
         sampling = replace(sequence.setup.sampling, logprobs=None)
-        return _Draft(Extension(sequence, update.tokens, min(limit, 1), sampling), limit)
+        if not wanted:
+            return _Draft(Extension(sequence, update.tokens, 0, sampling), 0)
+        try:
+            masks = sequence.masks_after(update.tokens)
+        except GrammarError as error:
+            return Refusal(RefusalReason.GRAMMAR, str(error))
+        # The last drafted token is never fed back, so it needs no room.
+        length = update.offset + len(update.tokens)
+        limit = self._engine.cache.reserve_lookahead(sequence, length, wanted - 1) + 1
+        return _Draft(Extension(sequence, update.tokens, 1, sampling, masks), limit)
 
     def _step(self, drafts: list[_Draft]) -> list[_Draft]:
         """Adds a token to each draft, and returns those that go on."""
         continuing = []
-        all_picks = self._engine.extend([draft.next_step for draft in drafts])
-        for draft, picks in zip(drafts, all_picks, strict=True):
-            if picks and picks[0].token != NO_TOKEN:
-                draft.tokens.append(picks[0].token)
-                if len(draft.tokens) < draft.limit:
-                    draft.next_step = replace(draft.next_step, tokens=draft.tokens[-1:])
-                    continuing.append(draft)
+        outputs = self._engine.extend([draft.next_step for draft in drafts])
+        for draft, output in zip(drafts, outputs, strict=True):
+            token = output.picks[0].token if output.picks else NO_TOKEN
+            if token != NO_TOKEN and draft.add(token):
+                continuing.append(draft)
         return continuing

@@ -17,6 +17,13 @@ class DraftSettings:
 
 
 @dataclass(frozen=True)
+class Ports:
+    host: str
+    grpc: int
+    http: int | None  # None is no HTTP front
+
+
+@dataclass(frozen=True)
 class GatewayConfig:
     model: str
     verifiers: Sequence[str]

@@ -12,11 +12,13 @@ from gateway.config import GatewayConfig
 from gateway.lane import Lane
 from gateway.links import DrafterLink, VerifierLink, WorkerError, WorkerLink
 from gateway.reply import ReplyBuilder
-from gateway.request import validate
-from gateway.sequence import Sequence
+from gateway.sequence import Outbox, Sequence
 from gateway.text.codec import TextCodec
-from seedspec.errors import RequestError
-from seedspec.types import Chat, Completion, ModelInfo, Parameters
+from gateway.validation.grammar_check import GrammarChecker
+from gateway.validation.request import DecodedPrompt, ValidRequest, validate
+from seedspec.errors import InvalidRequestError, RequestError
+from seedspec.grammar import GrammarError
+from seedspec.types import Completion, ModelInfo, Parameters
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,8 @@ _RECONNECT_SECONDS = 0.25
 
 class Gateway:
     def __init__(self, config: GatewayConfig, codec: TextCodec) -> None:
-        self._codec = codec
+        self.codec = codec
+        self._grammars = GrammarChecker(codec.tokenizer)
         self._workers = Compatibility(codec, config.served_model_name or config.model)
         self._drafters = [DrafterLink(a, self._workers.check_drafter) for a in config.drafters]
         self.lanes = [
@@ -43,21 +46,32 @@ class Gateway:
             raise RequestError(grpc.StatusCode.UNAVAILABLE, "no verifier has connected yet")
         return self._workers.model
 
+    async def validate(self, prompts: list[DecodedPrompt], parameters: Parameters) -> ValidRequest:
+        """Tokenising and compiling take a while, so they run beside the other streams."""
+        request = await asyncio.to_thread(validate, prompts, parameters, self.codec, self.model)
+        for grammar in dict.fromkeys(each.grammar for each in request.prompts if each.grammar):
+            try:
+                await self._grammars.check(grammar.source)
+            except GrammarError as error:
+                raise InvalidRequestError(grammar.field, str(error)) from error
+        return request
+
     @contextlib.asynccontextmanager
-    async def generate(
-        self, prompt: str | list[int] | Chat, parameters: Parameters
-    ) -> AsyncIterator[AsyncIterator[Completion]]:
-        """Gives the reply's pieces. Leaving the context cancels what remains of the request."""
-        model = self.model
-        # Tokenising a long prompt takes a while, and other streams must keep flowing.
-        request = await asyncio.to_thread(validate, prompt, parameters, self._codec, model)
-        sequence = Sequence(request, ReplyBuilder(request, self._codec, model.fingerprint))
-        lane = min(self.lanes, key=lambda lane: (not lane.verifier.info, len(lane.scheduler)))
-        lane.submit(sequence)
+    async def generate(self, request: ValidRequest) -> AsyncIterator[AsyncIterator[Completion]]:
+        """Gives the pieces of all its replies. Leaving the context cancels what remains of them."""
+        outbox: Outbox = asyncio.Queue()
+        sequences = []
         try:
-            yield sequence.pieces()
+            for index in range(request.num_replies):
+                reply = ReplyBuilder(request, index, self.codec, self.model.fingerprint)
+                sequences.append(Sequence(request, index, reply, outbox))
+                lane = min(self.lanes, key=lambda it: (not it.verifier.info, len(it.scheduler)))
+                lane.submit(sequences[-1])
+                await asyncio.sleep(0)  # hashing thousands of prompts must not hold up the rounds
+            yield _pieces(outbox, len(sequences))
         finally:
-            sequence.ended = True
+            for sequence in sequences:
+                sequence.ended = True
 
     async def connect(self) -> None:
         """Waits for a verifier. Raises StartupError if a worker that answers is the wrong one."""
@@ -72,15 +86,29 @@ class Gateway:
 
     async def run(self, on_link_change: Callable[[], Awaitable[None]]) -> None:
         """Runs until it is cancelled. A crash in any part ends the whole."""
-        async with asyncio.TaskGroup() as tasks:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for lane in self.lanes:
+                    tasks.create_task(lane.run(on_link_change))
+                for drafter in self._drafters:
+                    tasks.create_task(_keep_connected(drafter))
+        finally:
             for lane in self.lanes:
-                tasks.create_task(lane.run(on_link_change))
-            for drafter in self._drafters:
-                tasks.create_task(_keep_connected(drafter))
+                lane.abandon("the gateway is shutting down")
 
     async def aclose(self) -> None:
+        self._grammars.close()
         for link in (*self._drafters, *(lane.verifier for lane in self.lanes)):
             await link.close()
+
+
+async def _pieces(outbox: Outbox, num_replies: int) -> AsyncIterator[Completion]:
+    while num_replies:
+        piece = await outbox.get()
+        if isinstance(piece, RequestError):
+            raise piece
+        num_replies -= piece.finish_reason is not None
+        yield piece
 
 
 async def _connect_all(links: Iterable[WorkerLink]) -> list[tuple[WorkerLink, WorkerError]]:

@@ -58,7 +58,7 @@ class Drafting:
         budget = self._chunk_tokens
         for sequence in decoding:
             wanted = min(length, sequence.reply.tokens_left - 1)
-            if not wanted or not (placement := self._place(sequence)):
+            if wanted < 1 or not (placement := self._place(sequence)):
                 continue
             count = unseen = len(sequence.tokens) - placement.num_cached_tokens
             if unseen > 2:  # more than a round leaves, so it has catching up to do
@@ -116,6 +116,6 @@ class Drafting:
                 placement.num_cached_drafts = max(len(drafts[sequence]) - 1, 0)
             elif outcome.reason is RefusalReason.UNKNOWN_SEQUENCE:
                 placement.num_cached_tokens = 0
-            elif outcome.reason is RefusalReason.FAILED:
+            elif outcome.reason in (RefusalReason.FAILED, RefusalReason.GRAMMAR):
                 self._give_up(sequence, placement)
         return drafts

@@ -1,7 +1,7 @@
 """The public gRPC API: a thin translation onto the gateway."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
@@ -34,8 +34,8 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> pb.GenerateResponse:
         async with _status_codes(context), self._generate(request) as pieces:
-            whole = Completion.join([piece async for piece in pieces])
-        return pb.GenerateResponse(completion=wire.encode_completion(whole))
+            replies = Completion.join_all([piece async for piece in pieces])
+        return pb.GenerateResponse(completions=map(wire.encode_completion, replies))
 
     # It writes instead of yielding, because gRPC may not close a handler's generator promptly.
     async def GenerateStream(  # type: ignore[override]
@@ -52,9 +52,11 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
         async with _status_codes(context):
             return pb.GetModelResponse(model=wire.encode_model(self._gateway.model))
 
-    def _generate(
+    @asynccontextmanager
+    async def _generate(
         self, request: pb.GenerateRequest | pb.GenerateStreamRequest
-    ) -> AbstractAsyncContextManager[AsyncIterator[Completion]]:
-        return self._gateway.generate(
-            wire.decode_prompt(request.prompt), wire.decode_parameters(request.parameters)
-        )
+    ) -> AsyncIterator[AsyncIterator[Completion]]:
+        prompts = [wire.decode_prompt(p, f"prompts[{i}]") for i, p in enumerate(request.prompts)]
+        valid = await self._gateway.validate(prompts, wire.decode_parameters(request.parameters))
+        async with self._gateway.generate(valid) as pieces:
+            yield pieces

@@ -19,7 +19,8 @@ from seedspec.protocol import Refusal, RefusalReason, Verdict, VerifyEntry, Work
 logger = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 1.0  # an idle lane sends empty rounds, so that health tells the truth
-_RETRY_SECONDS = 0.1  # between handshakes, and between asking for pages that others hold
+_RECONNECT_SECONDS = 0.1
+_RETRY_SECONDS = 0.01  # for pages that other gateways hold, or a grammar that is being compiled
 
 
 class Lane:
@@ -37,6 +38,10 @@ class Lane:
     def submit(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
         self._arrived.set()
+
+    def abandon(self, cause: str) -> None:
+        for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+            sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, cause))
 
     async def run(self, on_link_change: Callable[[], Awaitable[None]]) -> None:
         while True:
@@ -56,14 +61,7 @@ class Lane:
         batch = self.scheduler.schedule()
         decoding = [w.sequence for w in batch if w.samples and w.sequence.reply.num_tokens]
         drafts = await self._drafting.propose(decoding)
-        entries = [
-            VerifyEntry(
-                work.sequence.update(work.sequence.num_cached_tokens, work.num_tokens),
-                drafts.get(work.sequence, ()),
-                prefill_only=not work.samples,
-            )
-            for work in batch
-        ]
+        entries = [_entry(work, drafts.get(work.sequence, [])) for work in batch]
         try:
             outcomes = await self.verifier.verify(entries)
         except WorkerError as error:
@@ -84,6 +82,7 @@ class Lane:
     def _commit(self, work: Work[Sequence], verdict: Verdict, num_drafted: int) -> None:
         sequence = work.sequence
         sequence.num_cached_tokens += work.num_tokens + verdict.num_accepted
+        sequence.reply.note_scores(verdict)
         if work.samples and not sequence.ended:
             sequence.commit(verdict, num_drafted)
             self._drafting.note_accepted(sequence, verdict.num_accepted)
@@ -94,6 +93,10 @@ class Lane:
                 sequence.num_cached_tokens = 0
             case RefusalReason.NO_ROOM:
                 self.scheduler.preempt(sequence)
+            case RefusalReason.NOT_READY:
+                sequence.park(_RETRY_SECONDS)
+            case RefusalReason.GRAMMAR:
+                sequence.fail_by_grammar(refusal.message)
             case RefusalReason.FAILED:
                 self._fail(sequence, refusal.message)
 
@@ -115,9 +118,18 @@ class Lane:
         deadline = time.monotonic() + self._wait_seconds
         while not (info := await self.verifier.try_connect()):
             if time.monotonic() >= deadline:
-                for sequence in (*self.scheduler.running, *self.scheduler.waiting):
-                    sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, "the verifier is gone"))
+                self.abandon("the verifier is gone")
             self.scheduler.remove_if(lambda sequence: sequence.ended)
             await self._drafting.propose([])  # passes on the releases
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(_RECONNECT_SECONDS)
         return info
+
+
+def _entry(work: Work[Sequence], draft: list[int]) -> VerifyEntry:
+    sequence, start = work.sequence, work.sequence.num_cached_tokens
+    return VerifyEntry(
+        sequence.update(start, work.num_tokens),
+        draft,
+        prefill_only=not work.samples,
+        scored_tokens=sequence.reply.unscored(start, start + work.num_tokens),
+    )

@@ -112,12 +112,7 @@ class VerifierLink(WorkerLink):
         request = verify_pb2.VerifyRequest(
             worker_id=self.info.worker_id if self.info else "",
             released=self._take_releases(),
-            entries=[
-                verify_pb2.VerifyEntry(
-                    update=entry.update.encode(), draft=entry.draft, prefill_only=entry.prefill_only
-                )
-                for entry in entries
-            ],
+            entries=[entry.encode() for entry in entries],
         )
         with self._call():
             response = await self._stub.Verify(request)

@@ -1,12 +1,15 @@
 """Builds a reply from verified tokens, and decides where it ends."""
 
 import codecs
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from gateway.request import ValidRequest
 from gateway.text.codec import TextCodec
 from gateway.text.stops import StopMatcher
+from gateway.tools.parser import CallParser
+from gateway.validation.request import ValidRequest
 from seedspec.protocol import Verdict
-from seedspec.types import Completion, FinishReason, Usage
+from seedspec.types import Completion, FinishReason, LogprobsMode, TokenLogprobs, ToolCall, Usage
 
 
 class ReplyBuilder:
@@ -14,12 +17,28 @@ class ReplyBuilder:
     would have: text, ids, logprobs and usage are cut together.
     """
 
-    def __init__(self, request: ValidRequest, codec: TextCodec, fingerprint: str) -> None:
+    def __init__(
+        self, request: ValidRequest, index: int, codec: TextCodec, fingerprint: str
+    ) -> None:
         self._request = request
-        self._codec = codec
-        self._fingerprint = fingerprint
+        self._prompt = prompt = request.prompt_of(index)
+        self._token_bytes = codec.token_bytes
+        sampling = request.sampling
+        mode: LogprobsMode = "sampled" if sampling.sampled_logprobs else "raw"
+        self._blank = Completion(
+            text="",
+            token_ids=(),
+            logprobs=(),
+            seed=sampling.seed,
+            fingerprint=fingerprint,
+            index=index,
+            logprobs_mode=None if sampling.logprobs is None else mode,
+        )
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopMatcher(request.stop)
+        identity = [sampling.seed, index % request.n, prompt.text]
+        self._calls = CallParser(prompt.tools, identity) if prompt.tools else None
+        self._prompt_logprobs: list[TokenLogprobs] = []
         self._drafted = 0
         self._accepted = 0
         self.num_tokens = 0
@@ -27,43 +46,92 @@ class ReplyBuilder:
 
     @property
     def tokens_left(self) -> int:
-        return self._request.max_tokens - self.num_tokens
+        return self._prompt.max_tokens - self.num_tokens
+
+    def unscored(self, start: int, end: int) -> Sequence[int]:
+        """The prompt tokens still in want of logprobs, of those that follow positions
+        [start, end).
+        """
+        if not self._request.echo or self._request.sampling.logprobs is None:
+            return ()
+        return self._prompt.token_ids[max(start, len(self._prompt_logprobs)) + 1 : end + 1]
+
+    def note_scores(self, verdict: Verdict) -> None:
+        self._prompt_logprobs += self._with_bytes(verdict.prompt_logprobs)
 
     def commit(self, verdict: Verdict, num_drafted: int) -> Completion:
         """Takes the verdict's tokens up to the end of the reply, and returns them as a piece."""
-        text, count = "", 0
+        base = self._blank if self.num_tokens else self._opening()
+        if self.tokens_left == 0:
+            self.finish_reason = "length"
+        text, calls, count = "", [], 0
         while count < len(verdict.tokens) and not self.finish_reason:
-            text += self._add(verdict.tokens[count])
-            count += 1
+            new_text, new_calls = self._take_calls(self._add(verdict.tokens[count]))
+            text, count = text + new_text, count + 1
+            calls += new_calls
         self._drafted += num_drafted
         self._accepted += min(count, verdict.num_accepted)
-        return Completion(
+        return replace(
+            base,
             text=text,
             token_ids=tuple(verdict.tokens[:count]),
-            logprobs=tuple(verdict.logprobs[:count]),
-            seed=self._request.sampling.seed,
-            fingerprint=self._fingerprint,
+            logprobs=self._with_bytes(verdict.logprobs[:count]),
+            tool_calls=tuple(calls),
             finish_reason=self.finish_reason,
             usage=self._usage() if self.finish_reason else None,
+        )
+
+    def _opening(self) -> Completion:
+        """What the first piece says of the prompt."""
+        request, ids, text = self._request, self._prompt.token_ids, self._prompt.text
+        if not request.echo:
+            text = ""
+        elif text is None:
+            text = b"".join(self._token_bytes[token] for token in ids).decode(errors="replace")
+        return replace(
+            self._blank,
+            prompt_text=text,
+            prompt_token_ids=tuple(ids) if request.echo or request.return_token_ids else (),
+            prompt_logprobs=tuple(self._prompt_logprobs),
         )
 
     def _add(self, token: int) -> str:
         """Returns the text that the token releases."""
         self.num_tokens += 1
-        is_eos = token in self._codec.eos_token_ids
-        is_last = is_eos or self.tokens_left == 0
-        silent = is_eos or self._codec.token_bytes.is_special(token)
-        data = b"" if silent else self._codec.token_bytes[token]
-        text = self._stops.feed(self._utf8.decode(data, final=is_last))
-        if is_eos or self._stops.matched:
+        is_end = token in self._request.end_token_ids
+        is_last = is_end or self.tokens_left == 0
+        silent = is_end or self._token_bytes.is_special(token)
+        decoded = self._utf8.decode(b"" if silent else self._token_bytes[token], final=is_last)
+        text = self._stops.feed(decoded, may_stop=self.num_tokens > self._request.min_tokens)
+        if is_end or self._stops.matched:
             self.finish_reason = "stop"
         elif is_last:
             self.finish_reason = "length"
         return text + self._stops.flush() if is_last else text
 
+    def _take_calls(self, text: str) -> tuple[str, list[ToolCall]]:
+        if self._calls is None:
+            return text, []
+        text, calls = self._calls.feed(text, final=self.finish_reason is not None)
+        if self.finish_reason == "stop" and self._calls.num_calls:
+            self.finish_reason = "tool_calls"
+        return text, calls
+
+    def _with_bytes(self, entries: Iterable[TokenLogprobs]) -> tuple[TokenLogprobs, ...]:
+        table = self._token_bytes
+        return tuple(
+            TokenLogprobs(
+                entry.token_id,
+                entry.logprob,
+                tuple(other._replace(token_bytes=table[other.token_id]) for other in entry.top),
+                table[entry.token_id],
+            )
+            for entry in entries
+        )
+
     def _usage(self) -> Usage:
         return Usage(
-            prompt_tokens=len(self._request.prompt),
+            prompt_tokens=len(self._prompt.token_ids),
             completion_tokens=self.num_tokens,
             accepted_draft_tokens=self._accepted,
             rejected_draft_tokens=self._drafted - self._accepted,

@@ -15,6 +15,9 @@ class Schedulable(Protocol):
     @property
     def tokens(self) -> Sized: ...
 
+    @property
+    def parked(self) -> bool: ...
+
 
 S = TypeVar("S", bound=Schedulable)
 
@@ -71,7 +74,7 @@ class Scheduler(Generic[S]):
 
         # Decoding rows always run. Prefills share what the chunk allows, oldest first.
         batch, budget = [], self._limits.prefill_chunk_tokens
-        for sequence in self.running:
+        for sequence in (each for each in self.running if not each.parked):
             count = uncached = len(sequence.tokens) - sequence.num_cached_tokens
             if uncached > 1:
                 count = min(uncached, budget)

@@ -1,28 +1,43 @@
-"""A request while it runs."""
+"""A reply while it runs."""
 
 import asyncio
+import time
 import uuid
-from collections.abc import AsyncIterator
+from typing import TypeAlias
 
 from gateway.reply import ReplyBuilder
-from gateway.request import ValidRequest
-from seedspec.errors import RequestError
-from seedspec.protocol import SequenceSetup, SequenceUpdate, Verdict
+from gateway.validation.request import ValidRequest
+from seedspec.errors import InvalidRequestError, RequestError
+from seedspec.protocol import SequenceUpdate, Verdict
 from seedspec.token_log import TokenLog
 from seedspec.types import Completion
+
+Outbox: TypeAlias = asyncio.Queue[Completion | RequestError]  # one for all of a request's replies
 
 
 class Sequence:
     """The truth about one reply. `tokens` only ever grows, and only by verified tokens."""
 
-    def __init__(self, request: ValidRequest, reply: ReplyBuilder) -> None:
+    def __init__(
+        self, request: ValidRequest, index: int, reply: ReplyBuilder, outbox: Outbox
+    ) -> None:
         self.id = uuid.uuid4().hex
-        self.tokens = TokenLog(request.prompt)
+        self._prompt = request.prompt_of(index)
+        self.tokens = TokenLog(self._prompt.token_ids)
         self.reply = reply
         self.num_cached_tokens = 0  # how many of `tokens` the verifier is believed to hold
         self.ended = False  # finished, failed or cancelled
-        self._setup = SequenceSetup(len(request.prompt), request.sampling)
-        self._outbox: asyncio.Queue[Completion | RequestError] = asyncio.Queue()
+        self._setup = request.setup_of(index)
+        self._outbox = outbox
+        self._parked_until = 0.0
+
+    @property
+    def parked(self) -> bool:
+        return time.monotonic() < self._parked_until
+
+    def park(self, seconds: float) -> None:
+        """It sits out the rounds meanwhile."""
+        self._parked_until = time.monotonic() + seconds
 
     def update(self, offset: int, count: int) -> SequenceUpdate:
         """For a worker that holds `offset` tokens: the next `count`."""
@@ -45,11 +60,6 @@ class Sequence:
             self.ended = True
             self._outbox.put_nowait(error)
 
-    async def pieces(self) -> AsyncIterator[Completion]:
-        while True:
-            piece = await self._outbox.get()
-            if isinstance(piece, RequestError):
-                raise piece
-            yield piece
-            if piece.finish_reason:
-                return
+    def fail_by_grammar(self, cause: str) -> None:
+        field = self._prompt.grammar.field if self._prompt.grammar else "min_tokens"
+        self.fail(InvalidRequestError(field, f"after {self.reply.num_tokens} tokens, {cause}"))

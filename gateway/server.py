@@ -1,17 +1,21 @@
-"""Puts a gateway behind its port."""
+"""Puts a gateway behind its two ports."""
 
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 
+from gateway.config import Ports
 from gateway.core import Gateway
 from gateway.grpc_front import SERVICE_NAME, GenerationServicer
+from gateway.http import server as http
 from seedspec.rpc import Listener
 from seedspec.v1 import generation_pb2_grpc
 
 
-async def serve(gateway: Gateway, host: str, port: int, on_ready: Callable[[str], None]) -> None:
-    """Runs until it is cancelled. `on_ready` gets the bound address once a verifier answers."""
-    listener = Listener(host, port, SERVICE_NAME)
+async def serve(gateway: Gateway, ports: Ports, on_ready: Callable[[str, str], None]) -> None:
+    """Runs until it is cancelled. Once a verifier answers, `on_ready` gets the bound gRPC address
+    and the HTTP front's URL.
+    """
+    listener = Listener(ports.host, ports.grpc, SERVICE_NAME)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(
         GenerationServicer(gateway), listener.server
     )
@@ -19,8 +23,11 @@ async def serve(gateway: Gateway, host: str, port: int, on_ready: Callable[[str]
     async def report_health() -> None:
         await listener.set_serving(gateway.ready)
 
-    async with aclosing(gateway), listener.running():
+    async with aclosing(gateway), listener.running(), AsyncExitStack() as fronts:
+        url = ""
+        if ports.http is not None:
+            url = await fronts.enter_async_context(http.running(gateway, ports.host, ports.http))
         await gateway.connect()
         await report_health()
-        on_ready(listener.address)
+        on_ready(listener.address, url)
         await gateway.run(report_health)

@@ -4,7 +4,7 @@ with Client() as client:
     print(client.generate("Once upon a time", seed=7, max_tokens=32).text)
 """
 
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self, TypeVar, Unpack
 
@@ -22,8 +22,16 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 _Request = TypeVar("_Request", pb.GenerateRequest, pb.GenerateStreamRequest)
 
 
-def _request(kind: type[_Request], prompt: Prompt, parameters: Parameters) -> _Request:
-    return kind(prompt=wire.encode_prompt(prompt), parameters=wire.encode_parameters(parameters))
+def _request(kind: type[_Request], prompts: Sequence[Prompt], parameters: Parameters) -> _Request:
+    if isinstance(prompts, str):
+        raise InvalidRequestError("prompts", "must be a list of prompts, not one string")
+    encoded = [wire.encode_prompt(prompt, f"prompts[{i}]") for i, prompt in enumerate(prompts)]
+    return kind(prompts=encoded, parameters=wire.encode_parameters(parameters))
+
+
+def _require_one_reply(parameters: Parameters) -> None:
+    if parameters.get("n") not in (None, 1):
+        raise InvalidRequestError("n", "generate returns one reply; use generate_many or stream")
 
 
 @contextmanager
@@ -55,15 +63,27 @@ class Client:
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
     ) -> Completion:
-        request = _request(pb.GenerateRequest, prompt, parameters)
+        _require_one_reply(parameters)
+        return self.generate_many([prompt], timeout=timeout, **parameters)[0]
+
+    def generate_many(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        timeout: float | None = None,
+        **parameters: Unpack[Parameters],
+    ) -> list[Completion]:
+        """`n` replies for the first prompt, then `n` for the next, and so on."""
+        request = _request(pb.GenerateRequest, prompts, parameters)
         with _request_errors(self.address):
-            return wire.decode_completion(self._stub.Generate(request, timeout=timeout).completion)
+            response = self._stub.Generate(request, timeout=timeout)
+        return list(map(wire.decode_completion, response.completions))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
     ) -> Generator[Completion, None, None]:
-        """Yields the reply in pieces. Closing the generator cancels the request."""
-        request = _request(pb.GenerateStreamRequest, prompt, parameters)
+        """Yields the `n` replies in pieces. Closing the generator cancels the request."""
+        request = _request(pb.GenerateStreamRequest, [prompt], parameters)
         call = self._stub.GenerateStream(request, timeout=timeout)
         try:
             with _request_errors(self.address):
@@ -102,10 +122,20 @@ class AsyncClient:
         timeout: float | None = None,
         **parameters: Unpack[Parameters],
     ) -> Completion:
-        request = _request(pb.GenerateRequest, prompt, parameters)
+        _require_one_reply(parameters)
+        return (await self.generate_many([prompt], timeout=timeout, **parameters))[0]
+
+    async def generate_many(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        timeout: float | None = None,
+        **parameters: Unpack[Parameters],
+    ) -> list[Completion]:
+        request = _request(pb.GenerateRequest, prompts, parameters)
         with _request_errors(self.address):
             response = await self._stub.Generate(request, timeout=timeout)
-        return wire.decode_completion(response.completion)
+        return list(map(wire.decode_completion, response.completions))
 
     async def stream(
         self,
@@ -114,8 +144,7 @@ class AsyncClient:
         timeout: float | None = None,
         **parameters: Unpack[Parameters],
     ) -> AsyncGenerator[Completion, None]:
-        """Yields the reply in pieces. Closing the generator cancels the request."""
-        request = _request(pb.GenerateStreamRequest, prompt, parameters)
+        request = _request(pb.GenerateStreamRequest, [prompt], parameters)
         call = self._stub.GenerateStream(request, timeout=timeout)
         try:
             with _request_errors(self.address):

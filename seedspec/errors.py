@@ -25,6 +25,7 @@ class InvalidRequestError(RequestError):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(grpc.StatusCode.INVALID_ARGUMENT, f"{field}: {problem}")
         self.field = field
+        self.problem = problem
 
 
 def one_line(error: object, limit: int = 300) -> str:

@@ -12,6 +12,10 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from seedspec.errors import StartupError, one_line
 
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 _SHARD_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
@@ -19,7 +23,7 @@ _SMALL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    *TEMPLATE_FILES.values(),
     _SHARD_INDEX,
 ]
 

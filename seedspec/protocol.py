@@ -4,7 +4,7 @@ worker.proto documents each field.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum
 
 from seedspec.types import TokenLogprobs
@@ -14,7 +14,7 @@ from seedspec.wire import decode_logprobs, encode_logprobs
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """All that decides a token besides the logits and the position."""
+    """All that decides a token besides the logits, the tokens before it, and masks."""
 
     seed: int
     choice: int = 0
@@ -23,25 +23,36 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     logprobs: int | None = None
+    sampled_logprobs: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # in order of token id
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    """All that masks tokens."""
+
+    end_token_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
+    grammar: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class SequenceSetup:
     prompt_length: int
     sampling: Sampling
+    constraints: Constraints = Constraints()
 
     def encode(self) -> worker_pb2.SequenceSetup:
-        sampling = self.sampling
-        return worker_pb2.SequenceSetup(
-            prompt_length=self.prompt_length,
-            seed=sampling.seed,
-            choice=sampling.choice,
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            logprobs=sampling.logprobs,
-        )
+        flat = {**asdict(self.sampling), **asdict(self.constraints)}
+        flat["logit_bias"] = dict(self.sampling.logit_bias)
+        return worker_pb2.SequenceSetup(prompt_length=self.prompt_length, **flat)
 
     @staticmethod
     def decode(setup: worker_pb2.SequenceSetup) -> "SequenceSetup":
@@ -53,8 +64,15 @@ class SequenceSetup:
             top_p=setup.top_p,
             min_p=setup.min_p,
             logprobs=setup.logprobs if setup.HasField("logprobs") else None,
+            sampled_logprobs=setup.sampled_logprobs,
+            presence_penalty=setup.presence_penalty,
+            frequency_penalty=setup.frequency_penalty,
+            repetition_penalty=setup.repetition_penalty,
+            logit_bias=tuple(sorted(setup.logit_bias.items())),
         )
-        return SequenceSetup(setup.prompt_length, sampling)
+        grammar = setup.grammar if setup.HasField("grammar") else None
+        constraints = Constraints(tuple(setup.end_token_ids), setup.min_tokens, grammar)
+        return SequenceSetup(setup.prompt_length, sampling, constraints)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +104,8 @@ class RefusalReason(Enum):
     UNKNOWN_SEQUENCE = worker_pb2.REFUSAL_REASON_UNKNOWN_SEQUENCE
     NO_ROOM = worker_pb2.REFUSAL_REASON_NO_ROOM
     FAILED = worker_pb2.REFUSAL_REASON_FAILED
+    NOT_READY = worker_pb2.REFUSAL_REASON_NOT_READY
+    GRAMMAR = worker_pb2.REFUSAL_REASON_GRAMMAR
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +132,20 @@ class VerifyEntry:
     update: SequenceUpdate
     draft: Sequence[int] = ()
     prefill_only: bool = False
+    scored_tokens: Sequence[int] = ()
+
+    def encode(self) -> verify_pb2.VerifyEntry:
+        return verify_pb2.VerifyEntry(
+            update=self.update.encode(),
+            draft=self.draft,
+            prefill_only=self.prefill_only,
+            scored_tokens=self.scored_tokens,
+        )
+
+    @staticmethod
+    def decode(entry: verify_pb2.VerifyEntry) -> "VerifyEntry":
+        update = SequenceUpdate.decode(entry.update)
+        return VerifyEntry(update, list(entry.draft), entry.prefill_only, list(entry.scored_tokens))
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,17 +154,26 @@ class Verdict:
 
     tokens: Sequence[int]
     logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
 
     @property
     def num_accepted(self) -> int:
         return max(len(self.tokens) - 1, 0)
 
     def encode(self) -> verify_pb2.Verdict:
-        return verify_pb2.Verdict(tokens=self.tokens, logprobs=map(encode_logprobs, self.logprobs))
+        return verify_pb2.Verdict(
+            tokens=self.tokens,
+            logprobs=map(encode_logprobs, self.logprobs),
+            prompt_logprobs=map(encode_logprobs, self.prompt_logprobs),
+        )
 
     @staticmethod
     def decode(verdict: verify_pb2.Verdict) -> "Verdict":
-        return Verdict(list(verdict.tokens), list(map(decode_logprobs, verdict.logprobs)))
+        return Verdict(
+            list(verdict.tokens),
+            list(map(decode_logprobs, verdict.logprobs)),
+            list(map(decode_logprobs, verdict.prompt_logprobs)),
+        )
 
 
 @dataclass(frozen=True)

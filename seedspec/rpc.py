@@ -10,10 +10,10 @@ from grpc_reflection.v1alpha import reflection
 
 from seedspec.errors import StartupError
 
-_MAX_MESSAGE_BYTES = 64 << 20
+MAX_MESSAGE_BYTES = 64 << 20
 _MESSAGE_LIMITS = [
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 ]
 
 CHANNEL_OPTIONS = [
@@ -38,14 +38,21 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def check_port(host: str, port: int) -> None:
-    """Raises StartupError with the cause, which gRPC's own error leaves out, if binding fails."""
+def bind(host: str, port: int) -> socket.socket:
+    """A listening socket. Raises StartupError with the cause, which gRPC's own error leaves out."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address[:2], family=family).close()
+        listening = socket.create_server(address[:2], family=family)
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0].lower()
         raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}") from error
+    # Connections inherit it. asyncio would not set it for them, and a token would wait for an ACK.
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listening
+
+
+def check_port(host: str, port: int) -> None:
+    bind(host, port).close()
 
 
 class Listener:

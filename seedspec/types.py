@@ -1,24 +1,48 @@
-"""Requests and replies as plain Python values. generation.proto documents each field."""
+"""Requests and replies as plain Python values. The protos document each field."""
 
 import datetime
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias, TypedDict
+from itertools import chain
+from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+LogprobsMode: TypeAlias = Literal["raw", "sampled"]
+ToolMode: TypeAlias = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None  # a JSON Schema
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
 
 
 class Message(TypedDict):
     role: str
     content: str
+    name: NotRequired[str]
+    tool_calls: NotRequired[Sequence[ToolCall]]
+    tool_call_id: NotRequired[str]
 
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation. A bare list of messages will do, unless the template needs a date."""
+    """A conversation. A bare list of messages will do where the rest is left as it is."""
 
     messages: Sequence[Message]
     date: datetime.date | None = None
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolMode | Tool = "auto"  # a Tool stands for the one of `tools` with its name
+    parallel_tool_calls: bool = True
 
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Chat
@@ -35,11 +59,27 @@ class Parameters(TypedDict, total=False):
     min_p: float | None
     stop: str | Sequence[str] | None
     logprobs: int | None
+    logprobs_mode: LogprobsMode | None
+    n: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    min_tokens: int | None
+    ignore_eos: bool | None
+    stop_token_ids: Sequence[int] | None
+    echo: bool | None
+    return_token_ids: bool | None
+    json_object: bool | None
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    choice: Sequence[str] | None
 
 
 class TopLogprob(NamedTuple):
     token_id: int
     logprob: float
+    token_bytes: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +87,7 @@ class TokenLogprobs:
     token_id: int
     logprob: float
     top: tuple[TopLogprob, ...] = ()
+    token_bytes: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +100,10 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """A reply, or a piece of one. Only the last piece has `finish_reason` and `usage`."""
+    """A reply, or a piece of one.
+
+    Only the first piece has the prompt's fields, and only the last `finish_reason` and `usage`.
+    """
 
     text: str
     token_ids: tuple[int, ...]
@@ -68,17 +112,34 @@ class Completion:
     fingerprint: str
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    index: int = 0
+    logprobs_mode: LogprobsMode | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt_text: str = ""
+    prompt_token_ids: tuple[int, ...] = ()
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()
 
     @staticmethod
     def join(pieces: Iterable["Completion"]) -> "Completion":
-        """The reply that a stream's pieces add up to."""
+        """The reply that its pieces add up to."""
         parts = list(pieces)
         return replace(
-            parts[-1],
+            parts[0],
             text="".join(part.text for part in parts),
-            token_ids=tuple(token for part in parts for token in part.token_ids),
-            logprobs=tuple(entry for part in parts for entry in part.logprobs),
+            token_ids=tuple(chain.from_iterable(part.token_ids for part in parts)),
+            logprobs=tuple(chain.from_iterable(part.logprobs for part in parts)),
+            tool_calls=tuple(chain.from_iterable(part.tool_calls for part in parts)),
+            finish_reason=parts[-1].finish_reason,
+            usage=parts[-1].usage,
         )
+
+    @staticmethod
+    def join_all(pieces: Iterable["Completion"]) -> list["Completion"]:
+        """The replies of a stream that has several, in order of index."""
+        by_index: dict[int, list[Completion]] = {}
+        for piece in pieces:
+            by_index.setdefault(piece.index, []).append(piece)
+        return [Completion.join(by_index[index]) for index in sorted(by_index)]
 
 
 @dataclass(frozen=True)

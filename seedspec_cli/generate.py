@@ -69,4 +69,4 @@ def _to_json(reply: Completion) -> str:
     fields = dataclasses.asdict(reply)
     for entry in fields["logprobs"]:
         entry["top"] = [other._asdict() for other in entry["top"]]
-    return json.dumps(fields)
+    return json.dumps(fields, default=list)  # bytes become lists of numbers

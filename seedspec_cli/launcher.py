@@ -23,6 +23,7 @@ class Child:
         """A flag whose value is None is left out. One whose value is a list is repeated."""
         self.command = command
         self.address: str | None = None
+        self.url = ""  # of its HTTP front, if it has one
         arguments = [
             f"--{name.replace('_', '-')}={item}"
             for name, value in flags.items()
@@ -53,7 +54,7 @@ class Child:
             raise StartupError(status["error"])
         if "address" not in status:
             raise SeedspecError(f"`seedspec {self.command}` {_describe_exit(self.process.wait())}")
-        self.address = status["address"]
+        self.address, self.url = status["address"], status["url"]
 
 
 class Launcher:

@@ -1,16 +1,19 @@
 """The flags, each declared once. Every flag also reads SEEDSPEC_<FLAG>."""
 
+import codecs
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from seedspec.errors import StartupError
+from seedspec.errors import StartupError, one_line
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_GRPC_PORT = 50051
+DEFAULT_HTTP_PORT = 8000
 DEFAULT_DRAFT_PORT = 50052
 DEFAULT_VERIFY_PORT = 50053
 MAX_DRAFT_TOKENS = 64
@@ -35,7 +38,8 @@ class DeviceName(StrEnum):
 
 # Addresses.
 Host = Annotated[str, flag("host", "The server's address.")]
-GrpcPort = Annotated[int, flag("grpc-port", "The gateway's port.", min=0, max=65535)]
+GrpcPort = Annotated[int, flag("grpc-port", "The gateway's gRPC port.", min=0, max=65535)]
+HttpPort = Annotated[int, flag("http-port", "The gateway's HTTP port.", min=0, max=65535)]
 Port = Annotated[int, flag("port", "The worker's port. 0 picks a free one.", min=0, max=65535)]
 Verifiers = Annotated[list[str], flag("verifier", "A verifier's HOST:PORT. Repeatable.")]
 Drafters = Annotated[list[str] | None, flag("drafter", "A drafter's HOST:PORT. Repeatable.")]
@@ -68,6 +72,9 @@ MaxModelLen = Annotated[
 # The gateway.
 ServedModelName = Annotated[
     str | None, flag("served-model-name", "The model's public name.", show_default="--model")
+]
+ChatTemplate = Annotated[
+    Path | None, flag("chat-template", "A Jinja file to use in place of the model's template.")
 ]
 NumDraftTokens = Annotated[
     str,
@@ -104,6 +111,21 @@ def parse_num_draft_tokens(value: str) -> int | None:
             f"--num-draft-tokens must be auto or 0 to {MAX_DRAFT_TOKENS}, not {value!r}"
         )
     return int(value)
+
+
+def read_chat_template(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read --chat-template: {one_line(error)}") from error
+    if not text.strip():
+        raise StartupError(f"--chat-template {str(path)!r} is empty")
+    # Jinja reads every kind of line ending alike, and so should the fingerprint.
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def draft_for(model: str, draft: str | None) -> str | None:

@@ -26,7 +26,7 @@ class Parent:
         return parent
 
     def report(self, **status: str) -> None:
-        """Either `address`, once the service is ready, or `error`."""
+        """Either `address` and `url`, once the service is ready, or `error`."""
         with contextlib.suppress(OSError):
             self._connection.sendall(json.dumps(status).encode() + b"\n")
 

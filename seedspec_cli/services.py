@@ -9,8 +9,8 @@ from collections.abc import Callable, Coroutine
 
 import typer
 
-from gateway.config import BatchLimits, DraftSettings, GatewayConfig
-from seedspec.rpc import check_port
+from gateway.config import BatchLimits, DraftSettings, GatewayConfig, Ports
+from seedspec.rpc import bind
 from seedspec_cli import options as opt
 from seedspec_cli.launcher import Launcher
 
@@ -25,7 +25,9 @@ def serve(
     num_draft_tokens: opt.NumDraftTokens = "auto",
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
+    http_port: opt.HttpPort = opt.DEFAULT_HTTP_PORT,
     served_model_name: opt.ServedModelName = None,
+    chat_template: opt.ChatTemplate = None,
     backend: opt.Backend = opt.BackendName.auto,
     device: opt.Device = opt.DeviceName.auto,
     threads: opt.Threads = None,
@@ -35,8 +37,10 @@ def serve(
     prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
 ) -> None:
     """Run the gateway, the draft service and the verifier as three child processes."""
-    _set_up("serve", host, grpc_port)
-    opt.parse_num_draft_tokens(num_draft_tokens)  # fail now, and not after the models load
+    _set_up("serve", host, grpc_port, http_port)
+    # These fail now, and not after the models load.
+    opt.parse_num_draft_tokens(num_draft_tokens)
+    opt.read_chat_template(chat_template)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), Launcher() as launcher:
         worker = {
@@ -57,11 +61,15 @@ def serve(
             num_draft_tokens=num_draft_tokens,
             host=host,
             grpc_port=grpc_port,
+            http_port=http_port,
             served_model_name=served_model_name,
+            chat_template=chat_template,
             max_batch_size=max_batch_size,
             prefill_chunk_tokens=prefill_chunk_tokens,
         )
-        logger.info("ready on %s; Ctrl-C stops", launcher.address_of(front))
+        logger.info(
+            "ready on %s (gRPC) and %s; Ctrl-C stops", launcher.address_of(front), front.url
+        )
         launcher.watch()
 
 
@@ -73,12 +81,14 @@ def gateway(
     num_draft_tokens: opt.NumDraftTokens = "auto",
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
+    http_port: opt.HttpPort = opt.DEFAULT_HTTP_PORT,
     served_model_name: opt.ServedModelName = None,
+    chat_template: opt.ChatTemplate = None,
     max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
     prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
 ) -> None:
     """Run the gateway. It reads the model's tokenizer, and not its weights."""
-    _set_up("gateway", host, grpc_port)
+    _set_up("gateway", host, grpc_port, http_port)
     from gateway import server
     from gateway.core import Gateway
     from gateway.text.codec import TextCodec
@@ -92,8 +102,9 @@ def gateway(
         batch=BatchLimits(max_batch_size, prefill_chunk_tokens),
         draft=DraftSettings(opt.parse_num_draft_tokens(num_draft_tokens)),
     )
-    codec = TextCodec(ModelFiles.locate(model))
-    _run(context, lambda on_ready: server.serve(Gateway(config, codec), host, grpc_port, on_ready))
+    codec = TextCodec(ModelFiles.locate(model), opt.read_chat_template(chat_template))
+    ports = Ports(host, grpc_port, http_port)
+    _run(context, lambda on_ready: server.serve(Gateway(config, codec), ports, on_ready))
 
 
 def draft(
@@ -138,23 +149,25 @@ def verify(
     _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
 
 
-def _set_up(name: str, host: str, port: int) -> None:
+def _set_up(name: str, host: str, *ports: int) -> None:
     """Starts logging, and finds a port in use before a model has been loaded in vain."""
     logging.basicConfig(format=f"%(asctime)s {name:7} %(levelname)s %(message)s", datefmt="%X")
     for package in _OUR_PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
-    check_port(host, port)
+    with contextlib.ExitStack() as bound:
+        for port in ports:
+            bound.enter_context(bind(host, port))
 
 
 def _run(
-    context: typer.Context, service: Callable[[Callable[[str], None]], Coroutine[None, None, None]]
+    context: typer.Context, service: Callable[[Callable[..., None]], Coroutine[None, None, None]]
 ) -> None:
     """Runs a service until SIGINT or SIGTERM."""
 
-    def on_ready(address: str) -> None:
-        logger.info("listening on %s", address)
+    def on_ready(address: str, url: str = "") -> None:
+        logger.info("listening on %s", f"{address} (gRPC) and {url}" if url else address)
         if parent := context.obj:
-            parent.report(address=address)
+            parent.report(address=address, url=url)
 
     async def run() -> None:
         task = asyncio.create_task(service(on_ready))

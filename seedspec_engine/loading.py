@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from seedspec.errors import StartupError
 from seedspec.fingerprint import config_digest
+from seedspec.grammar import GrammarCompiler
 from seedspec.model_files import ModelFiles
 from seedspec.protocol import WorkerInfo, pages_for
+from seedspec.token_bytes import TokenBytes
 from seedspec.vocabulary import Vocabulary, load_tokenizer
 from seedspec_engine import host
 from seedspec_engine.backends import select_backend
@@ -44,7 +46,8 @@ def load_engine(config: EngineConfig, memory_share: float) -> Engine:
 
 def _load(config: EngineConfig, memory_share: float) -> Engine:
     files = ModelFiles.locate(config.model)
-    vocabulary = Vocabulary.of(load_tokenizer(files))
+    tokenizer = load_tokenizer(files)
+    vocabulary = Vocabulary.of(tokenizer)
     model = open_model(files, vocabulary.size)
     backend_type = select_backend(config.backend)
     num_pages = _size_pool(config, model, backend_type, memory_share)
@@ -79,7 +82,8 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     limits = CacheLimits(
         model.vocab_size, context_length, backend.page_size, num_pages, config.lease_seconds
     )
-    return Engine(info, backend, SequenceCache(limits), _WARM_BYTES // backend.page_bytes(model))
+    cache = SequenceCache(limits, GrammarCompiler(TokenBytes(tokenizer), model.vocab_size))
+    return Engine(info, backend, cache, _WARM_BYTES // backend.page_bytes(model))
 
 
 def _size_pool(config: EngineConfig, model: Model, backend: type[Backend], share: float) -> int:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from seedspec.grammar import GrammarCompiler
 from seedspec.protocol import (
     Refusal,
     RefusalReason,
@@ -16,6 +17,8 @@ from seedspec.protocol import (
     pages_for,
 )
 from seedspec.token_log import TokenLog
+from seedspec_engine.backends.interface import Masks
+from seedspec_engine.masking import Masker
 from seedspec_engine.pages import PageAllocator
 
 _FLOAT32_MAX = 3.4028234663852886e38
@@ -24,9 +27,16 @@ _FLOAT32_MAX = 3.4028234663852886e38
 @dataclass(eq=False)
 class CachedSequence:
     setup: SequenceSetup
+    masker: Masker
     tokens: TokenLog = field(default_factory=TokenLog)  # those whose keys and values are stored
     block_table: list[int] = field(default_factory=list)
     renewed_at: float = 0.0
+
+    def masks_after(self, new_tokens: Sequence[int], draft: Sequence[int] = ()) -> Masks | None:
+        """Masker.masks once `new_tokens` are added, or None if nothing is masked there."""
+        if not self.masker.is_active(len(self.tokens) + len(new_tokens) - self.setup.prompt_length):
+            return None
+        return self.masker.masks([*self.tokens[:], *new_tokens][self.setup.prompt_length :], draft)
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,8 @@ class CacheLimits:
 
 
 class SequenceCache:
-    def __init__(self, limits: CacheLimits) -> None:
+    def __init__(self, limits: CacheLimits, grammars: GrammarCompiler) -> None:
+        self._grammars = grammars
         self.limits = limits
         self.pages = PageAllocator(limits.num_pages)
         self._sequences: dict[str, CachedSequence] = {}
@@ -89,10 +100,11 @@ class SequenceCache:
         self.release([key for key, held in self._sequences.items() if held.renewed_at < horizon])
 
     def _open(self, update: SequenceUpdate) -> CachedSequence | Refusal:
-        if update.setup and update.offset == 0:
+        sequence, setup = self._sequences.get(update.sequence_id), update.setup
+        if setup and update.offset == 0 and not (sequence and sequence.setup == setup):
             self.release([update.sequence_id])
-            self._sequences[update.sequence_id] = CachedSequence(update.setup)
-        sequence = self._sequences.get(update.sequence_id)
+            masker = Masker(setup.constraints, self.limits.vocab_size, self._grammars)
+            sequence = self._sequences[update.sequence_id] = CachedSequence(setup, masker)
         if (
             sequence is None
             or update.offset > len(sequence.tokens)
@@ -102,6 +114,8 @@ class SequenceCache:
             return Refusal(RefusalReason.UNKNOWN_SEQUENCE, "the tokens before offset are not held")
 
         self.truncate(sequence, update.offset)
+        if not sequence.masker.ready:
+            return Refusal(RefusalReason.NOT_READY, "its grammar is being compiled")
         length = update.offset + len(update.tokens)
         needed = pages_for(length, self.limits.page_size) - len(sequence.block_table)
         if needed > self.pages.num_free:
@@ -127,7 +141,11 @@ class SequenceCache:
             return f"it runs past the context of {limits.context_length} tokens"
         if update.setup is None:
             return "offset is 0, but there is no setup" if update.offset == 0 else None
-        if not _in_range(update.setup.sampling):
+        if update.setup.prompt_length >= 2**31:
+            return "its prompt length is out of range"
+        sampling, constraints = update.setup.sampling, update.setup.constraints
+        named = [*constraints.end_token_ids, *(token for token, _ in sampling.logit_bias)]
+        if not _in_range(sampling) or max(named, default=0) >= limits.vocab_size:
             return "a sampling parameter is out of range"
         return None
 
@@ -139,4 +157,5 @@ def _in_range(sampling: Sampling) -> bool:
         and 0 <= sampling.top_p <= 1
         and 0 <= sampling.min_p <= 1
         and 0 <= (sampling.logprobs or 0) < 2**31
+        and 0 < sampling.repetition_penalty <= _FLOAT32_MAX
     )

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import grpc
 
 from seedspec.rpc import Listener
+from seedspec.threads import deep_stack_executor
 from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
 from seedspec_engine.engine import Engine
 
@@ -19,7 +19,7 @@ class Worker:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
+        self._thread = deep_stack_executor(1, "engine")
 
     def info(self) -> worker_pb2.WorkerInfo:
         return self._engine.info.encode(self.load())

@@ -36,6 +36,13 @@ def draft(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """After the token 3, it goes on for as long as it is let."""
+    logits = models.bigram_logits({3: {4: 0.5, 3: 0.5}, 4: {3: 1.0}})
+    return models.bigram(tmp_path_factory.mktemp("endless"), logits, context=models.LONG + 1)
+
+
+@pytest.fixture(scope="session")
 def plain(target):
     """A client of `target` with no drafter. A request sent to it alone is the reference."""
     with Services() as started:
@@ -43,6 +50,12 @@ def plain(target):
 
 
 @pytest.fixture(scope="session")
-def speculative(target, draft):
+def front(target, draft):
+    """`target`, drafted by `draft`, with both fronts."""
     with Services() as started:
-        yield started.serve(target, draft).client
+        yield started.serve(target, draft, http=True)
+
+
+@pytest.fixture(scope="session")
+def speculative(front):
+    return front.client

@@ -5,7 +5,7 @@ from typing import Any
 
 import grpc
 
-from seedspec.protocol import Refusal, SequenceUpdate, VerifyEntry
+from seedspec.protocol import Refusal, VerifyEntry
 from seedspec.rpc import Listener
 from seedspec.v1 import verify_pb2 as pb
 from seedspec.v1 import verify_pb2_grpc
@@ -33,10 +33,7 @@ class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
         return await self._worker.run_batch(request, context, lambda: self._verify(request))
 
     def _verify(self, request: pb.VerifyRequest) -> pb.VerifyResponse:
-        entries = [
-            VerifyEntry(SequenceUpdate.decode(entry.update), entry.draft, entry.prefill_only)
-            for entry in request.entries
-        ]
+        entries = list(map(VerifyEntry.decode, request.entries))
         results = [
             pb.VerifyResult(refusal=outcome.encode())
             if isinstance(outcome, Refusal)

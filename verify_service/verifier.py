@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
+from seedspec.grammar import GrammarError
 from seedspec.protocol import Refusal, RefusalReason, Verdict, VerifyEntry
-from seedspec_engine.backends.interface import NO_TOKEN, Pick
+from seedspec.types import TokenLogprobs
+from seedspec_engine.backends.interface import NO_TOKEN, Pick, SegmentOutput
 from seedspec_engine.engine import Engine, Extension
 from seedspec_engine.sequences import CachedSequence
 from verify_service.acceptance import count_accepted
+
+_NOT_FINITE = Refusal(RefusalReason.FAILED, "the model's logits are not finite")
 
 
 class Verifier:
@@ -21,32 +25,47 @@ class Verifier:
             sequence if isinstance(sequence, Refusal) else self._plan(entry, sequence)
             for entry, sequence in zip(entries, opened, strict=True)
         ]
-        picks = iter(self._engine.extend([plan for plan in plans if isinstance(plan, Extension)]))
+        outputs = iter(self._engine.extend([plan for plan in plans if isinstance(plan, Extension)]))
         return [
-            plan if isinstance(plan, Refusal) else self._judge(plan, next(picks)) for plan in plans
+            plan if isinstance(plan, Refusal) else self._judge(plan, next(outputs))
+            for plan in plans
         ]
 
-    def _plan(self, entry: VerifyEntry, sequence: CachedSequence) -> Extension:
-        update, sampling = entry.update, sequence.setup.sampling
+    def _plan(self, entry: VerifyEntry, sequence: CachedSequence) -> Extension | Refusal:
+        update, sampling, scored = entry.update, sequence.setup.sampling, entry.scored_tokens
+        vocab_size = self._engine.info.vocab_size
+        scoring_rows = len(update.tokens) - (not entry.prefill_only)
+        if scored and (len(scored) > scoring_rows or max(scored) >= vocab_size):
+            return Refusal(RefusalReason.FAILED, "malformed entry: it can't score those tokens")
         if entry.prefill_only:
-            return Extension(sequence, update.tokens, 0, sampling)
-        # No drafter may fail a request: what is invalid, or doesn't fit, is left out.
-        draft = list(takewhile(lambda token: token < self._engine.info.vocab_size, entry.draft))
+            return Extension(sequence, update.tokens, 0, sampling, scored_tokens=scored)
+
+        # No drafter may fail a request: what is invalid, masked, or doesn't fit is left out.
+        draft = list(takewhile(lambda token: token < vocab_size, entry.draft))
         length = update.offset + len(update.tokens)
         del draft[self._engine.cache.reserve_lookahead(sequence, length, len(draft)) :]
-        return Extension(sequence, [*update.tokens, *draft], len(draft) + 1, sampling)
+        try:
+            masks = sequence.masks_after(update.tokens, draft)
+        except GrammarError as error:
+            return Refusal(RefusalReason.GRAMMAR, str(error))
+        if masks is not None:
+            del draft[len(masks) - 1 :]
+        return Extension(
+            sequence, [*update.tokens, *draft], len(draft) + 1, sampling, masks, scored
+        )
 
-    def _judge(self, extension: Extension, picks: list[Pick]) -> Verdict | Refusal:
-        if not picks:
-            return Verdict([])
-        sequence = extension.sequence
+    def _judge(self, extension: Extension, output: SegmentOutput) -> Verdict | Refusal:
+        sequence, picks = extension.sequence, output.picks
+        if any(pick.token == NO_TOKEN for pick in (*output.scores, *picks[:1])):
+            return _NOT_FINITE
+        # The reply may end before a later position that has no token. If not, it fails then.
+        usable = list(takewhile(lambda pick: pick.token != NO_TOKEN, picks))
         draft = extension.tokens[len(extension.tokens) - len(picks) + 1 :]
-        accepted = count_accepted(draft, [pick.token for pick in picks])
-        if picks[accepted].token == NO_TOKEN:
-            if accepted == 0:
-                return Refusal(RefusalReason.FAILED, "the model's logits are not finite")
-            # The reply may end before that position. If it gets there, the next round fails it.
-            accepted -= 1
+        accepted = count_accepted(draft[: len(usable) - 1], [pick.token for pick in usable])
         self._engine.cache.truncate(sequence, len(sequence.tokens) - len(draft) + accepted)
-        kept = picks[: accepted + 1]
-        return Verdict([pick.token for pick in kept], [p.logprobs for p in kept if p.logprobs])
+        kept = usable[: accepted + 1]
+        return Verdict([pick.token for pick in kept], _logprobs(kept), _logprobs(output.scores))
+
+
+def _logprobs(picks: Sequence[Pick]) -> list[TokenLogprobs]:
+    return [pick.logprobs for pick in picks if pick.logprobs]

@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from seedspec.errors import InvalidRequestError, one_line
-from seedspec.types import Chat
+from seedspec.types import Chat, Message, Tool
 
 # Today's date would change replies overnight. This is the one in Llama 3.1's template.
 DEFAULT_DATE = datetime.date(2024, 7, 26)
@@ -36,8 +36,28 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _function(**fields: object) -> dict[str, object]:
+    return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
+
+
+def _tool(tool: Tool) -> dict[str, object]:
+    return _function(name=tool.name, description=tool.description, parameters=tool.parameters)
+
+
+def _message(message: Message) -> Mapping[str, object]:
+    """Templates take a call's arguments as an object, not as text."""
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        {"id": call.id, **_function(name=call.name, arguments=json.loads(call.arguments))}
+        for call in message["tool_calls"]
+    ]
+    return {**message, "tool_calls": calls}
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -52,14 +72,14 @@ class ChatTemplate:
         date = chat.date or DEFAULT_DATE
         try:
             return self._template.render(
-                messages=chat.messages,
+                messages=list(map(_message, chat.messages)),
                 add_generation_prompt=True,
-                tools=None,
+                tools=list(map(_tool, chat.tools)) or None,
                 documents=None,
                 strftime_now=date.strftime,
                 date_string=date.strftime("%d %b %Y"),
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(
-                "prompt.chat.messages", f"the model's chat template refused them: {one_line(error)}"
+                "messages", f"the model's chat template refused them: {one_line(error)}"
             ) from error

@@ -6,54 +6,58 @@ from typing import Any
 import jinja2
 
 from gateway.text.chat_template import ChatTemplate
-from gateway.text.token_bytes import TokenBytes
-from seedspec.errors import InvalidRequestError
+from seedspec.errors import InvalidRequestError, StartupError, one_line
 from seedspec.fingerprint import config_digest, digest
-from seedspec.model_files import ModelFiles
+from seedspec.model_files import TEMPLATE_FILES, ModelFiles
+from seedspec.token_bytes import TokenBytes
 from seedspec.types import Chat
 from seedspec.vocabulary import Vocabulary, load_tokenizer
 
 
 class TextCodec:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
+        """`chat_template` is the source of one to use in place of the model's."""
         self.model = files.name
-        self._tokenizer = load_tokenizer(files)
-        self.vocabulary = Vocabulary.of(self._tokenizer)
-        self.longest_token = max(map(len, self._tokenizer.get_vocab()))  # in characters
-        definition = files.read_json("tokenizer.json")
-        self.token_bytes = TokenBytes(self._tokenizer, definition.get("decoder"))
+        self.tokenizer = load_tokenizer(files)
+        self.vocabulary = Vocabulary.of(self.tokenizer)
+        self.longest_token = max(map(len, self.tokenizer.get_vocab()))  # in characters
+        self.token_bytes = TokenBytes(self.tokenizer)
 
         settings = files.read_json("tokenizer_config.json")
         special = _special_tokens(files.read_json("special_tokens_map.json"))
         special |= _special_tokens(settings)
-        source = files.read_text("chat_template.jinja") or _default_template(settings)
+        sources = {"default": chat_template} if chat_template else _templates(files, settings)
         try:
-            self._template = ChatTemplate(source, special) if source else None
+            self._templates = {name: ChatTemplate(text, special) for name, text in sources.items()}
         except jinja2.TemplateError as error:
+            if chat_template:
+                raise StartupError(f"cannot read --chat-template: {one_line(error)}") from error
             raise files.unreadable("the chat template", error) from error
 
         generation = files.read_json("generation_config.json")
         self.eos_token_ids = _listed_eos_ids(files, generation)
-        if (eos := self._tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
+        if (eos := self.tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
             self.eos_token_ids |= {eos}
-        self._bos_token_id = self._tokenizer.token_to_id(special.get("bos_token", ""))
+        self._bos_token_id = self.tokenizer.token_to_id(special.get("bos_token", ""))
 
         self.fingerprint_parts = {
-            "tokenizer": digest([definition, special]),
-            "chat_template": digest(source),
+            "tokenizer": digest([files.read_json("tokenizer.json"), special]),
+            "chat_template": digest(sources),
             "generation_config": digest([config_digest(generation), sorted(self.eos_token_ids)]),
         }
 
-    def render(self, chat: Chat) -> str:
-        if self._template is None:
+    def template_for(self, chat: Chat) -> ChatTemplate:
+        name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
             raise InvalidRequestError(
-                "prompt.chat", "the model has no chat template; send text or token ids"
+                "messages",
+                "the model has no chat template; send text, or give the server a --chat-template",
             )
-        return self._template.render(chat)
+        return self._templates[name]
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast(
+        (encoding,) = self.tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )
         ids: list[int] = encoding.ids
@@ -73,11 +77,16 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     return {name: value for name, value in named.items() if isinstance(value, str)}
 
 
-def _default_template(settings: Mapping[str, Any]) -> str | None:
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    return source if isinstance(source, str) else None
+def _templates(files: ModelFiles, settings: Mapping[str, Any]) -> dict[str, str]:
+    """The sources of "default" and "tool_use", wherever the model keeps them."""
+    stored = settings.get("chat_template")
+    named = {"default": stored}
+    if isinstance(stored, list):
+        named = {entry["name"]: entry["template"] for entry in stored}
+    found = {
+        name: files.read_text(path) or named.get(name) for name, path in TEMPLATE_FILES.items()
+    }
+    return {name: source for name, source in found.items() if isinstance(source, str) and source}
 
 
 def _listed_eos_ids(files: ModelFiles, generation: Mapping[str, Any]) -> frozenset[int]:

@@ -11,18 +11,20 @@ class StopMatcher:
         self._held = ""
         self.matched = False
 
-    def feed(self, text: str) -> str:
+    def feed(self, text: str, *, may_stop: bool = True) -> str:
         """Returns the text that is now safe to send.
 
-        If `text` completes several stops, the one that starts earliest wins.
+        If `text` completes several stops, the one that starts earliest wins. Without `may_stop`,
+        those that it completes are passed over for good.
         """
-        text, self._held = self._held + text, ""
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        num_old, text, self._held = len(self._held), self._held + text, ""
+        found = (text.find(stop, max(num_old - len(stop) + 1, 0)) for stop in self._stops)
+        if may_stop and (starts := [start for start in found if start >= 0]):
             self.matched = True
             return text[: min(starts)]
         for start in range(len(text)):
             tail = text[start:]
-            if any(stop.startswith(tail) for stop in self._stops):
+            if any(stop.startswith(tail) and stop != tail for stop in self._stops):
                 self._held = tail
                 return text[:start]
         return text

@@ -23,49 +23,46 @@ _sym_db = _symbol_database.Default()
 
 
 from seedspec.v1 import logprobs_pb2 as seedspec_dot_v1_dot_logprobs__pb2
+from seedspec.v1 import prompt_pb2 as seedspec_dot_v1_dot_prompt__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cseedspec/v1/generation.proto\x12\x0bseedspec.v1\x1a\x1aseedspec/v1/logprobs.proto\"c\n\x0fGenerateRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.seedspec.v1.Prompt\x12+\n\nparameters\x18\x02 \x01(\x0b\x32\x17.seedspec.v1.Parameters\"?\n\x10GenerateResponse\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x17.seedspec.v1.Completion\"i\n\x15GenerateStreamRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.seedspec.v1.Prompt\x12+\n\nparameters\x18\x02 \x01(\x0b\x32\x17.seedspec.v1.Parameters\"E\n\x16GenerateStreamResponse\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x17.seedspec.v1.Completion\"o\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x15.seedspec.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x11.seedspec.v1.ChatH\x00\x42\x06\n\x04\x66orm\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"N\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.seedspec.v1.ChatMessage\x12\x11\n\x04\x64\x61te\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_date\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x86\x02\n\nParameters\x12\x11\n\x04seed\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x15\n\x08logprobs\x18\x08 \x01(\x03H\x06\x88\x01\x01\x42\x07\n\x05_seedB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x0b\n\t_logprobs\"\xe1\x01\n\nCompletion\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.seedspec.v1.FinishReason\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.seedspec.v1.Usage\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\tB\x07\n\x05_seed\"w\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x03 \x01(\r\x12\x1d\n\x15rejected_draft_tokens\x18\x04 \x01(\r\"\x11\n\x0fGetModelRequest\"5\n\x10GetModelResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.seedspec.v1.Model\"\xd4\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x43\n\x11\x66ingerprint_parts\x18\x05 \x03(\x0b\x32(.seedspec.v1.Model.FingerprintPartsEntry\x1a\x37\n\x15\x46ingerprintPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x82\x02\n\x11GenerationService\x12G\n\x08Generate\x12\x1c.seedspec.v1.GenerateRequest\x1a\x1d.seedspec.v1.GenerateResponse\x12[\n\x0eGenerateStream\x12\".seedspec.v1.GenerateStreamRequest\x1a#.seedspec.v1.GenerateStreamResponse0\x01\x12G\n\x08GetModel\x12\x1c.seedspec.v1.GetModelRequest\x1a\x1d.seedspec.v1.GetModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cseedspec/v1/generation.proto\x12\x0bseedspec.v1\x1a\x1aseedspec/v1/logprobs.proto\x1a\x18seedspec/v1/prompt.proto\"d\n\x0fGenerateRequest\x12$\n\x07prompts\x18\x01 \x03(\x0b\x32\x13.seedspec.v1.Prompt\x12+\n\nparameters\x18\x02 \x01(\x0b\x32\x17.seedspec.v1.Parameters\"@\n\x10GenerateResponse\x12,\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x17.seedspec.v1.Completion\"j\n\x15GenerateStreamRequest\x12$\n\x07prompts\x18\x01 \x03(\x0b\x32\x13.seedspec.v1.Prompt\x12+\n\nparameters\x18\x02 \x01(\x0b\x32\x17.seedspec.v1.Parameters\"E\n\x16GenerateStreamResponse\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x17.seedspec.v1.Completion\"\x98\x07\n\nParameters\x12\x11\n\x04seed\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x15\n\x08logprobs\x18\x08 \x01(\x03H\x06\x88\x01\x01\x12\x30\n\rlogprobs_mode\x18\t \x01(\x0e\x32\x19.seedspec.v1.LogprobsMode\x12\x0e\n\x01n\x18\n \x01(\x03H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\r \x01(\x01H\n\x88\x01\x01\x12:\n\nlogit_bias\x18\x0e \x03(\x0b\x32&.seedspec.v1.Parameters.LogitBiasEntry\x12\x17\n\nmin_tokens\x18\x0f \x01(\x03H\x0b\x88\x01\x01\x12\x17\n\nignore_eos\x18\x10 \x01(\x08H\x0c\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x11 \x03(\x03\x12\x11\n\x04\x65\x63ho\x18\x12 \x01(\x08H\r\x88\x01\x01\x12\x1d\n\x10return_token_ids\x18\x13 \x01(\x08H\x0e\x88\x01\x01\x12\x18\n\x0bjson_object\x18\x14 \x01(\x08H\x0f\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\x15 \x01(\tH\x10\x88\x01\x01\x12\x12\n\x05regex\x18\x16 \x01(\tH\x11\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x17 \x03(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05_seedB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x0b\n\t_logprobsB\x04\n\x02_nB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokensB\r\n\x0b_ignore_eosB\x07\n\x05_echoB\x13\n\x11_return_token_idsB\x0e\n\x0c_json_objectB\x0e\n\x0c_json_schemaB\x08\n\x06_regex\"\xb1\x03\n\nCompletion\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.seedspec.v1.FinishReason\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.seedspec.v1.Usage\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x12\r\n\x05index\x18\x08 \x01(\r\x12\x30\n\rlogprobs_mode\x18\t \x01(\x0e\x32\x19.seedspec.v1.LogprobsMode\x12)\n\ntool_calls\x18\n \x03(\x0b\x32\x15.seedspec.v1.ToolCall\x12\x13\n\x0bprompt_text\x18\x0b \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x0c \x03(\r\x12\x33\n\x0fprompt_logprobs\x18\r \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobsB\x07\n\x05_seed\"w\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x03 \x01(\r\x12\x1d\n\x15rejected_draft_tokens\x18\x04 \x01(\r\"\x11\n\x0fGetModelRequest\"5\n\x10GetModelResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.seedspec.v1.Model\"\xd4\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x43\n\x11\x66ingerprint_parts\x18\x05 \x03(\x0b\x32(.seedspec.v1.Model.FingerprintPartsEntry\x1a\x37\n\x15\x46ingerprintPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x82\x02\n\x11GenerationService\x12G\n\x08Generate\x12\x1c.seedspec.v1.GenerateRequest\x1a\x1d.seedspec.v1.GenerateResponse\x12[\n\x0eGenerateStream\x12\".seedspec.v1.GenerateStreamRequest\x1a#.seedspec.v1.GenerateStreamResponse0\x01\x12G\n\x08GetModel\x12\x1c.seedspec.v1.GetModelRequest\x1a\x1d.seedspec.v1.GetModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'seedspec.v1.generation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_PARAMETERS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_PARAMETERS_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_MODEL_FINGERPRINTPARTSENTRY']._loaded_options = None
   _globals['_MODEL_FINGERPRINTPARTSENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1584
-  _globals['_FINISHREASON']._serialized_end=1679
-  _globals['_GENERATEREQUEST']._serialized_start=73
-  _globals['_GENERATEREQUEST']._serialized_end=172
-  _globals['_GENERATERESPONSE']._serialized_start=174
-  _globals['_GENERATERESPONSE']._serialized_end=237
-  _globals['_GENERATESTREAMREQUEST']._serialized_start=239
-  _globals['_GENERATESTREAMREQUEST']._serialized_end=344
-  _globals['_GENERATESTREAMRESPONSE']._serialized_start=346
-  _globals['_GENERATESTREAMRESPONSE']._serialized_end=415
-  _globals['_PROMPT']._serialized_start=417
-  _globals['_PROMPT']._serialized_end=528
-  _globals['_TOKENIDS']._serialized_start=530
-  _globals['_TOKENIDS']._serialized_end=553
-  _globals['_CHAT']._serialized_start=555
-  _globals['_CHAT']._serialized_end=633
-  _globals['_CHATMESSAGE']._serialized_start=635
-  _globals['_CHATMESSAGE']._serialized_end=679
-  _globals['_PARAMETERS']._serialized_start=682
-  _globals['_PARAMETERS']._serialized_end=944
-  _globals['_COMPLETION']._serialized_start=947
-  _globals['_COMPLETION']._serialized_end=1172
-  _globals['_USAGE']._serialized_start=1174
-  _globals['_USAGE']._serialized_end=1293
-  _globals['_GETMODELREQUEST']._serialized_start=1295
-  _globals['_GETMODELREQUEST']._serialized_end=1312
-  _globals['_GETMODELRESPONSE']._serialized_start=1314
-  _globals['_GETMODELRESPONSE']._serialized_end=1367
-  _globals['_MODEL']._serialized_start=1370
-  _globals['_MODEL']._serialized_end=1582
-  _globals['_MODEL_FINGERPRINTPARTSENTRY']._serialized_start=1527
-  _globals['_MODEL_FINGERPRINTPARTSENTRY']._serialized_end=1582
-  _globals['_GENERATIONSERVICE']._serialized_start=1682
-  _globals['_GENERATIONSERVICE']._serialized_end=1940
+  _globals['_FINISHREASON']._serialized_start=2215
+  _globals['_FINISHREASON']._serialized_end=2340
+  _globals['_GENERATEREQUEST']._serialized_start=99
+  _globals['_GENERATEREQUEST']._serialized_end=199
+  _globals['_GENERATERESPONSE']._serialized_start=201
+  _globals['_GENERATERESPONSE']._serialized_end=265
+  _globals['_GENERATESTREAMREQUEST']._serialized_start=267
+  _globals['_GENERATESTREAMREQUEST']._serialized_end=373
+  _globals['_GENERATESTREAMRESPONSE']._serialized_start=375
+  _globals['_GENERATESTREAMRESPONSE']._serialized_end=444
+  _globals['_PARAMETERS']._serialized_start=447
+  _globals['_PARAMETERS']._serialized_end=1367
+  _globals['_PARAMETERS_LOGITBIASENTRY']._serialized_start=1062
+  _globals['_PARAMETERS_LOGITBIASENTRY']._serialized_end=1110
+  _globals['_COMPLETION']._serialized_start=1370
+  _globals['_COMPLETION']._serialized_end=1803
+  _globals['_USAGE']._serialized_start=1805
+  _globals['_USAGE']._serialized_end=1924
+  _globals['_GETMODELREQUEST']._serialized_start=1926
+  _globals['_GETMODELREQUEST']._serialized_end=1943
+  _globals['_GETMODELRESPONSE']._serialized_start=1945
+  _globals['_GETMODELRESPONSE']._serialized_end=1998
+  _globals['_MODEL']._serialized_start=2001
+  _globals['_MODEL']._serialized_end=2213
+  _globals['_MODEL_FINGERPRINTPARTSENTRY']._serialized_start=2158
+  _globals['_MODEL_FINGERPRINTPARTSENTRY']._serialized_end=2213
+  _globals['_GENERATIONSERVICE']._serialized_start=2343
+  _globals['_GENERATIONSERVICE']._serialized_end=2601
 # @@protoc_insertion_point(module_scope)

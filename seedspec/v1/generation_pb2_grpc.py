@@ -69,14 +69,14 @@ class GenerationServiceServicer:
     """
 
     def Generate(self, request, context):
-        """Generates a whole reply.
+        """Generates whole replies: `n` for each prompt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """Generates the same reply in pieces, as its tokens are verified.
+        """Generates the same replies in pieces, as their tokens are verified.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -24,15 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aseedspec/v1/logprobs.proto\x12\x0bseedspec.v1\"X\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12$\n\x03top\x18\x03 \x03(\x0b\x32\x17.seedspec.v1.TopLogprob\"/\n\nTopLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aseedspec/v1/logprobs.proto\x12\x0bseedspec.v1\"m\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12$\n\x03top\x18\x03 \x03(\x0b\x32\x17.seedspec.v1.TopLogprob\x12\x13\n\x0btoken_bytes\x18\x04 \x01(\x0c\"D\n\nTopLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x13\n\x0btoken_bytes\x18\x03 \x01(\x0c*_\n\x0cLogprobsMode\x12\x1d\n\x19LOGPROBS_MODE_UNSPECIFIED\x10\x00\x12\x15\n\x11LOGPROBS_MODE_RAW\x10\x01\x12\x19\n\x15LOGPROBS_MODE_SAMPLED\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'seedspec.v1.logprobs_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_LOGPROBSMODE']._serialized_start=224
+  _globals['_LOGPROBSMODE']._serialized_end=319
   _globals['_TOKENLOGPROBS']._serialized_start=43
-  _globals['_TOKENLOGPROBS']._serialized_end=131
-  _globals['_TOPLOGPROB']._serialized_start=133
-  _globals['_TOPLOGPROB']._serialized_end=180
+  _globals['_TOKENLOGPROBS']._serialized_end=152
+  _globals['_TOPLOGPROB']._serialized_start=154
+  _globals['_TOPLOGPROB']._serialized_end=222
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,22 +19,53 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _LogprobsMode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _LogprobsModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LogprobsMode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    LOGPROBS_MODE_UNSPECIFIED: _LogprobsMode.ValueType  # 0
+    """In a request, the same as LOGPROBS_MODE_RAW."""
+    LOGPROBS_MODE_RAW: _LogprobsMode.ValueType  # 1
+    """The model's own, before any parameter is applied."""
+    LOGPROBS_MODE_SAMPLED: _LogprobsMode.ValueType  # 2
+    """The one that the token was drawn from: after bias, penalties, masks, temperature and
+    truncation. At temperature 0 it holds one token.
+    """
+
+class LogprobsMode(_LogprobsMode, metaclass=_LogprobsModeEnumTypeWrapper):
+    """Which distribution a reply's logprobs describe. A prompt's are always raw."""
+
+LOGPROBS_MODE_UNSPECIFIED: LogprobsMode.ValueType  # 0
+"""In a request, the same as LOGPROBS_MODE_RAW."""
+LOGPROBS_MODE_RAW: LogprobsMode.ValueType  # 1
+"""The model's own, before any parameter is applied."""
+LOGPROBS_MODE_SAMPLED: LogprobsMode.ValueType  # 2
+"""The one that the token was drawn from: after bias, penalties, masks, temperature and
+truncation. At temperature 0 it holds one token.
+"""
+Global___LogprobsMode: _TypeAlias = LogprobsMode  # noqa: Y015
+
 @_typing.final
 class TokenLogprobs(_message.Message):
-    """The target model's log-probabilities at one position, before temperature and truncation."""
+    """The target model's log-probabilities at one position. They are always finite."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_ID_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
+    TOKEN_BYTES_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     """The token at this position."""
     logprob: _builtins.float
     """Its natural log-probability."""
+    token_bytes: _builtins.bytes
+    """What the token stands for, which may be part of a character. Workers leave it empty."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopLogprob]:
-        """The likeliest tokens, best first, with ties in order of id."""
+        """The likeliest tokens, best first, with ties in order of id. None has probability 0."""
 
     def __init__(
         self,
@@ -41,10 +73,11 @@ class TokenLogprobs(_message.Message):
         token_id: _builtins.int = ...,
         logprob: _builtins.float = ...,
         top: _abc.Iterable[Global___TopLogprob] | None = ...,
+        token_bytes: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token_id", b"token_id", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token_bytes", b"token_bytes", "token_id", b"token_id", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -58,19 +91,23 @@ class TopLogprob(_message.Message):
 
     TOKEN_ID_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
+    TOKEN_BYTES_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     """The token."""
     logprob: _builtins.float
     """Its natural log-probability."""
+    token_bytes: _builtins.bytes
+    """As in TokenLogprobs."""
     def __init__(
         self,
         *,
         token_id: _builtins.int = ...,
         logprob: _builtins.float = ...,
+        token_bytes: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token_bytes", b"token_bytes", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -104,6 +104,7 @@ class VerifyEntry(_message.Message):
     UPDATE_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     PREFILL_ONLY_FIELD_NUMBER: _builtins.int
+    SCORED_TOKENS_FIELD_NUMBER: _builtins.int
     prefill_only: _builtins.bool
     """Set for each chunk of a prefill but the last: the cache is filled, and no token is picked."""
     @_builtins.property
@@ -114,16 +115,23 @@ class VerifyEntry(_message.Message):
     def draft(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Guesses at what follows. The verifier leaves out those that are invalid or don't fit."""
 
+    @_builtins.property
+    def scored_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Prompt tokens whose logprobs are wanted. The last is the update's last token, or with
+        `prefill_only` the one after it. Each must follow a token of the update.
+        """
+
     def __init__(
         self,
         *,
         update: _worker_pb2.SequenceUpdate | None = ...,
         draft: _abc.Iterable[_builtins.int] | None = ...,
         prefill_only: _builtins.bool = ...,
+        scored_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "prefill_only", b"prefill_only", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "prefill_only", b"prefill_only", "scored_tokens", b"scored_tokens", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -199,6 +207,7 @@ class Verdict(_message.Message):
 
     TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The accepted part of the draft, then one more token: the correction, or the bonus after a
@@ -209,15 +218,20 @@ class Verdict(_message.Message):
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_logprobs_pb2.TokenLogprobs]:
         """One for each token, if the sequence's setup asked for them."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_logprobs_pb2.TokenLogprobs]:
+        """One for each of the entry's `scored_tokens`."""
+
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_logprobs_pb2.TokenLogprobs] | None = ...,
+        prompt_logprobs: _abc.Iterable[_logprobs_pb2.TokenLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

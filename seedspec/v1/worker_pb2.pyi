@@ -38,6 +38,10 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """Too few KV pages are free. The worker keeps the tokens before `offset`."""
     REFUSAL_REASON_FAILED: _RefusalReason.ValueType  # 3
     """The entry is malformed, or the model gave no usable logits. A retry won't help."""
+    REFUSAL_REASON_NOT_READY: _RefusalReason.ValueType  # 4
+    """The sequence's grammar is being compiled, beside the rounds. Send the entry again soon."""
+    REFUSAL_REASON_GRAMMAR: _RefusalReason.ValueType  # 5
+    """The sequence's grammar allows no token here, or has outgrown llguidance's limits."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """The kinds of refusal."""
@@ -50,6 +54,10 @@ REFUSAL_REASON_NO_ROOM: RefusalReason.ValueType  # 2
 """Too few KV pages are free. The worker keeps the tokens before `offset`."""
 REFUSAL_REASON_FAILED: RefusalReason.ValueType  # 3
 """The entry is malformed, or the model gave no usable logits. A retry won't help."""
+REFUSAL_REASON_NOT_READY: RefusalReason.ValueType  # 4
+"""The sequence's grammar is being compiled, beside the rounds. Send the entry again soon."""
+REFUSAL_REASON_GRAMMAR: RefusalReason.ValueType  # 5
+"""The sequence's grammar allows no token here, or has outgrown llguidance's limits."""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final
@@ -208,6 +216,26 @@ class SequenceSetup(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
@@ -216,6 +244,14 @@ class SequenceSetup(_message.Message):
     TOP_P_FIELD_NUMBER: _builtins.int
     MIN_P_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    SAMPLED_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of the sequence's tokens are its prompt."""
     seed: _builtins.int
@@ -232,6 +268,28 @@ class SequenceSetup(_message.Message):
     """0 is off."""
     logprobs: _builtins.int
     """If set, logprobs are wanted, with this many of the likeliest tokens."""
+    sampled_logprobs: _builtins.bool
+    """They describe the distribution as sampled, and not the raw one."""
+    presence_penalty: _builtins.float
+    """0 is off."""
+    frequency_penalty: _builtins.float
+    """0 is off."""
+    repetition_penalty: _builtins.float
+    """1 is off."""
+    min_tokens: _builtins.int
+    """0 is off."""
+    grammar: _builtins.str
+    """What the reply must follow, in llguidance's Lark syntax."""
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """By token id."""
+
+    @_builtins.property
+    def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that end the reply. They are masked before `min_tokens`, and while the grammar is
+        not satisfied.
+        """
+
     def __init__(
         self,
         *,
@@ -243,13 +301,26 @@ class SequenceSetup(_message.Message):
         top_p: _builtins.float = ...,
         min_p: _builtins.float = ...,
         logprobs: _builtins.int | None = ...,
+        sampled_logprobs: _builtins.bool = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        min_tokens: _builtins.int = ...,
+        grammar: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "grammar", b"grammar", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "choice", b"choice", "logprobs", b"logprobs", "min_p", b"min_p", "prompt_length", b"prompt_length", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "choice", b"choice", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "sampled_logprobs", b"sampled_logprobs", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
+    _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grammar) -> _WhichOneofReturnType__grammar | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
 
 Global___SequenceSetup: _TypeAlias = SequenceSetup  # noqa: Y015

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from seedspec.protocol import Sampling
 from seedspec.types import TokenLogprobs
@@ -14,8 +16,20 @@ from seedspec_engine.models.description import Model
 # Raise it with any change that alters an output bit. It is part of the fingerprint.
 NUMERICS_VERSION = 1
 
-# Picked from logits that hold a NaN or +infinity, or nothing finite.
+# Picked from logits that hold a NaN or +infinity, or nothing that is finite and allowed.
 NO_TOKEN = -1
+
+# [picks, ceil(vocab / 32)]. Bit t % 32 of word t // 32 is set if token t is allowed.
+Masks: TypeAlias = NDArray[np.uint32]
+
+
+@dataclass(frozen=True, slots=True)
+class PickContext:
+    """What a segment's picks depend on besides their logits and their sampling."""
+
+    history: Sequence[int] = ()  # for penalties: the sequence, through the segment's last token
+    prompt_length: int = 0
+    masks: Masks | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +41,8 @@ class Segment:
     block_table: Sequence[int]  # the sequence's pages, with room for the new tokens
     num_picks: int  # each of this many last rows picks the token that follows it
     sampling: Sampling
+    context: PickContext = PickContext()
+    scored_tokens: Sequence[int] = ()  # the tokens that follow the rows just before those
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +54,7 @@ class Pick:
 @dataclass(frozen=True, slots=True)
 class SegmentOutput:
     picks: list[Pick]
+    scores: list[Pick]  # of the scored tokens, with raw logprobs
     hidden_states: torch.Tensor | None = None  # [picks, hidden]: the head's input, in fp32
 
 
@@ -63,7 +80,10 @@ class Backend(ABC):
     def step(
         self, segments: Sequence[Segment], *, hidden_states: bool = False
     ) -> list[SegmentOutput]:
-        """Writes the segments' keys and values to their pages, and makes their picks."""
+        """Writes the segments' keys and values to their pages, and makes their picks.
+
+        Only a bounded number of rows have logits at once, however many are scored.
+        """
 
     @abstractmethod
     def discard_pages(self, pages: Sequence[int]) -> None:

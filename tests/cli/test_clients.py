@@ -35,7 +35,8 @@ def test_generate_reads_standard_input_and_prints_json(flags, plain):
     messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "世界"}]
     expected, printed = reply(plain, messages, logprobs=1), json.loads(result.stdout)
     assert (printed["text"], printed["token_ids"]) == (expected.text, list(expected.token_ids))
-    assert printed["logprobs"][0]["top"] == [expected.logprobs[0].top[0]._asdict()]
+    (top,) = expected.logprobs[0].top
+    assert printed["logprobs"][0]["top"] == [{**top._asdict(), "token_bytes": [*top.token_bytes]}]
 
 
 def test_generate_says_in_one_line_what_went_wrong(flags):

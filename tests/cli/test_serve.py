@@ -23,10 +23,11 @@ def has_ended(process):
 def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
     request, seeds = ask("Hello", max_tokens=30), set()
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
-        flags = ["--model", target, "--draft", draft, "--grpc-port", 0]
+        flags = ["--model", target, "--draft", draft, "--grpc-port", 0, "--http-port", 0]
         with Server("serve", *flags) as server, Client(server.address) as client:
+            assert client.generate("Hello", regex="Hi").text == "Hi"
             children = psutil.Process(server.process.pid).children(recursive=True)
-            assert len(children) == 3
+            assert len(children) == 4  # the services, and the gateway's helper for grammars
             replies = [request.send(client) for _ in range(20)]
             assert all(bits(r) == bits(request.replaying(r).send(plain)) for r in replies)
             assert any(reply.usage.accepted_draft_tokens for reply in replies)
@@ -42,7 +43,12 @@ def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
 
 
 def test_flags_come_from_the_environment_and_a_dead_child_is_named(target):
-    env = {"SEEDSPEC_MODEL": target, "SEEDSPEC_GRPC_PORT": "0", "SEEDSPEC_MAX_MODEL_LEN": "77"}
+    env = {
+        "SEEDSPEC_MODEL": target,
+        "SEEDSPEC_GRPC_PORT": "0",
+        "SEEDSPEC_HTTP_PORT": "0",
+        "SEEDSPEC_MAX_MODEL_LEN": "77",
+    }
     with Server("serve", "--served-model-name=--mine", env=env) as server:
         with Client(server.address) as client:
             assert (client.model().name, client.model().context_length) == ("--mine", 77)
@@ -58,7 +64,7 @@ def test_flags_come_from_the_environment_and_a_dead_child_is_named(target):
 
 def complaint(*flags):
     """All that a failed start says, besides its progress."""
-    result = seedspec("serve", "--grpc-port", 0, *flags)
+    result = seedspec("serve", "--grpc-port", 0, "--http-port", 0, *flags)
     assert result.returncode == 1
     (line,) = (line for line in result.stderr.splitlines() if " INFO " not in line)
     return line
@@ -81,10 +87,11 @@ def test_an_unsupported_architecture(tmp_path):
     assert "unsupported architecture 'bert'; seedspec runs" in complaint("--model", model)
 
 
-def test_a_port_in_use(target):
+@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
+def test_a_port_in_use(target, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        line = complaint("--model", target, "--grpc-port", port)
+        line = complaint("--model", target, flag, port)
     assert line == f"seedspec: cannot listen on 127.0.0.1:{port}: address already in use"
 
 

@@ -1,7 +1,8 @@
-"""Both samplers against docs/sampling.md, which `specified` follows line by line."""
+"""Both samplers against docs/sampling.md, which `edited` and `survivors` follow line by line."""
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 
 from seedspec.protocol import Sampling
 from seedspec_engine.backends.cpu import _native
-from seedspec_engine.backends.cpu.backend import native_sampling, read_pick
-from seedspec_engine.backends.interface import NO_TOKEN
+from seedspec_engine.backends.cpu.backend import native_edits, native_sampling, read_pick
+from seedspec_engine.backends.interface import NO_TOKEN, PickContext
 from seedspec_engine.backends.reference import noise, sampler
 from tests.support.cpu import NATIVE_PATHS
 
@@ -29,11 +30,12 @@ PHILOX_VECTORS = [
 ]
 
 
-def pick(which, logits, sampling, position=0):
-    logits = torch.tensor(logits, dtype=torch.float32)
+def pick(which, logits, sampling, position=0, context=None):
+    logits, context = torch.tensor(logits, dtype=torch.float32), context or PickContext()
     if which == "reference":
-        return sampler.pick(logits, sampling, position)
-    picked = _native.pick(which, logits.numpy(), native_sampling(sampling), position)
+        return sampler.pick(logits, sampling, context, 0, position)
+    edits = native_edits(sampling, context)
+    picked = _native.pick(which, logits.numpy(), native_sampling(sampling), edits, position)
     return read_pick(picked, sampling)
 
 
@@ -46,18 +48,32 @@ def word_of(sampling, position, token):
     return _native.philox([token // 4, position, sampling.choice, 0], *key)[token % 4]
 
 
-def specified(logits, sampling, position):
+def edited(raw, sampling, context, allowed):
+    """Each step is rounded to float32."""
+    logits, history = list(map(np.float32, raw)), list(context.history)
+    for token, amount in sampling.logit_bias:
+        logits[token] += amount
+    for token in set(history):
+        penalty = sampling.repetition_penalty
+        logits[token] = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
+        if count := history[context.prompt_length :].count(token):
+            logits[token] -= sampling.frequency_penalty * count
+            logits[token] -= sampling.presence_penalty
+    return [float(logit) if ok else -math.inf for logit, ok in zip(logits, allowed, strict=True)]
+
+
+def survivors(logits, sampling):
+    """The scaled logits of the tokens that can be picked, best first."""
     kept = sorted(range(len(logits)), key=lambda token: (-logits[token], token))
     if sampling.temperature == 0:
-        return kept[0]
+        return {kept[0]: 0.0}
     scaled = [(logit - max(logits)) / sampling.temperature for logit in logits]
-    kept = kept[: sampling.top_k or None]
+    kept = [token for token in kept if logits[token] > -math.inf][: sampling.top_k or None]
     if sampling.top_p < 1:
         masses = [math.floor(math.exp(scaled[token]) * 2**40) for token in kept]
         needed = sampling.top_p * sum(masses)
         kept = kept[: next(n for n in range(1, len(kept) + 1) if sum(masses[:n]) >= needed)]
-    kept = [token for token in kept if math.exp(scaled[token]) >= sampling.min_p]
-    return max(kept, key=lambda t: (scaled[t] + gumbel(word_of(sampling, position, t)), -t))
+    return {token: scaled[token] for token in kept if math.exp(scaled[token]) >= sampling.min_p}
 
 
 @pytest.mark.parametrize(("counter", "key", "expected"), PHILOX_VECTORS)
@@ -95,27 +111,54 @@ def test_unusable_logits_give_no_token(which, logits):
         assert pick(which, logits, Sampling(0, temperature=temperature)).token == NO_TOKEN
 
 
+@st.composite
+def cases(draw):
+    eighths = st.integers(-60, 20).map(lambda n: n / 8)  # so that ties are common
+    raw = draw(st.lists(eighths, min_size=1, max_size=70))
+    tokens = st.integers(0, len(raw) - 1)
+    sampling = Sampling(
+        seed=draw(st.integers(-(2**63), 2**63 - 1)),
+        choice=draw(st.integers(0, 3)),
+        temperature=draw(st.sampled_from([0, 0.25, 1, 4])),
+        top_k=draw(st.sampled_from([0, 0, 1, 3, 100])),
+        top_p=draw(st.sampled_from([1, 1, 0.5, 0.875, 2**-20])),
+        min_p=draw(st.sampled_from([0, 0, 0.125, 1])),
+        logprobs=draw(st.integers(0, 4)),
+        sampled_logprobs=draw(st.booleans()),
+        presence_penalty=draw(st.sampled_from([0, 0.75, -1])),
+        frequency_penalty=draw(st.sampled_from([0, 0.5, -0.25])),
+        repetition_penalty=draw(st.sampled_from([1, 1.5, 0.75])),
+        logit_bias=tuple(sorted(draw(st.dictionaries(tokens, eighths, max_size=3)).items())),
+    )
+    history = draw(st.lists(tokens, max_size=12))
+    masked = draw(st.sets(tokens, max_size=len(raw) - 1))
+    allowed = [token not in masked for token in range(len(raw))]
+    bits = np.array([allowed + [False] * (-len(raw) % 32)])
+    masks = np.packbits(bits, axis=1, bitorder="little").view(np.uint32) if masked else None
+    context = PickContext(history, draw(st.integers(0, len(history))), masks)
+    return raw, sampling, context, allowed, len(history) or draw(st.integers(0, 2**20))
+
+
 @pytest.mark.parametrize("which", SAMPLERS)
-@settings(max_examples=200)
-@given(
-    # Eighths, so that ties are common.
-    logits=st.lists(st.integers(-60, 20).map(lambda n: n / 8), min_size=1, max_size=70),
-    sampling=st.builds(
-        Sampling,
-        seed=st.integers(-(2**63), 2**63 - 1),
-        choice=st.integers(0, 3),
-        temperature=st.sampled_from([0, 0.25, 1, 4]),
-        top_k=st.sampled_from([0, 0, 1, 3, 100]),
-        top_p=st.sampled_from([1, 1, 0.5, 0.875, 2**-20]),
-        min_p=st.sampled_from([0, 0, 0.125, 1]),
-        logprobs=st.integers(0, 4),
-    ),
-    position=st.integers(0, 2**20),
-)
-def test_picks_follow_the_specification(which, logits, sampling, position):
-    picked = pick(which, logits, sampling, position)
-    assert picked.token == specified(logits, sampling, position)
-    exact = torch.tensor(logits).double().log_softmax(0).tolist()
-    best = sorted(range(len(logits)), key=lambda token: -logits[token])[: sampling.logprobs]
-    assert picked.logprobs.logprob == pytest.approx(exact[picked.token], abs=2e-6)
-    assert list(picked.logprobs.top) == [(t, pytest.approx(exact[t], abs=2e-6)) for t in best]
+@settings(max_examples=300)
+@given(cases())
+def test_picks_follow_the_specification(which, case):
+    raw, sampling, context, allowed, position = case
+    picked = pick(which, raw, sampling, position, context)
+    kept = survivors(edited(raw, sampling, context, allowed), sampling)
+    scores = {token: kept[token] + gumbel(word_of(sampling, position, token)) for token in kept}
+    assert picked.token == max(kept, key=lambda token: (scores[token], -token))
+
+    described = kept if sampling.sampled_logprobs else dict(enumerate(raw))
+    log_total = math.log(sum(map(math.exp, described.values())))
+    exact = {t: pytest.approx(x - log_total, abs=2e-6, rel=2e-7) for t, x in described.items()}
+    best = sorted(described, key=lambda token: -described[token])[: sampling.logprobs]
+    assert picked.logprobs.logprob == exact[picked.token]
+    assert [top[:2] for top in picked.logprobs.top] == [(token, exact[token]) for token in best]
+
+
+@pytest.mark.parametrize("which", SAMPLERS)
+def test_logprobs_are_finite_at_the_smallest_temperature(which):
+    sampling = Sampling(0, temperature=2.0**-126, logprobs=3, sampled_logprobs=True)
+    top = pick(which, [0, -50, -math.inf], sampling).logprobs.top
+    assert [each[:2] for each in top] == [(0, 0.0), (1, -torch.finfo(torch.float32).max)]

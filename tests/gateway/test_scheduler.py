@@ -18,6 +18,7 @@ class Job:
     tokens: list
     final_length: int
     num_cached_tokens: int = 0
+    parked: bool = False
 
 
 def shapes(batch):
@@ -30,6 +31,14 @@ def test_prefills_share_a_chunk_beside_the_decoding_rows():
     for job in (Job([0] * 6, 9), Job([0] * 9, 9), Job([0] * 5, 9), Job([0] * 8, 9, 7)):
         scheduler.add(job)
     assert shapes(scheduler.schedule()) == [(6, True), (4, False), (1, True)]
+
+
+def test_a_parked_sequence_leaves_the_chunk_to_others():
+    scheduler = Scheduler(BatchLimits(prefill_chunk_tokens=10), lambda _: None)
+    scheduler.observe(PAGE, 100)
+    for job in (Job([0] * 20, 30, parked=True), Job([0] * 9, 30)):
+        scheduler.add(job)
+    assert shapes(scheduler.schedule()) == [(9, True)]
 
 
 @given(

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from gateway.request import validate
 from gateway.text.codec import TextCodec
 from gateway.text.stops import StopMatcher
+from gateway.validation.request import validate
 from seedspec import Chat, InvalidRequestError, ModelInfo
 from seedspec.fingerprint import differing_parts
 from seedspec.model_files import ModelFiles
@@ -35,7 +35,11 @@ def codec(tmp_path):
 
 def prompt_ids(codec, prompt):
     model = ModelInfo("model", 4096, codec.vocabulary.size, "", {})
-    return list(validate(prompt, {}, codec, model).prompt)
+    return list(validate([prompt], {}, codec, model).prompts[0].token_ids)
+
+
+def render(codec, chat):
+    return codec.template_for(chat).render(chat)
 
 
 @given(
@@ -71,8 +75,8 @@ def test_the_tokenizers_eos_joins_the_listed_ones(codec):
 
 def test_a_template_sees_a_fixed_date_unless_one_is_given(codec):
     text = codec(template="{{ strftime_now('%Y-%m-%d') }} {{ date_string }}")
-    assert text.render(Chat(MESSAGES)) == "2024-07-26 26 Jul 2024"
-    assert text.render(Chat(MESSAGES, datetime.date(2031, 1, 2))) == "2031-01-02 02 Jan 2031"
+    assert render(text, Chat(MESSAGES)) == "2024-07-26 26 Jul 2024"
+    assert render(text, Chat(MESSAGES, datetime.date(2031, 1, 2))) == "2031-01-02 02 Jan 2031"
 
 
 @pytest.mark.parametrize(
@@ -85,7 +89,7 @@ def test_a_template_sees_a_fixed_date_unless_one_is_given(codec):
 )
 def test_a_chat_that_cannot_be_rendered_is_a_bad_request(codec, template, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        codec(template=template).render(Chat(MESSAGES))
+        render(codec(template=template), Chat(MESSAGES))
 
 
 def test_the_fingerprint_covers_the_text_side(codec):
@@ -105,7 +109,7 @@ def test_template_features_render_as_in_transformers(codec, tmp_path):
             {% generation %}{{ message | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}
         {% endfor %}
     """
-    rendered = codec(template=template).render(Chat(MESSAGES))
+    rendered = render(codec(template=template), Chat(MESSAGES))
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     assert rendered == theirs.apply_chat_template(MESSAGES, tokenize=False)
 

@@ -7,6 +7,7 @@ import pytest
 
 from seedspec import Completion, InvalidRequestError, RequestError
 from seedspec.v1 import generation_pb2 as pb
+from seedspec.v1 import prompt_pb2
 from seedspec.v1.generation_pb2_grpc import GenerationServiceStub
 from tests.support import models
 from tests.support.services import ask, bits, together
@@ -17,21 +18,32 @@ BAD_PARAMETERS = {
     "top_p": [0, -0.1, 1.01, math.nan],
     "min_p": [-0.1, 1.01, math.nan],
     "top_k": [-2, 1.5],
-    "max_tokens": [0, -1, 512, 2**62],
+    "max_tokens": [-1, 512, 2**62],
     "logprobs": [-1, 21],
     "seed": [2**63, -(2**63) - 1],
     "stop": [[""], ["x"] * 65, "x" * 1025, "\ud800"],
+    "n": [0, 129],
+    "presence_penalty": [2.1, math.nan],
+    "frequency_penalty": [-2.1],
+    "repetition_penalty": [0, -1, math.inf],
+    "logit_bias": [{VOCAB_SIZE: 1}, {-1: 1}, {5: 101}, {5: math.nan}],
+    "min_tokens": [-1, 600],
+    "stop_token_ids": [[VOCAB_SIZE], [-1]],
+    "logprobs_mode": ["cooked"],
+    "json_schema": [[], {"type": "wrong"}, {"maximum": math.nan}],
+    "regex": ["(", "a(?=b)"],
+    "choice": [[]],
 }
 BAD_PROMPTS = [
-    ("", "prompt.text"),
-    ("x" * 511, "prompt.text"),
-    ("x" * 10**6, "prompt.text"),
-    ("\ud800", "prompt"),
-    ([], "prompt.token_ids"),
-    ([3, VOCAB_SIZE], "prompt.token_ids"),
-    ([-1], "prompt.token_ids"),
-    ([2**40], "prompt.token_ids"),
-    ([{"role": "", "content": "Hello"}], "prompt.chat.messages[0].role"),
+    ("", "prompts[0].text"),
+    ("x" * 511, "prompts[0].text"),
+    ("x" * 10**6, "prompts[0].text"),
+    ("\ud800", "prompts[0]"),
+    ([], "prompts[0].token_ids"),
+    ([3, VOCAB_SIZE], "prompts[0].token_ids"),
+    ([-1], "prompts[0].token_ids"),
+    ([2**40], "prompts[0].token_ids"),
+    ([{"role": "", "content": "Hello"}], "prompts[0].chat.messages[0].role"),
 ]
 
 
@@ -43,7 +55,7 @@ def test_refusals_name_the_field_and_leave_a_neighbour_alone(speculative, plain)
     cases += [("Hello", {name: v}, name) for name, bad in BAD_PARAMETERS.items() for v in bad]
     for prompt, parameters, field in cases:
         with pytest.raises(InvalidRequestError) as refusal:
-            speculative.generate(prompt, **parameters)
+            speculative.generate_many([prompt], **parameters)
         assert refusal.value.field == field
     assert bits(Completion.join([*pieces, *running])) == bits(neighbour.send(plain))
 
@@ -51,17 +63,17 @@ def test_refusals_name_the_field_and_leave_a_neighbour_alone(speculative, plain)
 @pytest.mark.parametrize(
     ("prompt", "start"),
     [
-        (None, "prompt: "),
-        (pb.Prompt(chat=pb.Chat()), "prompt.chat.messages: "),
-        (pb.Prompt(chat=pb.Chat(date="soon\n")), "prompt.chat.date: "),
+        (prompt_pb2.Prompt(), "prompts[0]: "),
+        (prompt_pb2.Prompt(chat=prompt_pb2.Chat()), "prompts[0].chat.messages: "),
+        (prompt_pb2.Prompt(chat=prompt_pb2.Chat(date="soon\n")), "prompts[0].chat.date: "),
     ],
 )
 def test_the_status_is_invalid_argument_on_both_calls(plain, prompt, start):
     with grpc.insecure_channel(plain.address) as channel:
         stub = GenerationServiceStub(channel)
         for call in (
-            stub.Generate.future(pb.GenerateRequest(prompt=prompt)),
-            stub.GenerateStream(pb.GenerateStreamRequest(prompt=prompt)),
+            stub.Generate.future(pb.GenerateRequest(prompts=[prompt])),
+            stub.GenerateStream(pb.GenerateStreamRequest(prompts=[prompt])),
         ):
             assert call.code() is grpc.StatusCode.INVALID_ARGUMENT
             assert call.details().startswith(start)

@@ -8,7 +8,7 @@ import pytest
 from seedspec import Completion
 from tests.support import models, tokenizers
 from tests.support.services import bits
-from tests.support.tokenizers import BOS, END_OF_TURN, EOS, ids
+from tests.support.tokenizers import BOS, END_OF_TURN, EOS, ids, letters
 
 
 @pytest.fixture
@@ -28,18 +28,13 @@ def saying(services, tmp_path):
             assert bits(reply) == bits(plain.generate([BOS], **parameters))
             assert reply.token_ids == tuple(entry.token_id for entry in reply.logprobs)
             assert reply.token_ids == (*script, EOS)[: reply.usage.completion_tokens]
-            assert reply.usage.accepted_draft_tokens <= len(reply.token_ids) - 1
+            assert reply.usage.accepted_draft_tokens <= max(len(reply.token_ids) - 1, 0)
             assert [piece.finish_reason for piece in pieces[:-1]] == [None] * (len(pieces) - 1)
             return reply, [piece.text for piece in pieces]
 
         return stream
 
     return start
-
-
-def letters(text):
-    """One token for each byte."""
-    return [token for character in text for token in ids(character)]
 
 
 def summary(reply):
@@ -51,7 +46,7 @@ def test_each_listed_eos_ends_an_accepted_run(saying, eos):
     reply, pieces = saying([*letters("abcd"), eos, *letters("efghij")], eos=[EOS, END_OF_TURN])()
     assert summary(reply) == ("abcd", 5, "stop")
     assert pieces == ["a", "bcd"]
-    assert (reply.usage.accepted_draft_tokens, reply.usage.rejected_draft_tokens) == (4, 4)
+    assert (reply.usage.accepted_draft_tokens, reply.usage.rejected_draft_tokens) == (4, 0)
 
 
 def test_a_special_token_that_is_no_eos_is_silent(saying):
@@ -114,3 +109,25 @@ def test_text_cut_at_each_token(saying, kind, text):
 
 def test_a_stop_whose_character_spans_tokens(saying):
     assert summary(saying(ids("A 世界🙂ab"))(stop="界")[0]) == ("A 世", 8, "stop")
+
+
+def test_a_stop_token_ends_a_run_as_eos_does(saying):
+    stream = saying(letters("abcdefg"))
+    assert summary(stream(stop_token_ids=letters("fd"))[0]) == ("abc", 4, "stop")
+
+
+def test_ignore_eos_goes_on_past_it(saying):
+    stream = saying([*letters("ab"), EOS, *letters("cde")])
+    assert summary(stream(ignore_eos=True, max_tokens=5)[0]) == ("abcd", 5, "length")
+    assert summary(stream(ignore_eos=True, stop_token_ids=[EOS])[0]) == ("ab", 3, "stop")
+
+
+def test_stop_strings_wait_for_min_tokens(saying):
+    stream = saying(letters("abcabcabc"))
+    for least, text in [(1, ""), (2, "abc"), (4, "abc"), (5, "abcabc"), (8, "abcabcabc")]:
+        assert stream(stop=["ab", "abx"], min_tokens=least)[0].text == text
+
+
+def test_max_tokens_zero_is_an_empty_reply(saying):
+    reply, pieces = saying(letters("abc"))(max_tokens=0)
+    assert (summary(reply), pieces) == (("", 0, "length"), [""])

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from tests.support import models
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.processes import Server
 from tests.support.services import Ask, Services, bits, draft_counts, together
-from tests.support.tokenizers import VOCAB_SIZE
+from tests.support.tokenizers import EOS, VOCAB_SIZE
 
 CONTEXT = 96
 FAMILIES = {
@@ -20,6 +21,16 @@ FAMILIES = {
     "llama-fp16": (models.llama, torch.float16),
     "gpt2-fp32": (models.gpt2, torch.float32),
 }
+ENDINGS_AND_FORMATS = [
+    {},
+    {"stop": ["the", "q"]},
+    {"stop_token_ids": list(range(40, 50))},
+    {"ignore_eos": True},
+    {"json_object": True},
+    {"json_schema": {"type": "array", "items": {"type": ["integer", "boolean"]}, "minItems": 2}},
+    {"regex": "[a-z ]{3,40}[.!]"},
+    {"choice": ["never miss", "never mind", "the END"]},
+]
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,11 @@ def pairs(tmp_path_factory):
     }
 
 
+class Many(Ask):
+    def send(self, client):
+        return client.generate_many([self.prompt], **self.parameters)
+
+
 def draw_request(rng):
     prompt = [rng.randrange(VOCAB_SIZE) for _ in range(rng.choice([1, 2, 15, 16, 17, 33, 60]))]
     parameters = {
@@ -48,10 +64,18 @@ def draw_request(rng):
         "top_k": rng.choice([None, None, 1, 7, 100]),
         "top_p": rng.choice([None, None, 0.5, 0.95]),
         "min_p": rng.choice([None, None, 0.05]),
-        "stop": rng.choice([None, None, ["the", "q"]]),
         "logprobs": rng.choice([0, 3]),
+        "logprobs_mode": rng.choice(["raw", "sampled"]),
+        "n": rng.choice([1, 1, 1, 3]),
+        "presence_penalty": rng.choice([None, None, 1.3]),
+        "frequency_penalty": rng.choice([None, None, -0.4, 0.7]),
+        "repetition_penalty": rng.choice([None, None, 1.2]),
+        "logit_bias": rng.choice([None, None, {EOS: 5.5, 40: 3.1, 41: -100}]),
+        "echo": rng.choice([False, True]),
+        **rng.choice(ENDINGS_AND_FORMATS),
     }
-    return Ask(prompt, parameters, delay=rng.choice([0, 0, 0.002, 0.01]))
+    parameters["min_tokens"] = rng.choice([0, rng.randint(0, parameters["max_tokens"])])
+    return Many(prompt, parameters, delay=rng.choice([0, 0, 0.002, 0.01]))
 
 
 def draw_worker(rng):
@@ -76,28 +100,42 @@ class Trial:
     def __init__(self, pair, backend, seed, num_requests):
         self.pair, self.backend, self.rng = pair, backend, random.Random(seed)
         self.requests = [draw_request(self.rng) for _ in range(num_requests)]
+        # Its replies cannot all fit the smallest KV pool.
+        growing = {"seed": 1, "n": 3, "max_tokens": 40, "ignore_eos": True, "logprobs": 1}
+        self.requests[0] = Many([5, 6], {**growing, "echo": True, "frequency_penalty": 0.5})
         self.seen = Counter()
         with Services() as services:
             verifier = services.verifier(pair.target, backend=backend, max_model_len=CONTEXT)
             client = services.gateway(pair.target, verifier).client
-            self.references = [bits(request.send(client)) for request in self.requests]
+            self.references = [[*map(bits, each.send(client))] for each in self.requests]
 
-    def differences(self, verifier=None):
+    def run(self, num_rounds):
+        assert self.differences(crowded=True) == []
+        for _ in range(num_rounds):
+            assert self.differences() == []
+        assert set(+self.seen) == {"accepted", "rejected", "preempted"}
+
+    def differences(self, verifier=None, crowded=False):
         """Serves a drawn mix in a drawn way. Describes each reply that is not its reference."""
         rng, pair = self.rng, self.pair
-        mix = rng.choices(range(len(self.requests)), k=rng.randint(2, 10))
+        mix = rng.choices(range(len(self.requests)), k=rng.randint(2, 8))
         worker, gateway = draw_worker(rng), draw_gateway(rng)
+        if crowded:
+            mix = [0, 0]
+            worker["kv_cache_tokens"] = CONTEXT
+            gateway |= {"max_batch_size": 256, "num_draft_tokens": 3}
         with Services() as services:
             verifier = verifier or services.verifier(pair.target, backend=self.backend, **worker)
-            drafter = services.drafter(rng.choice([pair.target, pair.draft]), **draw_worker(rng))
+            draft = pair.draft if crowded else rng.choice([pair.target, pair.draft])
+            drafter = services.drafter(draft, **draw_worker(rng))
             front = services.gateway(pair.target, verifier, drafter, **gateway)
             replies = together(front.client, [self.requests[index] for index in mix])
-            accepted, rejected = draft_counts(replies)
+            accepted, rejected = draft_counts([*chain.from_iterable(replies)])
             self.seen.update(accepted=accepted, rejected=rejected, preempted=front.num_preemptions)
         return [
             f"{self.requests[index]} with {worker} and {gateway}"
             for index, reply in zip(mix, replies, strict=True)
-            if bits(reply) != self.references[index]
+            if [*map(bits, reply)] != self.references[index]
         ]
 
 
@@ -105,19 +143,15 @@ class Trial:
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_native_path_gives_the_portable_paths_lone_replies(pairs, family, path, monkeypatch):
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", "generic")
-    trial = Trial(pairs[family], "native", seed=f"{family} {path}", num_requests=16)
+    trial = Trial(pairs[family], "native", seed=f"{family} {path}", num_requests=20)
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
-    for _ in range(12):
-        assert trial.differences() == []
-    assert set(+trial.seen) == {"accepted", "rejected", "preempted"}
+    trial.run(num_rounds=8)
 
 
 @pytest.mark.parametrize("family", ["llama-bf16", "gpt2-fp32"])
 def test_the_reference_backend_keeps_the_promise(pairs, family):
     trial = Trial(pairs[family], "reference", seed=family, num_requests=6)
-    for _ in range(6):
-        assert trial.differences() == []
-    assert set(+trial.seen) >= {"accepted", "rejected"}
+    trial.run(num_rounds=3)
 
 
 @pytest.mark.parametrize("capability", ATEN_CAPABILITIES)

@@ -11,16 +11,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from seedspec import AsyncClient, Completion, InvalidRequestError, RequestError
 from seedspec.errors import StartupError
-from tests.support import models
+from tests.support.models import LONG
 from tests.support.services import ask, bits, run, wait_until
-
-LONG = 20_000  # tokens: no test lets a reply of this length finish
-
-
-@pytest.fixture(scope="module")
-def endless(tmp_path_factory):
-    logits = models.bigram_logits({3: {4: 0.5, 3: 0.5}, 4: {3: 1.0}})
-    return models.bigram(tmp_path_factory.mktemp("endless"), logits, context=LONG + 1)
 
 
 def health(address, service=""):

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from scipy.stats import chisquare
 
+from seedspec import Completion
 from tests.support import models
 from tests.support.services import ask, bits, draft_counts, together
 from tests.support.tokenizers import ids
@@ -92,3 +93,23 @@ def test_tokens_are_distributed_as_the_targets(services, tmp_path, parameters):
     assert fit(counts, TARGET, **parameters) > 0.001
     assert fit(counts, DRAFT, **parameters) < 1e-9
     assert min(draft_counts(replies)) > 500
+
+
+def test_choices_differ_and_do_not_depend_on_n(speculative):
+    def choices(seed, n):
+        pieces = speculative.stream("Hello", seed=seed, n=n, max_tokens=30, logprobs=1)
+        return Completion.join_all(pieces)
+
+    seven, eight = choices(7, 4), choices(8, 4)
+    assert [reply.index for reply in seven] == [0, 1, 2, 3]
+    assert len({reply.token_ids for reply in seven + eight}) == 8
+    assert list(map(bits, choices(7, 2))) == list(map(bits, seven[:2]))
+    assert seven[0].token_ids == tokens(speculative, seed=7)[:30]
+
+
+def test_each_prompt_of_a_list_gets_what_it_would_alone(speculative):
+    prompts, parameters = ["Hello", [5, 6, 7], "world"], {"seed": 7, "n": 2, "max_tokens": 20}
+    listed = speculative.generate_many(prompts, **parameters)
+    alone = [reply for each in prompts for reply in speculative.generate_many([each], **parameters)]
+    assert [reply.index for reply in listed] == list(range(6))
+    assert [reply.token_ids for reply in listed] == [reply.token_ids for reply in alone]

@@ -25,6 +25,7 @@ LLAMA = {
     "max_position_embeddings": 512,
 }
 GPT2 = {"vocab_size": VOCAB_SIZE, "n_embd": 60, "n_head": 3, "n_layer": 2, "n_positions": 512}
+LONG = 20_000  # tokens: no test lets a reply of this length finish
 _SPECIAL_IDS = {"bos_token_id": BOS, "eos_token_id": EOS}
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from draft_service import server as draft_server
 from gateway import server as gateway_server
-from gateway.config import BatchLimits, DraftSettings, GatewayConfig
+from gateway.config import BatchLimits, DraftSettings, GatewayConfig, Ports
 from gateway.core import Gateway
 from gateway.text.codec import TextCodec
 from seedspec import Client
@@ -75,10 +75,16 @@ class Worker(Service):
 
 
 class Front(Service):
-    def __init__(self, config):
+    def __init__(self, config, http):
         async def serve(on_ready):
+            def on_both_ready(address, url):
+                self.url = url
+                on_ready(address)
+
             self.gateway = Gateway(config, TextCodec(ModelFiles.locate(config.model)))
-            await gateway_server.serve(self.gateway, HOST, 0, on_ready)
+            await gateway_server.serve(
+                self.gateway, Ports(HOST, 0, 0 if http else None), on_both_ready
+            )
 
         super().__init__(serve)
         self.client = Client(self.address)
@@ -101,7 +107,9 @@ class Services(contextlib.ExitStack):
     def drafter(self, model, port=0, **options):
         return self._own(Worker(draft_server, engine(model, **options), port))
 
-    def gateway(self, model, verifier, drafter=None, num_draft_tokens=4, wait=30.0, **limits):
+    def gateway(
+        self, model, verifier, drafter=None, num_draft_tokens=4, wait=30.0, http=False, **limits
+    ):
         config = GatewayConfig(
             model=model,
             verifiers=[verifier.address],
@@ -110,7 +118,7 @@ class Services(contextlib.ExitStack):
             draft=DraftSettings(num_draft_tokens),
             verifier_wait_seconds=wait,
         )
-        return self._own(Front(config))
+        return self._own(Front(config, http))
 
     def serve(self, model, draft=None, **options):
         """All three. The options are the gateway's."""

@@ -61,6 +61,11 @@ def ids(text, tokenizer=TOKENIZER):
     return tokenizer.encode(text, add_special_tokens=False).ids
 
 
+def letters(text):
+    """One token for each byte."""
+    return [token for character in text for token in ids(character)]
+
+
 def save(folder, tokenizer=TOKENIZER, template=TEMPLATE, eos=EOS):
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))

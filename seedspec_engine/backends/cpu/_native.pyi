@@ -14,7 +14,9 @@ def matches_generic(path: str) -> bool: ...
 def page_bytes(dtype: DType, num_layers: int, num_kv_heads: int, head_dim: int) -> int: ...
 def philox(counter: Sequence[int], key0: int, key1: int) -> list[int]: ...
 def gumbel(word: int) -> float: ...
-def pick(path: str, logits: NDArray[np.float32], sampling: Sampling, position: int) -> Pick: ...
+def pick(
+    path: str, logits: NDArray[np.float32], sampling: Sampling, edits: LogitEdits, position: int
+) -> Pick: ...
 
 class DType(Enum):
     bfloat16 = 0
@@ -93,6 +95,19 @@ class Sampling:
         top_p: float,
         min_p: float,
         num_top_logprobs: int,
+        sampled_logprobs: bool,
+    ) -> None: ...
+
+class LogitEdits:
+    def __init__(
+        self,
+        bias: Sequence[tuple[int, float]],
+        repetition_penalty: float,
+        frequency_penalty: float,
+        presence_penalty: float,
+        prompt_length: int,
+        history: Sequence[int],
+        masks: NDArray[np.uint32] | None,
     ) -> None: ...
 
 class Pick:
@@ -108,6 +123,8 @@ class Segment:
         block_table: Sequence[int],
         num_picks: int,
         sampling: Sampling,
+        edits: LogitEdits,
+        scored_tokens: Sequence[int],
     ) -> None: ...
 
 class StepOutput:

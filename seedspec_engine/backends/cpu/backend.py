@@ -1,6 +1,7 @@
 """The backend interface over the extension. A step is one native call, made without the GIL."""
 
 from collections.abc import Sequence
+from itertools import starmap
 
 import torch
 
@@ -9,7 +10,14 @@ from seedspec.types import TokenLogprobs, TopLogprob
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.backends.cpu.packing import native_dtype, pack_model
 from seedspec_engine.backends.cpu.paths import choose_path
-from seedspec_engine.backends.interface import NO_TOKEN, Backend, Pick, Segment, SegmentOutput
+from seedspec_engine.backends.interface import (
+    NO_TOKEN,
+    Backend,
+    Pick,
+    PickContext,
+    Segment,
+    SegmentOutput,
+)
 from seedspec_engine.models.description import Model
 
 
@@ -33,28 +41,51 @@ class CpuBackend(Backend):
     def step(
         self, segments: Sequence[Segment], *, hidden_states: bool = False
     ) -> list[SegmentOutput]:
-        batch = [
-            _native.Segment(
-                s.tokens, s.start, s.block_table, s.num_picks, native_sampling(s.sampling)
-            )
-            for s in segments
-        ]
-        result = self._decoder.step(batch, hidden_states)
+        result = self._decoder.step(list(map(_native_segment, segments)), hidden_states)
         picks = result.picks
         states = None
         if hidden_states:
             states = torch.tensor(result.hidden_states).view(len(picks), self._hidden_size)
 
-        outputs, first = [], 0
+        outputs, end = [], 0
         for segment in segments:
-            rows = slice(first, first + segment.num_picks)
-            own = [read_pick(pick, segment.sampling) for pick in picks[rows]]
-            outputs.append(SegmentOutput(own, None if states is None else states[rows]))
-            first = rows.stop
+            scoring = slice(end, end + len(segment.scored_tokens))
+            picking = slice(scoring.stop, end := scoring.stop + segment.num_picks)
+            outputs.append(
+                SegmentOutput(
+                    [read_pick(pick, segment.sampling) for pick in picks[picking]],
+                    [read_pick(pick, segment.sampling) for pick in picks[scoring]],
+                    None if states is None else states[picking],
+                )
+            )
         return outputs
 
     def discard_pages(self, pages: Sequence[int]) -> None:
         self._decoder.discard_pages(pages)
+
+
+def _native_segment(segment: Segment) -> _native.Segment:
+    return _native.Segment(
+        segment.tokens,
+        segment.start,
+        segment.block_table,
+        segment.num_picks,
+        native_sampling(segment.sampling),
+        native_edits(segment.sampling, segment.context),
+        segment.scored_tokens,
+    )
+
+
+def native_edits(sampling: Sampling, context: PickContext) -> _native.LogitEdits:
+    return _native.LogitEdits(
+        sampling.logit_bias,
+        sampling.repetition_penalty,
+        sampling.frequency_penalty,
+        sampling.presence_penalty,
+        context.prompt_length,
+        context.history,
+        context.masks,
+    )
 
 
 def native_sampling(sampling: Sampling) -> _native.Sampling:
@@ -66,6 +97,7 @@ def native_sampling(sampling: Sampling) -> _native.Sampling:
         sampling.top_p,
         sampling.min_p,
         -1 if sampling.logprobs is None else sampling.logprobs,
+        sampling.sampled_logprobs,
     )
 
 
@@ -74,5 +106,5 @@ def read_pick(pick: _native.Pick, sampling: Sampling) -> Pick:
         return Pick(NO_TOKEN)
     if sampling.logprobs is None:
         return Pick(pick.token)
-    top = tuple(map(TopLogprob._make, pick.top_logprobs))
+    top = tuple(starmap(TopLogprob, pick.top_logprobs))
     return Pick(pick.token, TokenLogprobs(pick.token, pick.logprob, top))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seedspec_engine.backends.interface import Backend, Segment, SegmentOutput
 from seedspec_engine.backends.reference import ops
-from seedspec_engine.backends.reference.sampler import pick
+from seedspec_engine.backends.reference.sampler import pick, score
 from seedspec_engine.models.description import Activation, Linear, Model, Norm, Rope
 
 
@@ -59,16 +59,20 @@ class ReferenceBackend(Backend):
             inner = self._activate(_apply(layer.mlp_in, self._normalize(layer.mlp_norm, x)))
             x = x + _apply(layer.mlp_out, inner)
 
-        outputs = []
-        for segment, rows in zip(segments, x.split(lengths), strict=True):
-            states = self._normalize(self._final_norm, rows[len(rows) - segment.num_picks :])
-            first = segment.start + len(rows) - segment.num_picks + 1
-            picks = [
-                pick(_apply(self._head, state[None])[0], segment.sampling, position)
-                for position, state in enumerate(states, first)
-            ]
-            outputs.append(SegmentOutput(picks, states if hidden_states else None))
-        return outputs
+        parts = zip(segments, x.split(lengths), strict=True)
+        return [self._run_head(segment, rows, hidden_states) for segment, rows in parts]
+
+    def _run_head(self, segment: Segment, rows: Tensor, hidden_states: bool) -> SegmentOutput:
+        sampling, num_scored = segment.sampling, len(segment.scored_tokens)
+        first_pick = len(rows) - segment.num_picks
+        states = self._normalize(self._final_norm, rows[first_pick - num_scored :])
+        logits = (_apply(self._head, state[None])[0] for state in states)  # a row at a time
+        scores = [score(next(logits), token, sampling) for token in segment.scored_tokens]
+        picks = [
+            pick(row, sampling, segment.context, index, segment.start + first_pick + index + 1)
+            for index, row in enumerate(logits)
+        ]
+        return SegmentOutput(picks, scores, states[num_scored:] if hidden_states else None)
 
     def _normalize(self, norm: Norm, x: Tensor) -> Tensor:
         size = self._shape.hidden_size

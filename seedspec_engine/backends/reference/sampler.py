@@ -2,36 +2,72 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from seedspec.protocol import Sampling
 from seedspec.types import TokenLogprobs, TopLogprob
-from seedspec_engine.backends.interface import NO_TOKEN, Pick
+from seedspec_engine.backends.interface import NO_TOKEN, Pick, PickContext
 from seedspec_engine.backends.reference import ops
 from seedspec_engine.backends.reference.noise import COUPLED_STREAM, noise
 
 
-def pick(logits: Tensor, sampling: Sampling, position: int) -> Pick:
-    """Chooses the token at `position` from [vocab] fp32 logits."""
-    if not logits.max().isfinite():
+def pick(raw: Tensor, sampling: Sampling, context: PickContext, index: int, position: int) -> Pick:
+    """Chooses the token at `position` from [vocab] fp32 logits. Its mask is number `index`."""
+    logits = _edit(raw, sampling, context, index, position)
+    if not (raw.max().isfinite() and logits.max().isfinite()):
         return Pick(NO_TOKEN)
-    gaps = logits.double() - logits.max().double()
-    ranking = logits.argsort(descending=True, stable=True)  # of equals, the lowest id first
+    ranking = _rank(logits)
+    temperature = sampling.temperature or 1.0
+    scaled = (logits.double() - logits.max().double()) / temperature
+    kept = _truncate(ranking, scaled, sampling) if sampling.temperature else ranking[:1]
+    dropped = torch.ones_like(logits, dtype=torch.bool).index_fill(0, kept, False)
 
-    token = int(ranking[0])
-    if sampling.temperature > 0:
-        scaled = gaps / sampling.temperature
-        kept = _truncate(ranking, scaled, sampling)
-        draws = noise(sampling.seed, sampling.choice, COUPLED_STREAM, position, len(logits))
-        scores = torch.full_like(scaled, -math.inf)
-        scores[kept] = (scaled + draws)[kept]
-        token = int(scores.argmax())
+    draws = noise(sampling.seed, sampling.choice, COUPLED_STREAM, position, len(logits))
+    token = int((scaled + draws).masked_fill(dropped, -math.inf).argmax())
+    if sampling.sampled_logprobs:
+        return _report(logits.masked_fill(dropped, -math.inf), temperature, token, sampling)
+    return _report(raw, 1.0, token, sampling)
+
+
+def score(raw: Tensor, token: int, sampling: Sampling) -> Pick:
+    return _report(raw, 1.0, token, sampling) if raw.max().isfinite() else Pick(NO_TOKEN)
+
+
+def _edit(
+    raw: Tensor, sampling: Sampling, context: PickContext, index: int, position: int
+) -> Tensor:
+    logits = raw.clone()
+    if sampling.logit_bias:
+        tokens, amounts = zip(*sampling.logit_bias, strict=True)
+        logits[torch.tensor(tokens)] += torch.tensor(amounts)
+    if context.history:
+        history = torch.tensor(context.history[:position])
+        penalty = torch.full_like(logits, sampling.repetition_penalty)
+        logits[history] = torch.where(logits > 0, logits / penalty, logits * penalty)[history]
+        counts = history[context.prompt_length :].bincount(minlength=len(logits)).float()
+        logits -= counts * sampling.frequency_penalty
+        logits -= counts.sign() * sampling.presence_penalty
+    if context.masks is not None:
+        allowed = np.unpackbits(context.masks[index].view(np.uint8), bitorder="little")
+        logits[torch.from_numpy(allowed[: len(logits)] == 0)] = -math.inf
+    return logits
+
+
+def _rank(logits: Tensor) -> Tensor:
+    """Token ids, best first. Of equals, the lowest id is first."""
+    return logits.argsort(descending=True, stable=True)
+
+
+def _report(logits: Tensor, temperature: float, token: int, sampling: Sampling) -> Pick:
     if sampling.logprobs is None:
         return Pick(token)
-
-    logprobs = (gaps - ops.log(ops.total(ops.exp(gaps)))).float()
-    best = ranking[: sampling.logprobs]
+    scaled = (logits.double() - logits.max().double()) / temperature
+    exact = scaled - ops.log(ops.total(ops.exp(scaled)))
+    logprobs = exact.clamp(min=torch.finfo(torch.float32).min).float()
+    best = _rank(logits)[: sampling.logprobs]
+    best = best[logits[best].isfinite()]
     top = tuple(map(TopLogprob, best.tolist(), logprobs[best].tolist()))
     return Pick(token, TokenLogprobs(token, float(logprobs[token]), top))
 

@@ -35,13 +35,23 @@ Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight, Floats bias) {
 }
 
 Pick pick(const std::string& path, Array<float, 1> logits, const Sampling& sampling,
-          uint32_t position) {
+          const LogitEdits& edits, uint32_t position) {
   require(logits.size() > 0 && sampling.valid(), "no logits, or a parameter out of range");
+  edits.validate(static_cast<int>(logits.size()), 1, position);
   const FloatMode mode;
   Sampler sampler(path_named(path), static_cast<int>(logits.size()));
   Pick out = sampler.blank_pick(sampling);
-  sampler.pick(logits.data(), sampling, position, out);
+  sampler.pick(logits.data(), sampling, edits, 0, position, out);
   return out;
+}
+
+void init_edits(LogitEdits* self, std::vector<std::pair<int32_t, float>> bias, float repetition,
+                float frequency, float presence, int prompt_length, Ids history,
+                std::optional<Array<uint32_t, 2>> masks) {
+  std::vector<uint32_t> words;
+  if (masks) words.assign(masks->data(), masks->data() + masks->size());
+  new (self) LogitEdits{std::move(bias), repetition,         frequency,       presence,
+                        prompt_length,   std::move(history), std::move(words)};
 }
 
 void bind_model(nb::module_& m) {
@@ -78,22 +88,26 @@ void bind_model(nb::module_& m) {
 
 void bind_sampling(nb::module_& m) {
   nb::class_<Sampling>(m, "Sampling")
-      .def(nb::init<int64_t, uint32_t, float, int, float, float, int>(), "seed"_a, "choice"_a,
-           "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "num_top_logprobs"_a);
+      .def(nb::init<int64_t, uint32_t, float, int, float, float, int, bool>(), "seed"_a, "choice"_a,
+           "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "num_top_logprobs"_a,
+           "sampled_logprobs"_a);
+  nb::class_<LogitEdits>(m, "LogitEdits")
+      .def("__init__", init_edits, "bias"_a, "repetition_penalty"_a, "frequency_penalty"_a,
+           "presence_penalty"_a, "prompt_length"_a, "history"_a, "masks"_a.none());
   nb::class_<Pick>(m, "Pick")
       .def_ro("token", &Pick::token)
       .def_ro("logprob", &Pick::logprob)
       .def_ro("top_logprobs", &Pick::top_logprobs);
   m.attr("NO_TOKEN") = kNoToken;
-  m.def("pick", pick, "path"_a, "logits"_a, "sampling"_a, "position"_a);
+  m.def("pick", pick, "path"_a, "logits"_a, "sampling"_a, "edits"_a, "position"_a);
   m.def("philox", philox, "counter"_a, "key0"_a, "key1"_a);
   m.def("gumbel", gumbel, "word"_a);
 }
 
 void bind_decoder(nb::module_& m) {
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<Ids, int, Ids, int, Sampling>(), "tokens"_a, "start"_a, "block_table"_a,
-           "num_picks"_a, "sampling"_a);
+      .def(nb::init<Ids, int, Ids, int, Sampling, LogitEdits, Ids>(), "tokens"_a, "start"_a,
+           "block_table"_a, "num_picks"_a, "sampling"_a, "edits"_a, "scored_tokens"_a);
   nb::class_<StepOutput>(m, "StepOutput")
       .def_ro("picks", &StepOutput::picks, nb::rv_policy::copy)
       .def_prop_ro("hidden_states", [](StepOutput& output) {

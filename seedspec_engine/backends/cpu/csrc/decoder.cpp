@@ -10,6 +10,10 @@ namespace {
 // Rows whose logits exist at once, so that memory doesn't grow as rows times vocabulary.
 constexpr int kHeadRows = 48;
 
+int64_t num_head_rows(const Segment& segment) {
+  return static_cast<int64_t>(segment.scored_tokens.size()) + segment.num_picks;
+}
+
 Model validated(Model model, int threads, int num_pages) {
   require(threads > 0 && num_pages > 0, "a decoder needs a thread and a KV page");
   model.validate();
@@ -67,11 +71,14 @@ void Decoder::validate(const Segment& segment) const {
           "a segment lies outside the model's positions");
   require(end <= static_cast<int64_t>(segment.block_table.size()) * kLanes,
           "a segment is longer than its block table");
-  require(segment.num_picks >= 0 && segment.num_picks <= length,
+  require(segment.num_picks >= 0 && num_head_rows(segment) <= length,
           "a segment has more picks than rows");
   require(sampling.valid(), "a sampling parameter is out of range");
-  for (int32_t token : segment.tokens) {
-    require(token >= 0 && token < shape().vocab_size, "a token id is out of range");
+  segment.edits.validate(shape().vocab_size, segment.num_picks, end);
+  for (const auto* tokens : {&segment.tokens, &segment.scored_tokens}) {
+    for (int32_t token : *tokens) {
+      require(token >= 0 && token < shape().vocab_size, "a token id is out of range");
+    }
   }
   for (int32_t page : segment.block_table) {
     require(page >= 0 && page < kv_.num_pages(), "no such KV page");
@@ -89,7 +96,7 @@ void Decoder::lay_out(const std::vector<Segment>& segments) {
     const int length = static_cast<int>(segment.tokens.size());
     for (int i = 0; i < length; ++i) {
       rows_.push_back({&segment, segment.tokens[i], segment.start + i});
-      if (i >= length - segment.num_picks) picking_rows_.push_back(first_row + i);
+      if (i >= length - num_head_rows(segment)) picking_rows_.push_back(first_row + i);
     }
     const int queries = length * (shape().num_heads / shape().num_kv_heads);
     for (int head = 0; head < shape().num_kv_heads; ++head) {
@@ -207,11 +214,18 @@ void Decoder::run_head(StepOutput& output) {
     });
     model_.head.apply(kernels_, pool_, operand_, count, logits_);
     pool_.run(count, [&](int i, int thread) {
-      const Row& row = rows_[picking_rows_[first + i]];
-      samplers_[thread].pick(logits_[i], row.segment->sampling, row.position + 1,
-                             output.picks[first + i]);
+      sample(rows_[picking_rows_[first + i]], logits_[i], samplers_[thread],
+             output.picks[first + i]);
     });
   }
+}
+
+void Decoder::sample(const Row& row, const float* logits, Sampler& sampler, Pick& out) const {
+  const Segment& segment = *row.segment;
+  const int end = segment.start + static_cast<int>(segment.tokens.size());
+  const int pick = row.position - (end - segment.num_picks);  // negative for a scoring row
+  if (pick < 0) return sampler.score(logits, segment.scored_tokens.end()[pick], out);
+  sampler.pick(logits, segment.sampling, segment.edits, pick, row.position + 1, out);
 }
 
 }  // namespace seedspec

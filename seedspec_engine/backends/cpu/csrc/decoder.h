@@ -12,17 +12,20 @@
 namespace seedspec {
 
 // Tokens that extend one sequence from position `start`. Prefill, decoding and verification are
-// all this. Each of the last `num_picks` rows picks the token that follows it.
+// all this. Each of the last `num_picks` rows picks the token that follows it. The rows just
+// before those score `scored_tokens`, one each.
 struct Segment {
   std::vector<int32_t> tokens;
   int start;
   std::vector<int32_t> block_table;
   int num_picks;
   Sampling sampling;
+  LogitEdits edits;
+  std::vector<int32_t> scored_tokens;
 };
 
 struct StepOutput {
-  std::vector<Pick> picks;           // in the order of the segments
+  std::vector<Pick> picks;           // by segment: its scores, then its picks
   std::vector<float> hidden_states;  // [picks, hidden_size], the head's input, if asked for
 };
 
@@ -60,6 +63,7 @@ class Decoder {
   void attend(const QueryTile& tile, int layer, int thread);
   void run_mlp(const Layer& layer);
   void run_head(StepOutput& output);
+  void sample(const Row& row, const float* logits, Sampler& sampler, Pick& out) const;
   void normalize(const Norm& norm, int row, int operand_row);
   void project(const Matrix& matrix, const Rows& out);
   template <class Body>

@@ -1,6 +1,7 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <functional>
 
 namespace seedspec {
@@ -20,7 +21,12 @@ int32_t token_of(uint64_t rank) { return static_cast<int32_t>(~static_cast<uint3
 }  // namespace
 
 Sampler::Sampler(const Kernels& kernels, int vocab_size)
-    : kernels_(kernels), vocab_size_(vocab_size), weights_(vocab_size), ranks_(vocab_size) {}
+    : kernels_(kernels),
+      vocab_size_(vocab_size),
+      editor_(vocab_size),
+      edited_(vocab_size),
+      weights_(vocab_size),
+      ranks_(vocab_size) {}
 
 Pick Sampler::blank_pick(const Sampling& sampling) const {
   Pick blank;
@@ -28,26 +34,60 @@ Pick Sampler::blank_pick(const Sampling& sampling) const {
   return blank;
 }
 
-void Sampler::pick(const float* logits, const Sampling& sampling, uint32_t position, Pick& out) {
+void Sampler::pick(const float* raw, const Sampling& sampling, const LogitEdits& edits, int index,
+                   uint32_t position, Pick& out) {
+  const float* logits = raw;
+  if (!edits.empty()) {
+    if (kernels_.peak(raw, vocab_size_) == kInfinity) return;  // a mask must not hide a NaN
+    logits = edited_.data();
+    std::copy_n(raw, vocab_size_, edited_.begin());
+    editor_.apply(edits, index, position, edited_.data());
+  }
   const float peak = kernels_.peak(logits, vocab_size_);
   if (peak == kInfinity || peak == -kInfinity) return;
   out.token = static_cast<int32_t>(std::find(logits, logits + vocab_size_, peak) - logits);
-  if (sampling.temperature > 0.0f) {
-    out.token = race(logits, out.token, truncate(logits, peak, sampling), sampling, position);
-  }
-  if (sampling.num_top_logprobs < 0) return;
+  const bool greedy = sampling.temperature == 0.0f;
+  const uint64_t cutoff = greedy ? rank_of(peak, out.token) : truncate(logits, peak, sampling);
+  if (!greedy) out.token = race(logits, out.token, cutoff, sampling, position);
 
+  if (sampling.num_top_logprobs < 0) return;
+  if (!sampling.sampled_logprobs) return report(raw, 1.0f, out);
+  for (int32_t token = 0; token < vocab_size_; ++token) {
+    const bool kept = survives(logits, token, cutoff, greedy ? 0.0f : sampling.min_p);
+    edited_[token] = kept ? logits[token] : -kInfinity;
+  }
+  report(edited_.data(), greedy ? 1.0f : sampling.temperature, out);
+}
+
+void Sampler::score(const float* raw, int32_t token, Pick& out) {
+  const float peak = kernels_.peak(raw, vocab_size_);
+  if (peak == kInfinity || peak == -kInfinity) return;
+  out.token = token;
+  report(raw, 1.0f, out);
+}
+
+// Fills in the logprobs of out.token and of the likeliest tokens.
+void Sampler::report(const float* logits, float temperature, Pick& out) {
+  const float peak = kernels_.peak(logits, vocab_size_);
   const double log_total =
-      log_f64(kernels_.exp_sum(logits, vocab_size_, peak, 1.0f, weights_.data()));
+      log_f64(kernels_.exp_sum(logits, vocab_size_, peak, 1.0f / temperature, weights_.data()));
   const auto logprob = [&](int32_t token) {
-    return static_cast<float>((static_cast<double>(logits[token]) - peak) - log_total);
+    const double exact = (static_cast<double>(logits[token]) - peak) / temperature - log_total;
+    return static_cast<float>(std::max(exact, -double{FLT_MAX}));
   };
   out.logprob = logprob(out.token);
-  if (out.top_logprobs.empty()) return;
-  rank_best(logits, out.top_logprobs.size());
-  for (size_t i = 0; i < out.top_logprobs.size(); ++i) {
-    out.top_logprobs[i] = {token_of(ranks_[i]), logprob(token_of(ranks_[i]))};
+  auto& top = out.top_logprobs;
+  if (top.empty()) return;
+  rank_best(logits, top.size());
+  for (size_t i = 0; i < top.size(); ++i) {
+    top[i] = {token_of(ranks_[i]), logprob(token_of(ranks_[i]))};
   }
+  while (logits[top.back().first] == -kInfinity) top.pop_back();
+}
+
+// Whether top_k, top_p and min_p let the token through, after truncate() gave `cutoff`.
+bool Sampler::survives(const float* logits, int32_t token, uint64_t cutoff, float min_p) const {
+  return rank_of(logits[token], token) >= cutoff && (min_p == 0.0f || weights_[token] >= min_p);
 }
 
 // Puts the `count` best ranks first in ranks_, in descending order.
@@ -120,8 +160,7 @@ int32_t Sampler::race(const float* logits, int32_t favourite, uint64_t cutoff,
 
   for (int32_t token = 0; token < vocab_size_; ++token) {
     const double gap = logits[token] - peak;
-    if (gap < hopeless || rank_of(logits[token], token) < cutoff) continue;
-    if (sampling.min_p > 0.0f && weights_[token] < sampling.min_p) continue;
+    if (gap < hopeless || !survives(logits, token, cutoff, sampling.min_p)) continue;
     if (token / 4 != group) words = key.words(group = token / 4);
     const double scaled = gap / temperature;
     if (scaled + gumbel_bound(words[token % 4]) < best) continue;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "logit_edits.h"
 #include "noise.h"
 
 namespace seedspec {
@@ -16,7 +17,8 @@ struct Sampling {
   int top_k;          // 0 is off
   float top_p;
   float min_p;
-  int num_top_logprobs;  // -1 asks for no logprobs at all
+  int num_top_logprobs;   // -1 asks for no logprobs at all
+  bool sampled_logprobs;  // of the distribution that the token is drawn from, not the raw one
 
   bool valid() const {
     return temperature >= 0.0f && temperature < kInfinity && top_k >= 0 && top_p >= 0.0f &&
@@ -24,7 +26,7 @@ struct Sampling {
   }
 };
 
-constexpr int32_t kNoToken = -1;  // the logits held a NaN or +infinity, or nothing finite
+constexpr int32_t kNoToken = -1;  // the logits held a NaN or +infinity, or nothing allowed
 
 struct Pick {
   int32_t token = kNoToken;
@@ -40,10 +42,17 @@ class Sampler {
   // A Pick with room for what `sampling` asks for.
   Pick blank_pick(const Sampling& sampling) const;
 
-  // Chooses the token at `position`, into a blank pick. It allocates nothing, so it can't throw.
-  void pick(const float* logits, const Sampling& sampling, uint32_t position, Pick& out);
+  // These two fill in a blank pick. They allocate nothing, so they can't throw.
+
+  // Chooses the token at `position`. `index` says which of the edits' masks is its own.
+  void pick(const float* raw, const Sampling& sampling, const LogitEdits& edits, int index,
+            uint32_t position, Pick& out);
+  // Takes `token` as given, and reports its raw logprobs.
+  void score(const float* raw, int32_t token, Pick& out);
 
  private:
+  void report(const float* logits, float temperature, Pick& out);
+  bool survives(const float* logits, int32_t token, uint64_t cutoff, float min_p) const;
   uint64_t truncate(const float* logits, float peak, const Sampling& sampling);
   uint64_t nucleus_cutoff(size_t count, float top_p);
   int32_t race(const float* logits, int32_t favourite, uint64_t cutoff, const Sampling& sampling,
@@ -53,6 +62,8 @@ class Sampler {
 
   const Kernels& kernels_;
   int vocab_size_;
+  LogitEditor editor_;
+  std::vector<float> edited_;
   std::vector<float> weights_;   // by token: its probability over the likeliest token's
   std::vector<uint64_t> ranks_;  // candidates, as rank_of() gives them
 };

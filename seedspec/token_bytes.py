@@ -1,5 +1,6 @@
 """The bytes that each token stands for."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Some tokenizers mark these as special, but a grammar must write them and the gateway read them.
+_ALWAYS_TEXT = {"<tool_call>", "</tool_call>"}
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -19,21 +22,23 @@ def _byte_level_alphabet() -> dict[str, int]:
 _ALPHABET = _byte_level_alphabet()
 
 
-def _decoder_types(decoder: Mapping[str, Any] | None) -> set[str]:
-    if decoder is None:
-        return set()
+def _decoder_types(decoder: Mapping[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_decoder_types, decoder.get("decoders", [])))
 
 
 class TokenBytes:
     """A token may be part of a character, so text is decoded from these, never token by token."""
 
-    def __init__(self, tokenizer: Tokenizer, decoder: Mapping[str, Any] | None) -> None:
-        """`decoder` is that section of tokenizer.json."""
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._steps = _decoder_types(decoder)
+        decoder = tokenizer.decoder
+        self._steps = _decoder_types(json.loads(decoder.__getstate__())) if decoder else set()
         added = tokenizer.get_added_tokens_decoder()
-        self._special = {token_id for token_id, token in added.items() if token.special}
+        self._special = {
+            token_id
+            for token_id, token in added.items()
+            if token.special and token.content not in _ALWAYS_TEXT
+        }
         self._known = {
             token_id: token.content.encode()
             for token_id, token in added.items()
@@ -41,6 +46,7 @@ class TokenBytes:
         }
 
     def is_special(self, token_id: int) -> bool:
+        """A special token adds nothing to a reply's text."""
         return token_id in self._special
 
     def __getitem__(self, token_id: int) -> bytes:

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP front: a thin translation onto the gateway."""

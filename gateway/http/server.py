@@ -1,0 +1,43 @@
+"""Runs the HTTP front on the gateway's own event loop."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+
+from gateway.core import Gateway
+from gateway.http.app import build_app
+from seedspec.rpc import bind, join_address
+
+_IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
+_GRACE_SECONDS = 1
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the command's to handle
+
+
+@contextlib.asynccontextmanager
+async def running(gateway: Gateway, host: str, port: int) -> AsyncIterator[str]:
+    """Gives its URL."""
+    config = uvicorn.Config(
+        build_app(gateway),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    server = _Server(config)
+    with bind(host, port) as listening:
+        serving = asyncio.create_task(server.serve([listening]))
+        try:
+            yield f"http://{join_address(host, listening.getsockname()[1])}"
+        finally:
+            server.should_exit = True
+            await serving

@@ -1,0 +1,24 @@
+"""The ways in which models write a call. Each is a JSON object with a name and arguments."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CallStyle:
+    arguments_key: str
+    opener: str = ""  # with none, calls can only start a reply
+    closer: str = ""
+
+
+TAGGED = CallStyle("arguments", "<tool_call>", "</tool_call>")  # Hermes, Qwen and others
+LLAMA_3 = CallStyle("parameters")
+BARE = CallStyle("arguments")  # what a grammar makes a model of any other style write
+
+
+def style_of(template_source: str) -> CallStyle | None:
+    """A template spells out the style, to teach it or to render earlier calls."""
+    if TAGGED.opener in template_source:
+        return TAGGED
+    if '"parameters": ' in template_source and "ipython" in template_source:
+        return LLAMA_3
+    return None

@@ -1,0 +1,158 @@
+"""The one validated request type."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from gateway.text.codec import TextCodec
+from gateway.tools.offer import ToolOffer
+from gateway.validation.chats import check_chat
+from gateway.validation.grammars import Grammar, answer_format, reply_grammar
+from gateway.validation.parameters import (
+    bounded,
+    check_sampling,
+    check_stops,
+    check_token_ids,
+    require,
+)
+from seedspec.errors import InvalidRequestError
+from seedspec.protocol import Constraints, Sampling, SequenceSetup
+from seedspec.types import Chat, ModelInfo, Parameters
+
+MAX_N = 128
+MAX_REPLIES = 2048
+
+DecodedPrompt: TypeAlias = str | list[int] | Chat
+
+
+@dataclass(frozen=True)
+class ValidPrompt:
+    token_ids: Sequence[int]
+    text: str | None  # None if it came as ids
+    max_tokens: int  # with the prompt, it fits the context
+    tools: ToolOffer | None
+    grammar: Grammar | None
+
+
+@dataclass(frozen=True)
+class ValidRequest:
+    prompts: Sequence[ValidPrompt]
+    n: int
+    sampling: Sampling  # of each prompt's first reply
+    stop: tuple[str, ...]
+    end_token_ids: frozenset[int]
+    min_tokens: int
+    echo: bool
+    return_token_ids: bool
+
+    @property
+    def num_replies(self) -> int:
+        return len(self.prompts) * self.n
+
+    def prompt_of(self, index: int) -> ValidPrompt:
+        return self.prompts[index // self.n]
+
+    def setup_of(self, index: int) -> SequenceSetup:
+        prompt = self.prompt_of(index)
+        grammar = prompt.grammar.source if prompt.grammar else None
+        return SequenceSetup(
+            len(prompt.token_ids),
+            replace(self.sampling, choice=index % self.n),
+            Constraints(tuple(sorted(self.end_token_ids)), self.min_tokens, grammar),
+        )
+
+
+def validate(
+    prompts: Sequence[DecodedPrompt], parameters: Parameters, codec: TextCodec, model: ModelInfo
+) -> ValidRequest:
+    """Raises InvalidRequestError, which names the field. Grammars are yet to be compiled."""
+    n = bounded(parameters, "n", 1, 1, MAX_N)
+    rule = f"1 to {MAX_REPLIES // n} prompts where n is {n}"
+    require(0 < len(prompts) * n <= MAX_REPLIES, "prompts", rule, len(prompts))
+    stop_token_ids = frozenset(parameters.get("stop_token_ids") or ())
+    check_token_ids("stop_token_ids", stop_token_ids, model.vocab_size)
+    eos_token_ids = () if parameters.get("ignore_eos") else codec.eos_token_ids
+    answer = answer_format(parameters)
+    request = ValidRequest(
+        n=n,
+        sampling=check_sampling(parameters, model.vocab_size),
+        stop=check_stops(parameters.get("stop")),
+        end_token_ids=stop_token_ids.union(t for t in eos_token_ids if t < model.vocab_size),
+        min_tokens=parameters.get("min_tokens") or 0,
+        echo=bool(parameters.get("echo")),
+        return_token_ids=bool(parameters.get("return_token_ids")),
+        prompts=[
+            _check_prompt(prompt, f"prompts[{index}]", parameters, answer, codec, model)
+            for index, prompt in enumerate(prompts)
+        ],
+    )
+    for prompt in request.prompts:
+        rule = f"from 0 to max_tokens, which is {prompt.max_tokens}"
+        require(
+            0 <= request.min_tokens <= prompt.max_tokens, "min_tokens", rule, request.min_tokens
+        )
+        if prompt.grammar:
+            must_be_whole = answer is not None or bool(prompt.tools and prompt.tools.required)
+            _check_endings(parameters, must_be_whole)
+            if not request.end_token_ids:
+                raise InvalidRequestError(prompt.grammar.field, "the model has no EOS to end on")
+    return request
+
+
+def _check_endings(parameters: Parameters, must_be_whole: bool) -> None:
+    """A constrained reply that stops is valid, so only its grammar may stop it."""
+    for name in ("ignore_eos", "stop", "stop_token_ids") if must_be_whole else ("ignore_eos",):
+        if parameters.get(name):
+            raise InvalidRequestError(
+                name, "cannot be combined with structured output or constrained tool calls"
+            )
+
+
+def _check_prompt(
+    prompt: DecodedPrompt,
+    field: str,
+    parameters: Parameters,
+    answer: Grammar | None,
+    codec: TextCodec,
+    model: ModelInfo,
+) -> ValidPrompt:
+    text, offer, tools_field = None, None, f"{field}.chat.tools"
+    if isinstance(prompt, list):
+        field, ids = f"{field}.token_ids", prompt
+    else:
+        if isinstance(prompt, Chat):
+            text, offer = check_chat(prompt, codec, f"{field}.chat")
+        else:
+            text = prompt
+        field += ".text" if isinstance(prompt, str) else ".chat.messages"
+        if len(text) > model.context_length * codec.longest_token:  # not worth tokenising
+            raise InvalidRequestError(
+                field,
+                f"{len(text)} characters cannot fit the context of {model.context_length} tokens",
+            )
+        # A template writes its own special tokens.
+        ids = codec.encode(text, add_special_tokens=isinstance(prompt, str)) if text else []
+    if not ids:
+        raise InvalidRequestError(field, "the prompt is empty")
+    max_tokens = _max_tokens(parameters.get("max_tokens"), field, len(ids), model.context_length)
+    check_token_ids(field, ids, model.vocab_size)
+    return ValidPrompt(ids, text, max_tokens, offer, reply_grammar(answer, offer, tools_field))
+
+
+def _max_tokens(asked: int | None, prompt_field: str, prompt_length: int, context: int) -> int:
+    room = context - prompt_length
+    if room < (0 if asked == 0 else 1):
+        raise InvalidRequestError(
+            prompt_field,
+            f"{prompt_length} tokens leave no room for a reply in the context of {context} tokens",
+        )
+    if asked is None:
+        return room
+    require(asked >= 0, "max_tokens", "at least 0", asked)
+    if asked > room:
+        raise InvalidRequestError(
+            "max_tokens",
+            f"{asked} is too many: the prompt's {prompt_length} tokens leave {room} "
+            f"of the context of {context}",
+        )
+    return asked

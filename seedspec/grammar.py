@@ -1,0 +1,108 @@
+"""Grammars, compiled by llguidance. The gateway checks them, and the workers mask by them."""
+
+import functools
+import re
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from seedspec.errors import SeedspecError, one_line
+from seedspec.threads import deep_stack_executor
+from seedspec.token_bytes import TokenBytes
+
+MAX_GRAMMAR_LENGTH = 256 << 10
+
+# Otherwise llguidance works out all the text that is forced, which can take minutes, and allows
+# only one way of tokenising it. So a token is allowed exactly when its bytes continue the grammar.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+
+class GrammarError(SeedspecError):
+    """A grammar is invalid, allows no token, or has outgrown llguidance's limits."""
+
+
+class _Vocabulary:
+    """What llguidance reads of a tokenizer. Its EOS is one id past the real ones, so that one
+    compiled grammar serves whichever tokens end a reply.
+    """
+
+    def __init__(self, token_bytes: TokenBytes, size: int) -> None:
+        self.bos_token_id, self.eos_token_id = None, size
+        self.tokens = [*(token_bytes[token] for token in range(size)), b"<end>"]
+        self.special_token_ids = [*filter(token_bytes.is_special, range(size)), size]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # only forced text is ever tokenised
+
+
+class GrammarCompiler:
+    """Compiles on threads of its own, which llguidance runs without the GIL."""
+
+    def __init__(self, token_bytes: TokenBytes, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(token_bytes, vocab_size)))
+        self._threads = deep_stack_executor(2, "grammar")
+        self._cached = functools.lru_cache(64)(functools.partial(_compile, self._tokenizer))
+
+    def compile(self, grammar: str) -> "Future[GrammarCursor]":
+        """The future raises GrammarError."""
+        return self._threads.submit(lambda: GrammarCursor(self._cached(grammar), self._vocab_size))
+
+
+def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    if len(grammar) > MAX_GRAMMAR_LENGTH:
+        raise GrammarError(f"its grammar has {len(grammar)} characters, of {MAX_GRAMMAR_LENGTH}")
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(tokenizer, _OPTIONS + grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # the first is the dearest, and finds a grammar that nothing fits
+    if matcher.is_error():
+        raise _error_of(matcher)
+    return matcher
+
+
+def _error_of(matcher: LLMatcher) -> GrammarError:
+    """Less the place in the grammar's text, which the user has never seen."""
+    message = re.sub(
+        r"^at \d+\(\d+\): |\n +\d+ \| .*|<non-verbose/>", "", matcher.get_error(), flags=re.S
+    )
+    if cause := re.search(r"\nerror: (.*)", message):  # after a quotation of the whole regex
+        message = cause[1]
+    if message.startswith("panic"):  # a backtrace follows
+        message = "it is too complex for llguidance"
+    return GrammarError("no text fits it" if "NoExtension" in message else one_line(message))
+
+
+class GrammarCursor:
+    """One reply's place in a grammar. It moves back when a draft is rejected."""
+
+    def __init__(self, start: LLMatcher, vocab_size: int) -> None:
+        self._start = start  # shared, and never moved
+        self._vocab_size = vocab_size
+        self._matcher = start.deep_copy()
+        self._consumed: list[int] = []
+
+    def allowed_after(self, reply: Sequence[int]) -> tuple[NDArray[np.bool_], bool]:
+        """Which tokens may follow, by id, and whether the reply may end. Raises GrammarError."""
+        try:
+            return self._allowed_after(list(reply))
+        except GrammarError:
+            # Rejected drafts count against a matcher's limits, and they must not fail a reply.
+            return self._allowed_after(list(reply))
+
+    def _allowed_after(self, reply: list[int]) -> tuple[NDArray[np.bool_], bool]:
+        shared = min(len(reply), len(self._consumed))
+        while reply[:shared] != self._consumed[:shared]:
+            shared -= 1
+        self._matcher.rollback(len(self._consumed) - shared)
+        self._matcher.consume_tokens(reply[shared:])
+        self._consumed = reply
+        packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():  # it would stay so
+            error = _error_of(self._matcher)
+            self._matcher, self._consumed = self._start.deep_copy(), []
+            raise error
+        bits = np.unpackbits(packed, bitorder="little").view(np.bool_)
+        return bits[: self._vocab_size], bool(bits[self._vocab_size])

@@ -1,0 +1,57 @@
+"""Which tokens a sequence may pick: `min_tokens`, and its grammar."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seedspec.grammar import GrammarCompiler, GrammarError
+from seedspec.protocol import Constraints
+from seedspec_engine.backends.interface import Masks
+
+
+class Masker:
+    """A mask is a function of the reply before it, whether that is committed or only drafted."""
+
+    def __init__(
+        self, constraints: Constraints, vocab_size: int, grammars: GrammarCompiler
+    ) -> None:
+        self._min_tokens = constraints.min_tokens
+        self._end_tokens = list(constraints.end_token_ids)
+        self._vocab_size = vocab_size
+        self._cursor = grammars.compile(constraints.grammar) if constraints.grammar else None
+
+    @property
+    def ready(self) -> bool:
+        return self._cursor is None or self._cursor.done()
+
+    def is_active(self, reply_length: int) -> bool:
+        return self._cursor is not None or reply_length < self._min_tokens
+
+    def masks(self, reply: Sequence[int], draft: Sequence[int] = ()) -> Masks:
+        """For the pick after `reply`, and after each drafted token up to the first that is masked
+        or would end the reply. Raises GrammarError if even the first can't be had.
+        """
+        rows = [self._allowed_after(reply)]
+        for count, token in enumerate(draft, 1):
+            if not rows[-1][token] or token in self._end_tokens:
+                break
+            try:
+                rows.append(self._allowed_after([*reply, *draft[:count]]))
+            except GrammarError:  # if the reply does get there, a later round raises it
+                break
+        padded = np.pad(np.stack(rows), [(0, 0), (0, -self._vocab_size % 32)])
+        return np.packbits(padded, axis=1, bitorder="little").view(np.uint32)
+
+    def _allowed_after(self, reply: Sequence[int]) -> NDArray[np.bool_]:
+        if self._cursor is None:
+            allowed, may_end = np.ones(self._vocab_size, np.bool_), True
+        else:
+            allowed, may_end = self._cursor.result().allowed_after(reply)
+        allowed[self._end_tokens] = False
+        # A grammar that is complete outranks min_tokens.
+        if may_end and (len(reply) >= self._min_tokens or not allowed.any()):
+            allowed[self._end_tokens] = True
+        if not allowed.any():
+            raise GrammarError("no token fits it")
+        return allowed

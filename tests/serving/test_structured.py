@@ -1,0 +1,179 @@
+"""Structured output. The model is random, so whatever is well formed is the masks' doing."""
+
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from seedspec import InvalidRequestError, grammar
+from tests.support import models, tokenizers
+from tests.support.services import ask, bits, draft_counts, together, wait_until
+from tests.support.tokenizers import EOS, ids
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 8},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "tags": {"type": "array", "items": {"enum": ["the", "世界", None]}, "maxItems": 4},
+    },
+    "required": ["name", "age", "tags"],
+    "additionalProperties": False,
+}
+
+
+def requests(count=8, **parameters):
+    return [ask("Hello", seed=seed, max_tokens=200, **parameters) for seed in range(count)]
+
+
+def check_schema_replies(client, plain):
+    replies = together(client, requests(json_schema=SCHEMA))
+    assert list(map(bits, replies)) == [bits(r.send(plain)) for r in requests(json_schema=SCHEMA)]
+    for reply in replies:
+        assert reply.finish_reason == "stop"
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
+        assert list(json.loads(reply.text)) == ["name", "age", "tags"]
+    assert len({reply.text for reply in replies}) > len(replies) / 2
+    return draft_counts(replies)
+
+
+def test_a_schema_under_speculation(speculative, plain):
+    accepted, rejected = check_schema_replies(speculative, plain)
+    assert accepted > rejected > 0
+
+
+def test_a_schema_while_the_drafter_proposes_illegal_tokens(services, target, draft, plain):
+    drafter = services.drafter(draft)
+    drafter.engine.cache._grammars = Unconstrained(drafter.engine.cache._grammars)
+    client = services.gateway(target, services.verifier(target), drafter).client
+    accepted, rejected = check_schema_replies(client, plain)
+    assert rejected > 4 * accepted > 0
+
+
+class Unconstrained:
+    """Makes a drafter blind to its request's grammar."""
+
+    def __init__(self, compiler):
+        self.compile = lambda _: compiler.compile("start: /(?s:.*)/")
+
+
+def test_whitespace_cannot_go_on(speculative):
+    longing = dict.fromkeys([token for space in " \n\t\r" for token in ids(space)], 100)
+    schema = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2}
+    loosened = {**schema, "x-guidance": {"whitespace_flexible": True}}
+    reply = speculative.generate("Hello", json_schema=loosened, logit_bias=longing)
+    assert (reply.text, reply.finish_reason) == ("[null, null]", "stop")
+
+
+def test_json_object_is_an_object_if_it_stops(speculative):
+    closing = {ids(mark)[0]: 9 for mark in '"}'}
+    replies = together(speculative, requests(16, json_object=True, logit_bias=closing))
+    stopped = [json.loads(reply.text) for reply in replies if reply.finish_reason == "stop"]
+    assert all(isinstance(value, dict) for value in stopped)
+    assert any(stopped)
+
+
+@pytest.mark.parametrize(
+    "regex", [r"\d{3}/[a-f]{2}\n", r"^(yes|no)$", r"[世界🙂]{2,5}", r'"\\', ""]
+)
+def test_a_regex(speculative, regex):
+    for reply in together(speculative, requests(regex=regex)):
+        assert reply.finish_reason == "stop"
+        assert re.fullmatch(regex, reply.text, re.ASCII)
+
+
+def test_a_choice_is_taken_literally(speculative):
+    choice = ["a.*", 'b" | "c', "\\n\n\0\x7f", "🙂", "", "<s>"]
+    replies = speculative.generate_many(["Hello"], n=64, seed=0, temperature=20, choice=choice)
+    assert {reply.text for reply in replies} == set(choice)
+
+
+def test_thousands_of_choices(speculative):
+    labels = [f"label {number}" for number in range(5000)]
+    assert speculative.generate("Hello", choice=labels).text in labels
+
+
+def test_a_sentencepiece_tokenizer(services, tmp_path):
+    tokenizer = tokenizers.sentencepiece()
+    model = models.llama(vocab_size=tokenizer.get_vocab_size())
+    name = models.save(model, tmp_path, tokenizer=tokenizer)
+    for reply in together(services.serve(name, name).client, requests(json_schema=SCHEMA)):
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
+
+
+def test_min_tokens_holds_until_the_grammar_is_spent(speculative):
+    eager = {"logit_bias": {EOS: 100}, "regex": "a{1,6}"}
+    assert speculative.generate("Hello", min_tokens=4, **eager).text == "aaaa"
+    assert speculative.generate("Hello", min_tokens=20, **eager).text == "aaaaaa"
+
+
+def ref_chain(length):
+    links = {f"{n:x}": {"items": {"$ref": f"#/d/{n + 1:x}"}} for n in range(length)}
+    return {"$ref": "#/d/0", "d": {**links, f"{length:x}": {}}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema: .*uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema: .*Unsat"),
+        ({"json_schema": {"$ref": "#"}}, "json_schema: no text fits it"),
+        ({"json_schema": {"const": "x" * 300_000}}, "json_schema: its grammar has"),
+        ({"regex": "a(?=b)"}, "regex: look-around"),
+        ({"regex": "a", "choice": ["a"]}, "choice: cannot be combined with regex"),
+        ({"json_object": True, "stop": "}"}, "stop: cannot be combined"),
+        ({"json_object": True, "stop_token_ids": [9]}, "stop_token_ids: cannot be combined"),
+        ({"json_object": True, "ignore_eos": True}, "ignore_eos: cannot be combined"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(speculative, parameters, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        speculative.generate("Hello", **parameters)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(speculative):
+    """On a thread with the usual stack, the first of these ends the process."""
+    assert speculative.generate("Hello", json_schema=ref_chain(4000), max_tokens=5).token_ids
+    longest = ref_chain(6500)
+    assert 0.9 < len(json.dumps(longest)) / grammar.MAX_GRAMMAR_LENGTH < 1
+    with pytest.raises(InvalidRequestError, match="schema too large"):
+        speculative.generate("Hello", json_schema=longest)
+
+
+def test_a_grammar_that_leads_nowhere_fails_its_own_request(speculative):
+    schema = {"type": "array", "prefixItems": [{"const": 1}, {"$ref": "#/x"}], "minItems": 2}
+    with pytest.raises(InvalidRequestError, match=r"json_schema: after \d tokens, no text fits"):
+        speculative.generate("Hello", json_schema={**schema, "x": {"$ref": "#/x"}})
+
+
+def test_a_grammar_that_would_compile_for_hours_is_refused_and_stalls_nothing(speculative, plain):
+    with ThreadPoolExecutor() as pool:
+        hopeless = pool.submit(speculative.generate, "Hello", regex="a?" * 100_000)
+        for other in (ask("Hello", seed=1, max_tokens=50), ask("Hello", seed=1, regex="new{3}")):
+            assert bits(other.send(speculative)) == bits(other.send(plain))
+        assert not hopeless.done()
+        with pytest.raises(InvalidRequestError, match="regex: it is too complex to compile in 5"):
+            hopeless.result()
+    assert speculative.generate("Hello", regex="after").text == "after"
+
+
+@pytest.mark.parametrize("slow", ["verifier", "drafter"])
+def test_a_worker_that_is_compiling_stalls_no_other_stream(services, target, plain, slow):
+    workers = {"verifier": services.verifier(target), "drafter": services.drafter(target)}
+    client = services.gateway(target, **workers, prefill_chunk_tokens=4).client
+    compiler = workers[slow].engine.cache._grammars
+    started, finish, cached = threading.Event(), threading.Event(), compiler._cached
+    compiler._cached = lambda source: (started.set(), finish.wait(60), cached(source))[2]
+
+    constrained = ask([9] * 40, seed=1, json_schema=SCHEMA)
+    other = ask("Hello world and the END", seed=1, max_tokens=50, timeout=30)
+    with ThreadPoolExecutor() as pool:
+        outcome = pool.submit(constrained.send, client)
+        wait_until(started.is_set)
+        assert bits(other.send(client)) == bits(other.send(plain))
+        assert slow == "drafter" or not outcome.done()
+        finish.set()
+    assert bits(outcome.result()) == bits(constrained.send(plain))
