@@ -51,8 +51,9 @@ def main(model: str = DEFAULT_MODEL, streams: int = 4, prompt_tokens: int = 1000
                 prompt = [100 + index] * prompt_tokens
                 next(running.enter_context(closing(client.stream(prompt, temperature=0))))
             report(f"{streams} streams of {prompt_tokens} tokens")
+        client.generate([100] * (streams * prompt_tokens), echo=True, logprobs=20, max_tokens=0)
         time.sleep(2)
-        report("after they have left")
+        report("after they have left, and a prompt as long as them all has been scored")
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
     print(f"peak: {peak / 1e6:.0f} MB")
 

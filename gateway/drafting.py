@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gateway.config import DraftSettings
 from gateway.links import DrafterLink, WorkerError
+from gateway.scheduler import SetupBudget
 from gateway.sequence import Sequence
 from seedspec.protocol import ProposeEntry, Refusal, RefusalReason
 
@@ -55,10 +56,12 @@ class Drafting:
             link: {} for link in self._links if link.info and link.has_releases
         }
         length = draft_length(self._settings.num_draft_tokens, len(decoding))
-        budget = self._chunk_tokens
+        budget, setups = self._chunk_tokens, SetupBudget()
         for sequence in decoding:
             wanted = min(length, sequence.reply.tokens_left - 1)
             if wanted < 1 or not (placement := self._place(sequence)):
+                continue
+            if not setups.admits(placement.num_cached_tokens, sequence.setup_size):
                 continue
             count = unseen = len(sequence.tokens) - placement.num_cached_tokens
             if unseen > 2:  # more than a round leaves, so it has catching up to do

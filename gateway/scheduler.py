@@ -8,9 +8,28 @@ from typing import Generic, Protocol, TypeVar
 from gateway.config import BatchLimits
 from seedspec.protocol import pages_for
 
+_SETUP_BYTES = 1 << 20  # a few times the largest setup that is allowed
+
+
+class SetupBudget:
+    """A worker is sent a sequence's setup with its first tokens. A round has room for only so
+    many long ones, or the call would outgrow gRPC's limit, and fail for every request in it.
+    """
+
+    def __init__(self) -> None:
+        self._left = _SETUP_BYTES
+
+    def admits(self, offset: int, setup_size: int) -> bool:
+        if offset == 0:
+            if setup_size > self._left:
+                return False
+            self._left -= setup_size
+        return True
+
 
 class Schedulable(Protocol):
     num_cached_tokens: int
+    setup_size: int
 
     @property
     def tokens(self) -> Sized: ...
@@ -73,8 +92,12 @@ class Scheduler(Generic[S]):
         self._admit(spare)
 
         # Decoding rows always run. Prefills share what the chunk allows, oldest first.
-        batch, budget = [], self._limits.prefill_chunk_tokens
-        for sequence in (each for each in self.running if not each.parked):
+        batch, budget, setups = [], self._limits.prefill_chunk_tokens, SetupBudget()
+        for sequence in self.running:
+            if sequence.parked or not setups.admits(
+                sequence.num_cached_tokens, sequence.setup_size
+            ):
+                continue
             count = uncached = len(sequence.tokens) - sequence.num_cached_tokens
             if uncached > 1:
                 count = min(uncached, budget)

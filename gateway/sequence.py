@@ -28,6 +28,7 @@ class Sequence:
         self.num_cached_tokens = 0  # how many of `tokens` the verifier is believed to hold
         self.ended = False  # finished, failed or cancelled
         self._setup = request.setup_of(index)
+        self.setup_size = self._setup.size
         self._outbox = outbox
         self._parked_until = 0.0
 

@@ -13,7 +13,7 @@ from seedspec.errors import SeedspecError, one_line
 from seedspec.threads import deep_stack_executor
 from seedspec.token_bytes import TokenBytes
 
-MAX_GRAMMAR_LENGTH = 256 << 10
+MAX_GRAMMAR_BYTES = 256 << 10
 
 # Otherwise llguidance works out all the text that is forced, which can take minutes, and allows
 # only one way of tokenising it. So a token is allowed exactly when its bytes continue the grammar.
@@ -53,8 +53,8 @@ class GrammarCompiler:
 
 
 def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    if len(grammar) > MAX_GRAMMAR_LENGTH:
-        raise GrammarError(f"its grammar has {len(grammar)} characters, of {MAX_GRAMMAR_LENGTH}")
+    if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
+        raise GrammarError(f"its grammar has {size} bytes, and may have {MAX_GRAMMAR_BYTES}")
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(tokenizer, _OPTIONS + grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # the first is the dearest, and finds a grammar that nothing fits
@@ -96,7 +96,11 @@ class GrammarCursor:
         shared = min(len(reply), len(self._consumed))
         while reply[:shared] != self._consumed[:shared]:
             shared -= 1
-        self._matcher.rollback(len(self._consumed) - shared)
+        if shared < len(self._consumed):
+            self._matcher.rollback(len(self._consumed) - shared)
+            # llguidance keeps its last mask by parser row number, even through a rollback, and
+            # would give it out for another row of that number. This one is of a row that stays.
+            self._matcher.compute_bitmask()
         self._matcher.consume_tokens(reply[shared:])
         self._consumed = reply
         packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

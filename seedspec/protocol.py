@@ -4,7 +4,7 @@ worker.proto documents each field.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from enum import Enum
 
 from seedspec.types import TokenLogprobs
@@ -49,8 +49,16 @@ class SequenceSetup:
     sampling: Sampling
     constraints: Constraints = Constraints()
 
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes, what the parts that can be long take to send."""
+        masks = self.constraints
+        listed = len(self.sampling.logit_bias) + len(masks.end_token_ids)
+        return len((masks.grammar or "").encode()) + 16 * listed
+
     def encode(self) -> worker_pb2.SequenceSetup:
-        flat = {**asdict(self.sampling), **asdict(self.constraints)}
+        parts = (self.sampling, self.constraints)
+        flat = {field.name: getattr(part, field.name) for part in parts for field in fields(part)}
         flat["logit_bias"] = dict(self.sampling.logit_bias)
         return worker_pb2.SequenceSetup(prompt_length=self.prompt_length, **flat)
 

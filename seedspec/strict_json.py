@@ -1,9 +1,13 @@
 """JSON from outside, read strictly enough that it can be written out again as UTF-8 JSON."""
 
 import json
+from itertools import chain
 from typing import Any
 
 from seedspec.errors import InvalidRequestError, one_line
+
+MAX_DEPTH = 100  # so that nothing downstream runs out of stack
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
 
 
 def parse_object(text: str | bytes, field: str) -> dict[str, Any]:
@@ -14,9 +18,15 @@ def parse_object(text: str | bytes, field: str) -> dict[str, Any]:
     except UnicodeEncodeError:
         raise InvalidRequestError(field, "holds a lone surrogate, which is not text") from None
     except RecursionError:
-        raise InvalidRequestError(field, "is nested too deeply") from None
+        raise InvalidRequestError(field, _TOO_DEEP) from None
     except ValueError as error:
         raise InvalidRequestError(field, f"is not valid JSON: {one_line(error)}") from None
     if not isinstance(value, dict):
         raise InvalidRequestError(field, "must be a JSON object")
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for each in chain.from_iterable(members) if isinstance(each, dict | list)]
+    if level:
+        raise InvalidRequestError(field, _TOO_DEEP)
     return value

@@ -75,6 +75,7 @@ class GenerationBody(SharedParameters):
             "metadata",
             "prediction",
             "prompt_cache_key",
+            "prompt_cache_options",
             "prompt_cache_retention",
             "safety_identifier",
             "service_tier",
@@ -111,7 +112,7 @@ class CompletionBody(GenerationBody):
 
 
 class TextPart(_Object):
-    harmless = frozenset({"cache_control"})
+    harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
     type: Literal["text"]
     text: str
 
@@ -131,6 +132,7 @@ class MessageToolCall(_Object):
 
 class ChatMessage(_Object):
     harmless = frozenset({"annotations", "parsed"})
+    neutral: ClassVar = {"type": "text"}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[TextPart] | str | None = None
     name: str | None = None

@@ -49,7 +49,7 @@ def _message(message: Message) -> Mapping[str, object]:
     if "tool_calls" not in message:
         return message
     calls = [
-        {"id": call.id, **_function(name=call.name, arguments=json.loads(call.arguments))}
+        {"id": call.id, **_function(name=call.name, arguments=json.loads(call.arguments or "{}"))}
         for call in message["tool_calls"]
     ]
     return {**message, "tool_calls": calls}

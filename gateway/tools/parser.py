@@ -110,6 +110,8 @@ class CallParser:
             if written != closer and not final:
                 raise _Unfinished
             end += len(written)
+        elif body.keys() - {"name", "type"} not in ({"arguments"}, {"parameters"}):
+            return None  # with no marker, only its shape tells a call from other JSON
 
         members = dict(_members(held, start))
         arguments = members.get("arguments", members.get("parameters", "{}"))

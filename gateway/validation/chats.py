@@ -46,7 +46,8 @@ def _check_messages(chat: Chat) -> None:
         if not message["role"]:
             raise InvalidRequestError(f"messages[{index}].role", "is required")
         for number, call in enumerate(message.get("tool_calls", ())):
-            parse_object(call.arguments, f"messages[{index}].tool_calls[{number}].arguments")
+            field = f"messages[{index}].tool_calls[{number}].arguments"
+            parse_object(call.arguments or "{}", field)
 
 
 def _check_tools(chat: Chat) -> None:

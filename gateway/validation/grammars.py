@@ -1,6 +1,7 @@
 """Writes a request's output format, and its tools, as one grammar in llguidance's Lark syntax."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,8 @@ def answer_format(parameters: Parameters) -> Grammar | None:
     if (schema := parameters.get("json_schema")) is not None:
         asked.append(Grammar("json_schema", _json(schema)))
     if (regex := parameters.get("regex")) is not None:
+        if "\n" in regex and re.search(r"\(\?[a-zA-Z]*x", regex):  # it would be taken literally
+            raise InvalidRequestError("regex", "cannot span lines with the x flag")
         asked.append(
             Grammar("regex", f"/{regex_to_lark(regex, use_ascii='d')}/" if regex else '""')
         )
@@ -54,6 +57,12 @@ def reply_grammar(
     if offer.required:
         start = "calls"
     elif answer:
+        if not offer.style.opener:
+            raise InvalidRequestError(
+                answer.field,
+                "cannot be combined with tool_choice auto: in this model's style, "
+                "a call could not be told from an answer",
+            )
         start = f"calls | answer\nanswer: {answer.source}"
     elif offer.several and not any(tool.strict for tool in offer.tools):
         return None

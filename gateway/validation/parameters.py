@@ -2,7 +2,7 @@
 
 import secrets
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from seedspec.errors import InvalidRequestError, one_line
@@ -12,6 +12,7 @@ from seedspec.types import Parameters
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_LISTED_TOKENS = 4096  # in logit_bias or stop_token_ids, which every step reads
 
 
 def require(condition: bool, field: str, rule: str, value: object) -> None:
@@ -32,9 +33,8 @@ def check_sampling(parameters: Parameters, vocab_size: int) -> Sampling:
     def real(name: str, default: float, low: float, high: float) -> float:
         return _to_float32(bounded(parameters, name, default, low, high))
 
-    top_k, top_p = parameters.get("top_k") or 0, parameters.get("top_p")
+    top_k = parameters.get("top_k") or 0
     require(top_k >= -1, "top_k", "positive, or 0 or -1 for off", top_k)
-    require(top_p is None or 0 < top_p <= 1, "top_p", "above 0 and at most 1", top_p)
     fresh_seed = secrets.randbits(53)  # 53 bits survive JavaScript
     return Sampling(
         seed=bounded(parameters, "seed", fresh_seed, -(2**63), 2**63 - 1),
@@ -65,8 +65,13 @@ def check_token_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
         require(0 <= token < vocab_size, field, f"token ids from 0 to {vocab_size - 1}", token)
 
 
+def check_listed_tokens(field: str, ids: Collection[int], vocab_size: int) -> None:
+    require(len(ids) <= MAX_LISTED_TOKENS, field, f"at most {MAX_LISTED_TOKENS} tokens", len(ids))
+    check_token_ids(field, ids, vocab_size)
+
+
 def _logit_bias(bias: Mapping[int, float], vocab_size: int) -> tuple[tuple[int, float], ...]:
-    check_token_ids("logit_bias", bias, vocab_size)
+    check_listed_tokens("logit_bias", bias, vocab_size)
     for amount in bias.values():
         require(-100 <= amount <= 100, "logit_bias", "from -100 to 100", amount)
     return tuple(sorted((token, _to_float32(amount)) for token, amount in bias.items()))

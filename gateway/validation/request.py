@@ -10,6 +10,7 @@ from gateway.validation.chats import check_chat
 from gateway.validation.grammars import Grammar, answer_format, reply_grammar
 from gateway.validation.parameters import (
     bounded,
+    check_listed_tokens,
     check_sampling,
     check_stops,
     check_token_ids,
@@ -70,7 +71,7 @@ def validate(
     rule = f"1 to {MAX_REPLIES // n} prompts where n is {n}"
     require(0 < len(prompts) * n <= MAX_REPLIES, "prompts", rule, len(prompts))
     stop_token_ids = frozenset(parameters.get("stop_token_ids") or ())
-    check_token_ids("stop_token_ids", stop_token_ids, model.vocab_size)
+    check_listed_tokens("stop_token_ids", stop_token_ids, model.vocab_size)
     eos_token_ids = () if parameters.get("ignore_eos") else codec.eos_token_ids
     answer = answer_format(parameters)
     request = ValidRequest(

@@ -221,7 +221,9 @@ class Parameters(_message.Message):
     top_k: _builtins.int
     """Keeps the k likeliest tokens. 0 and -1 keep all, which is the default."""
     top_p: _builtins.float
-    """Keeps the fewest likeliest tokens that hold this much probability, in (0, 1]. Default: 1."""
+    """Keeps the fewest likeliest tokens that hold this much probability, in [0, 1], and at least
+    one. Default: 1.
+    """
     min_p: _builtins.float
     """Drops tokens less likely than this fraction of the likeliest, in [0, 1]. Default: 0."""
     logprobs: _builtins.int

@@ -42,7 +42,7 @@ def test_generate_reads_standard_input_and_prints_json(flags, plain):
 def test_generate_says_in_one_line_what_went_wrong(flags):
     result = seedspec("generate", "Hello", "--top-p", 2, *flags)
     assert result.returncode == 1
-    assert result.stderr == "seedspec: top_p: must be above 0 and at most 1, not 2.0\n"
+    assert result.stderr == "seedspec: top_p: must be from 0 to 1, not 2.0\n"
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         result = seedspec("generate", "Hello", "--grpc-port", deaf.getsockname()[1])

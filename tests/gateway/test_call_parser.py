@@ -57,6 +57,7 @@ def test_calls_are_found_with_their_arguments_as_written(style, text, content, c
         (TAGGED, '<tool_call>{"name":' + "[" * 1500),
         (LLAMA_3, ' {"answer": 42}'),
         (LLAMA_3, f"Like this: {BARE}"),
+        (LLAMA_3, '{"name": "weather", "score": 3}'),
         (LLAMA_3, " \n"),
     ],
 )

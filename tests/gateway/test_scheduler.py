@@ -19,6 +19,7 @@ class Job:
     final_length: int
     num_cached_tokens: int = 0
     parked: bool = False
+    setup_size: int = 0
 
 
 def shapes(batch):

@@ -1,7 +1,6 @@
 """Bad requests, lost workers and clients that leave."""
 
 import copy
-import json
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -101,22 +100,14 @@ def test_a_bad_field_is_named(http, stream):
         (b'{"prompt": "\xed\xa0\xbd"}', "lone surrogate"),
         (b'{"prompt": "a", "\\udc00": 1}', "lone surrogate"),
         (b"[]", "must be a JSON object"),
-        (b"[" * 100_000, "nested too deeply"),
+        (b"[" * 100_000, "nested more than 100 deep"),
+        (b'{"a":' * 101 + b"1" + b"}" * 101, "nested more than 100 deep"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_broken_body(http, body, cause):
     for path in BASE:
         assert cause in refusal(http, path, body)["message"]
-
-
-@pytest.mark.parametrize("depth", [50, 200, 900, 950, 970, 980, 990])
-def test_a_deep_schema_is_never_a_server_error(http, depth):
-    schema = '{"items":' * depth + "{}" + "}" * depth
-    tool = f'{{"type": "function", "function": {{"name": "a", "parameters": {schema}}}}}'
-    for field in (f'"guided_json": {schema}', f'"tools": [{tool}]'):
-        body = f'{{"messages": [{json.dumps(HELLO)}], "max_tokens": 1, {field}}}'
-        assert http.call("POST", CHAT, body.encode())[0] in (200, 400)
 
 
 def test_harmless_fields_change_nothing(http):
@@ -124,6 +115,7 @@ def test_harmless_fields_change_nothing(http):
         "user": "someone",
         "metadata": {"run": 3},
         "store": False,
+        "prompt_cache_options": {"mode": "implicit"},
         "n": 1,
         "best_of": 1,
         "top_p": 1,

@@ -133,7 +133,7 @@ def test_text_parts_and_the_developer_role(http):
 
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
     assert seen(
-        {"role": "developer", "content": parts}, {"role": "user", "content": parts}
+        {"role": "developer", "content": parts}, {"role": "user", "content": parts, "type": "text"}
     ) == seen({"role": "system", "content": "Hello"}, *HELLO)
 
 

@@ -15,7 +15,7 @@ from tests.support.tokenizers import VOCAB_SIZE, ids
 
 BAD_PARAMETERS = {
     "temperature": [-1, math.nan, math.inf, -math.inf, 1e300, "warm"],
-    "top_p": [0, -0.1, 1.01, math.nan],
+    "top_p": [-0.1, 1.01, math.nan],
     "min_p": [-0.1, 1.01, math.nan],
     "top_k": [-2, 1.5],
     "max_tokens": [-1, 512, 2**62],

@@ -25,7 +25,7 @@ def test_zero_is_a_seed(speculative):
 def test_temperature_zero_is_greedy_and_the_default_is_one(speculative):
     greedy = tokens(speculative, seed=1, temperature=0)
     assert greedy == tokens(speculative, seed=2, temperature=0)
-    assert greedy == tokens(speculative, seed=3, top_k=1)
+    assert greedy == tokens(speculative, seed=3, top_k=1) == tokens(speculative, seed=4, top_p=0)
     assert greedy != tokens(speculative, seed=1) == tokens(speculative, seed=1, temperature=1)
 
 

@@ -96,6 +96,25 @@ def test_thousands_of_choices(speculative):
     assert speculative.generate("Hello", choice=labels).text in labels
 
 
+def test_many_replies_with_a_long_grammar_fail_no_call(speculative):
+    """Sent in one round, their setups would be more than gRPC allows."""
+    schema = {"enum": [1, 2], "description": "東" * 87_000}
+    bias = dict.fromkeys(range(3, tokenizers.VOCAB_SIZE), 0.5)
+    replies = speculative.generate_many([[3], [4]], n=128, json_schema=schema, logit_bias=bias)
+    assert {reply.text for reply in replies} <= {"1", "2"}
+
+
+def test_a_rejected_draft_leaves_no_mask_behind(services, tmp_path):
+    tokenizer = tokenizers.byte_level(["1,", "],"])
+    target, draft = (
+        models.scripted(tmp_path / name, [*map(tokenizer.token_to_id, pieces)], tokenizer=tokenizer)
+        for name, pieces in {"a": [*'{"a":[', "1,", *"2]}"], "b": '{"a":[],"b":1}'}.items()
+    )
+    verifier, drafter = services.verifier(target), services.drafter(draft)
+    client = services.gateway(target, verifier, drafter, num_draft_tokens=6).client
+    assert client.generate([3], temperature=0, json_object=True).text == '{"a":[1,2]}'
+
+
 def test_a_sentencepiece_tokenizer(services, tmp_path):
     tokenizer = tokenizers.sentencepiece()
     model = models.llama(vocab_size=tokenizer.get_vocab_size())
@@ -123,6 +142,7 @@ def ref_chain(length):
         ({"json_schema": {"$ref": "#"}}, "json_schema: no text fits it"),
         ({"json_schema": {"const": "x" * 300_000}}, "json_schema: its grammar has"),
         ({"regex": "a(?=b)"}, "regex: look-around"),
+        ({"regex": "(?x)a\nb"}, "regex: cannot span lines"),
         ({"regex": "a", "choice": ["a"]}, "choice: cannot be combined with regex"),
         ({"json_object": True, "stop": "}"}, "stop: cannot be combined"),
         ({"json_object": True, "stop_token_ids": [9]}, "stop_token_ids: cannot be combined"),
@@ -138,7 +158,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(speculative):
     """On a thread with the usual stack, the first of these ends the process."""
     assert speculative.generate("Hello", json_schema=ref_chain(4000), max_tokens=5).token_ids
     longest = ref_chain(6500)
-    assert 0.9 < len(json.dumps(longest)) / grammar.MAX_GRAMMAR_LENGTH < 1
+    assert 0.9 < len(json.dumps(longest)) / grammar.MAX_GRAMMAR_BYTES < 1
     with pytest.raises(InvalidRequestError, match="schema too large"):
         speculative.generate("Hello", json_schema=longest)
 

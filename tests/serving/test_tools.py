@@ -55,8 +55,15 @@ def test_a_named_or_required_call_is_forced(serve, style):
 
 def test_tools_beside_a_format_give_a_call_or_an_answer(serve):
     chat = Chat(QUESTION, tools=[replace(WEATHER, strict=True)], parallel_tool_calls=False)
-    replies = sample(serve(TEMPLATES["tagged"]), chat, choice=["yes"], temperature=5)
-    assert {(r.text, r.finish_reason) for r in replies} == {("yes", "stop"), ("", "tool_calls")}
+    schema = {"const": {"name": "weather"}}
+    replies = sample(serve(TEMPLATES["tagged"]), chat, json_schema=schema, temperature=5)
+    outcomes = {(reply.text.replace(" ", ""), reply.finish_reason) for reply in replies}
+    assert outcomes == {('{"name":"weather"}', "stop"), ("", "tool_calls")}
+
+
+def test_without_markers_a_format_cannot_be_told_from_a_call(serve):
+    with pytest.raises(InvalidRequestError, match="json_object: cannot be combined"):
+        serve(TEMPLATES["llama"])[1].generate(CHAT, json_object=True)
 
 
 @pytest.fixture
@@ -126,13 +133,13 @@ def test_what_the_template_is_shown(serve):
     call = ToolCall("call_1", "weather", '{"city": "東京"}')
     history = [
         *QUESTION,
-        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "assistant", "content": "", "tool_calls": [call, ToolCall("2", "clock", "")]},
         {"role": "tool", "content": "Rain", "tool_call_id": call.id},
     ]
     chat = replace(CHAT, messages=history)
     turns = (
         'user:Hiassistant:<tool_call>{"name": "weather", "arguments": {"city": "東京"}}</tool_call>'
-        "tool:Rain"
+        '<tool_call>{"name": "clock", "arguments": {}}</tool_call>tool:Rain'
     )
     for choice, text in [("auto", f"weather;clock;{turns}"), ("none", turns)]:
         shown = client.generate(replace(chat, tool_choice=choice), echo=True, max_tokens=0)
