@@ -1,5 +1,6 @@
 """The command's entry point."""
 
+import io
 import logging
 import os
 import sys
@@ -32,6 +33,8 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from seedspec.errors import SeedspecError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may have what the locale can't encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.captureWarnings(True)
     parent = Parent.attach()
     try:

@@ -39,6 +39,13 @@ def test_generate_reads_standard_input_and_prints_json(flags, plain):
     assert printed["logprobs"][0]["top"] == [{**top._asdict(), "token_bytes": [*top.token_bytes]}]
 
 
+def test_generate_escapes_what_the_locale_cannot_encode(flags, plain):
+    result = seedspec("generate", "Hello", *flags, env={"PYTHONIOENCODING": "ascii"})
+    text = reply(plain, "Hello").text
+    assert not text.isascii()
+    assert result.stdout == as_read(text.encode("ascii", "backslashreplace").decode() + "\n")
+
+
 def test_generate_says_in_one_line_what_went_wrong(flags):
     result = seedspec("generate", "Hello", "--top-p", 2, *flags)
     assert result.returncode == 1
