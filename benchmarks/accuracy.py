@@ -69,20 +69,22 @@ def mean_kl(truth: Tensor, other: Tensor) -> float:
 class Divergence:
     num_tokens: int
     ours: float
+    ours_int8: float | None
     transformers_bf16: float
 
 
-def measure(model: str) -> Divergence:
+def measure(model: str, with_int8: bool = False) -> Divergence:
     tokens = load_tokenizer(ModelFiles.locate(model)).encode(TEXT).ids
-    engine = load_engine(EngineConfig(model, kv_cache_tokens=1024, max_model_len=1024), 0)
     truth = their_logprobs(model, tokens, torch.float32)
-    return Divergence(
-        len(tokens),
-        mean_kl(truth, our_logprobs(engine, tokens)),
-        mean_kl(truth, their_logprobs(model, tokens, torch.bfloat16)),
-    )
+
+    def ours(quantize: str) -> float:
+        config = EngineConfig(model, kv_cache_tokens=1024, max_model_len=1024, quantize=quantize)
+        return mean_kl(truth, our_logprobs(load_engine(config, 0), tokens))
+
+    theirs = mean_kl(truth, their_logprobs(model, tokens, torch.bfloat16))
+    return Divergence(len(tokens), ours("none"), ours("int8") if with_int8 else None, theirs)
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or MODELS:
-        print(name, measure(name))
+        print(name, measure(name, with_int8=True))

@@ -23,7 +23,7 @@ from seedspec_engine.models import open_model
 def main(model: str = DEFAULT_MODEL, streams: int = 4, prompt_tokens: int = 1000) -> None:
     described = open_model(ModelFiles.locate(model), vocab_size=1)
     weights, page_bytes = (
-        described.checkpoint.num_bytes,
+        described.num_bytes,
         select_backend("native").page_bytes(described),
     )
 

@@ -31,6 +31,11 @@ class BackendName(StrEnum):
     reference = "reference"
 
 
+class Quantization(StrEnum):
+    none = "none"
+    int8 = "int8"
+
+
 class DeviceName(StrEnum):
     auto = "auto"
     cpu = "cpu"
@@ -57,6 +62,10 @@ Draft = Annotated[
 DraftModel = Annotated[str, flag("draft", "The draft model: a hub name or a folder.", "model")]
 Backend = Annotated[BackendName, flag("backend", "auto is the native kernels, if they were built.")]
 Device = Annotated[DeviceName, flag("device", "Where the model runs.")]
+Quantize = Annotated[Quantization, flag("quantize", "The target's weights. It changes replies.")]
+DraftQuantize = Annotated[
+    Quantization, flag("draft-quantize", "The draft model's weights. It changes only speed.")
+]
 Threads = Annotated[
     int | None, flag("threads", "A worker's threads.", min=1, max=1024, show_default="the cores")
 ]

@@ -23,6 +23,8 @@ def serve(
     model: opt.Model = opt.DEFAULT_MODEL,
     draft: opt.Draft = None,
     num_draft_tokens: opt.NumDraftTokens = "auto",
+    quantize: opt.Quantize = opt.Quantization.none,
+    draft_quantize: opt.DraftQuantize = opt.Quantization.int8,
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
     http_port: opt.HttpPort = opt.DEFAULT_HTTP_PORT,
@@ -50,9 +52,13 @@ def serve(
             "threads": threads,
             "kv_cache_tokens": kv_cache_tokens,
         }
-        verifier = launcher.start("verify", model=model, max_model_len=max_model_len, **worker)
+        verifier = launcher.start(
+            "verify", model=model, max_model_len=max_model_len, quantize=quantize, **worker
+        )
         draft = opt.draft_for(model, draft)
-        drafter = launcher.start("draft", draft=draft, **worker) if draft else None
+        drafter = None
+        if draft:
+            drafter = launcher.start("draft", draft=draft, draft_quantize=draft_quantize, **worker)
         front = launcher.start(
             "gateway",
             model=model,
@@ -110,6 +116,7 @@ def gateway(
 def draft(
     context: typer.Context,
     draft: opt.DraftModel = opt.DEFAULT_DRAFT,
+    draft_quantize: opt.DraftQuantize = opt.Quantization.int8,
     host: opt.Host = opt.DEFAULT_HOST,
     port: opt.Port = opt.DEFAULT_DRAFT_PORT,
     backend: opt.Backend = opt.BackendName.auto,
@@ -123,7 +130,7 @@ def draft(
     from draft_service import server
     from seedspec_engine.loading import EngineConfig, load_engine
 
-    config = EngineConfig(draft, backend, threads, kv_cache_tokens, max_model_len)
+    config = EngineConfig(draft, backend, threads, kv_cache_tokens, max_model_len, draft_quantize)
     engine = load_engine(config, server.KV_MEMORY_SHARE)
     _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
 
@@ -131,6 +138,7 @@ def draft(
 def verify(
     context: typer.Context,
     model: opt.Model = opt.DEFAULT_MODEL,
+    quantize: opt.Quantize = opt.Quantization.none,
     host: opt.Host = opt.DEFAULT_HOST,
     port: opt.Port = opt.DEFAULT_VERIFY_PORT,
     backend: opt.Backend = opt.BackendName.auto,
@@ -144,7 +152,7 @@ def verify(
     from seedspec_engine.loading import EngineConfig, load_engine
     from verify_service import server
 
-    config = EngineConfig(model, backend, threads, kv_cache_tokens, max_model_len)
+    config = EngineConfig(model, backend, threads, kv_cache_tokens, max_model_len, quantize)
     engine = load_engine(config, server.KV_MEMORY_SHARE)
     _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
 

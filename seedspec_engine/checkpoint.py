@@ -42,7 +42,7 @@ class Checkpoint:
             raise StartupError(f"model {self.name!r} has no weight matrices")
         # The narrowest type that holds every matrix exactly: nothing is rounded on loading.
         self.dtype = reduce(torch.promote_types, map(self._dtype_of, matrices))
-        self.num_bytes = sum(math.prod(m.shape) for m in matrices.values()) * self.dtype.itemsize
+        self.num_weights = sum(math.prod(matrix.shape) for matrix in matrices.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored

@@ -17,6 +17,7 @@ from seedspec_engine.backends.interface import NUMERICS_VERSION, Backend
 from seedspec_engine.engine import Engine
 from seedspec_engine.models import open_model
 from seedspec_engine.models.description import Model
+from seedspec_engine.models.int8 import Int8Model
 from seedspec_engine.sequences import CacheLimits, SequenceCache
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class EngineConfig:
     threads: int | None = None
     kv_cache_tokens: int | None = None
     max_model_len: int | None = None
+    quantize: str = "none"  # or "int8"
     lease_seconds: float = 60.0
 
 
@@ -49,6 +51,8 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     tokenizer = load_tokenizer(files)
     vocabulary = Vocabulary.of(tokenizer)
     model = open_model(files, vocabulary.size)
+    if config.quantize == "int8":
+        model = Int8Model(model)
     backend_type = select_backend(config.backend)
     num_pages = _size_pool(config, model, backend_type, memory_share)
     kv_tokens = num_pages * backend_type.page_size
@@ -56,10 +60,9 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     threads = config.threads or host.default_threads()
     backend = backend_type(model, num_pages, threads)
 
-    dtype = str(model.checkpoint.dtype).removeprefix("torch.")
     logger.info(
         "loaded %s: %s of %s on %s; threads: %d, context: %d tokens, KV pool: %d tokens",
-        *(config.model, _size(model.checkpoint.num_bytes), dtype, backend.description),
+        *(config.model, _size(model.num_bytes), _name(model.dtype), backend.description),
         *(threads, context_length, kv_tokens),
     )
     info = WorkerInfo(
@@ -68,8 +71,8 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         fingerprint_parts={
             "weights": model.checkpoint.digest(),
             "config": config_digest(files.read_json("config.json")),
-            "dtype": dtype,
-            "quantization": "none",
+            "dtype": _name(model.checkpoint.dtype),
+            "quantization": config.quantize,
             "numerics": str(NUMERICS_VERSION),
             "kernels": backend.family,
         },
@@ -89,7 +92,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
 def _size_pool(config: EngineConfig, model: Model, backend: type[Backend], share: float) -> int:
     """The number of KV pages."""
     page_bytes, available = backend.page_bytes(model), host.available_memory()
-    spare = available - model.checkpoint.num_bytes - _WORKING_BYTES
+    spare = available - model.num_bytes - _WORKING_BYTES
     if config.kv_cache_tokens:
         num_pages = pages_for(config.kv_cache_tokens, backend.page_size)
     else:
@@ -99,7 +102,7 @@ def _size_pool(config: EngineConfig, model: Model, backend: type[Backend], share
         pool = f", {_size(num_pages * page_bytes)} for --kv-cache-tokens {config.kv_cache_tokens}"
         raise StartupError(
             f"not enough memory for model {config.model!r}: it needs "
-            f"{_size(model.checkpoint.num_bytes)} for weights"
+            f"{_size(model.num_bytes)} for weights"
             f"{pool if config.kv_cache_tokens else ''} and {_size(_WORKING_BYTES)} to work in, "
             f"and {_size(available)} is available"
         )
@@ -119,6 +122,10 @@ def _context_length(config: EngineConfig, model: Model, kv_tokens: int) -> int:
                 f"--max-model-len {config.max_model_len} is more than {what} of {limit} tokens"
             )
     return config.max_model_len
+
+
+def _name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _size(num_bytes: int) -> str:

@@ -75,8 +75,9 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Linear:
-    weight: torch.Tensor  # [outputs, inputs], in the checkpoint's dtype
+    weight: torch.Tensor  # [outputs, inputs], in the model's dtype
     bias: torch.Tensor | None = None  # [outputs], fp32
+    scales: torch.Tensor | None = None  # [outputs], fp32: what one step of an int8 weight is worth
 
     @staticmethod
     def stack(*parts: "Linear") -> "Linear":
@@ -114,6 +115,15 @@ class Model(ABC):
         self.checkpoint = checkpoint
         # Rows past the tokenizer's ids are padding, and take no part in sampling or logprobs.
         self.vocab_size = min(vocab_size, architecture.embedding_rows)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of its matrices."""
+        return self.checkpoint.dtype
+
+    @property
+    def num_bytes(self) -> int:
+        return self.checkpoint.num_weights * self.dtype.itemsize
 
     @staticmethod
     @abstractmethod

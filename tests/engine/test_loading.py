@@ -54,6 +54,7 @@ def test_the_fingerprint_covers_what_changes_bits_and_nothing_else(model):
     before = parts(model)
     assert parts(model, threads=3, kv_cache_tokens=64) == before
     assert differing_parts(before, parts(model, backend="reference")) == ["kernels"]
+    assert differing_parts(before, parts(model, quantize="int8")) == ["quantization"]
     models.edit_config(model, transformers_version="0.1")
     assert parts(model) == before
     models.edit_config(model, rms_norm_eps=1e-3)

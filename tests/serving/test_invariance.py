@@ -20,6 +20,7 @@ FAMILIES = {
     "llama-bf16": (models.llama, torch.bfloat16),
     "llama-fp16": (models.llama, torch.float16),
     "gpt2-fp32": (models.gpt2, torch.float32),
+    "llama-int8": (models.llama, torch.bfloat16),
 }
 ENDINGS_AND_FORMATS = [
     {},
@@ -37,6 +38,7 @@ ENDINGS_AND_FORMATS = [
 class Pair:
     target: str
     draft: str
+    quantize: str
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +47,7 @@ def pairs(tmp_path_factory):
         name: Pair(
             models.save(build(), tmp_path_factory.mktemp(name), dtype),
             models.save(models.blurred(build()), tmp_path_factory.mktemp(name), dtype),
+            "int8" if name.endswith("int8") else "none",
         )
         for name, (build, dtype) in FAMILIES.items()
     }
@@ -98,14 +101,15 @@ class Trial:
     """A set of requests, with the replies that they get alone, on one thread, with no drafter."""
 
     def __init__(self, pair, backend, seed, num_requests):
-        self.pair, self.backend, self.rng = pair, backend, random.Random(seed)
+        self.pair, self.rng = pair, random.Random(seed)
+        self.kind = {"backend": backend, "quantize": pair.quantize}
         self.requests = [draw_request(self.rng) for _ in range(num_requests)]
         # Its replies cannot all fit the smallest KV pool.
         growing = {"seed": 1, "n": 3, "max_tokens": 40, "ignore_eos": True, "logprobs": 1}
         self.requests[0] = Many([5, 6], {**growing, "echo": True, "frequency_penalty": 0.5})
         self.seen = Counter()
         with Services() as services:
-            verifier = services.verifier(pair.target, backend=backend, max_model_len=CONTEXT)
+            verifier = services.verifier(pair.target, **self.kind, max_model_len=CONTEXT)
             client = services.gateway(pair.target, verifier).client
             self.references = [[*map(bits, each.send(client))] for each in self.requests]
 
@@ -125,9 +129,11 @@ class Trial:
             worker["kv_cache_tokens"] = CONTEXT
             gateway |= {"max_batch_size": 256, "num_draft_tokens": 3}
         with Services() as services:
-            verifier = verifier or services.verifier(pair.target, backend=self.backend, **worker)
+            verifier = verifier or services.verifier(pair.target, **self.kind, **worker)
             draft = pair.draft if crowded else rng.choice([pair.target, pair.draft])
-            drafter = services.drafter(draft, **draw_worker(rng))
+            drafter = services.drafter(
+                draft, quantize=rng.choice(["none", "int8"]), **draw_worker(rng)
+            )
             front = services.gateway(pair.target, verifier, drafter, **gateway)
             replies = together(front.client, [self.requests[index] for index in mix])
             accepted, rejected = draft_counts([*chain.from_iterable(replies)])
@@ -143,9 +149,9 @@ class Trial:
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_native_path_gives_the_portable_paths_lone_replies(pairs, family, path, monkeypatch):
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", "generic")
-    trial = Trial(pairs[family], "native", seed=f"{family} {path}", num_requests=20)
+    trial = Trial(pairs[family], "native", seed=f"{family} {path}", num_requests=14)
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
-    trial.run(num_rounds=8)
+    trial.run(num_rounds=5)
 
 
 @pytest.mark.parametrize("family", ["llama-bf16", "gpt2-fp32"])

@@ -22,6 +22,7 @@ class DType(Enum):
     bfloat16 = 0
     float16 = 1
     float32 = 2
+    int8 = 3
 
 class Activation(Enum):
     SILU_GATED = 0
@@ -45,7 +46,13 @@ class Shape:
 class Matrix: ...
 
 class Arena:
-    def pack(self, dtype: DType, weight: NDArray[np.uint8], bias: Sequence[float]) -> Matrix: ...
+    def pack(
+        self,
+        dtype: DType,
+        weight: NDArray[np.uint8],
+        scales: Sequence[float],
+        bias: Sequence[float],
+    ) -> Matrix: ...
 
 class Norm:
     def __init__(self, weight: Sequence[float], bias: Sequence[float]) -> None: ...

@@ -7,14 +7,15 @@ from seedspec_engine.models.description import Architecture, Layer, Linear, Mode
 
 
 def native_dtype(model: Model) -> _native.DType:
-    return _native.DType[str(model.checkpoint.dtype).removeprefix("torch.")]
+    return _native.DType[str(model.dtype).removeprefix("torch.")]
 
 
 def pack_model(model: Model) -> _native.Model:
     architecture, dtype, arena = model.architecture, native_dtype(model), _native.Arena()
 
     def matrix(linear: Linear) -> _native.Matrix:
-        return arena.pack(dtype, linear.weight.view(torch.uint8).numpy(), _floats(linear.bias))
+        weight = linear.weight.view(torch.uint8).numpy()
+        return arena.pack(dtype, weight, _floats(linear.scales), _floats(linear.bias))
 
     def layer(weights: Layer) -> _native.Layer:
         return _native.Layer(

@@ -21,7 +21,8 @@ class ReferenceBackend(Backend):
         torch.set_num_threads(threads)
         self._shape = shape = model.architecture
         self._embedding = model.embedding()
-        self._head = Linear((model.head() or self._embedding).weight[: model.vocab_size])
+        self._head = model.head() or self._embedding
+        self._vocab_size = model.vocab_size
         self._positions = model.positions()
         self._layers = [model.layer(index) for index in range(shape.num_layers)]
         self._final_norm = model.final_norm()
@@ -47,9 +48,9 @@ class ReferenceBackend(Backend):
         tokens = torch.tensor([token for segment in segments for token in segment.tokens])
         positions = torch.cat([s.start + torch.arange(len(s.tokens)) for s in segments])
 
-        x = self._embedding.weight[tokens].float()  # [rows, hidden]
+        x = _look_up(self._embedding, tokens)  # [rows, hidden]
         if self._positions:
-            x = x + self._positions.weight[positions].float()
+            x = x + _look_up(self._positions, positions)
         for index, layer in enumerate(self._layers):
             qkv = _apply(layer.qkv, self._normalize(layer.attention_norm, x))
             heads = self._rotate(qkv.view(len(x), -1, self._shape.head_dim), positions)
@@ -66,7 +67,7 @@ class ReferenceBackend(Backend):
         sampling, num_scored = segment.sampling, len(segment.scored_tokens)
         first_pick = len(rows) - segment.num_picks
         states = self._normalize(self._final_norm, rows[first_pick - num_scored :])
-        logits = (_apply(self._head, state[None])[0] for state in states)  # a row at a time
+        logits = (_apply(self._head, state[None])[0, : self._vocab_size] for state in states)
         scores = [score(next(logits), token, sampling) for token in segment.scored_tokens]
         picks = [
             pick(row, sampling, segment.context, index, segment.start + first_pick + index + 1)
@@ -126,8 +127,15 @@ class ReferenceBackend(Backend):
         return self._pages[page]
 
 
+def _look_up(table: Linear, indices: Tensor) -> Tensor:
+    rows = table.weight[indices].float()
+    return rows if table.scales is None else rows * table.scales[indices, None]
+
+
 def _apply(linear: Linear, x: Tensor) -> Tensor:
     product = ops.linear(x, linear.weight)
+    if linear.scales is not None:
+        product = product * linear.scales
     return product if linear.bias is None else product + linear.bias
 
 

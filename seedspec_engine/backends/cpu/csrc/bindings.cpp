@@ -24,14 +24,15 @@ using Floats = std::vector<float>;
 using Ids = std::vector<int32_t>;
 
 // NumPy has no bf16, so a weight comes as its bytes: [outputs, inputs * element size].
-Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight, Floats bias) {
+Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight, Floats scales, Floats bias) {
   const size_t outputs = weight.shape(0), inputs = weight.shape(1) / element_bytes(type);
   require(outputs > 0 && inputs > 0 && weight.shape(1) % element_bytes(type) == 0 &&
               outputs < 1 << 30 && inputs < 1 << 30,
           "a weight has an impossible shape");
   require(bias.empty() || bias.size() == outputs, "a bias has the wrong size");
+  require(scales.size() == (type == DType::kInt8 ? outputs : 0), "scales have the wrong size");
   return {arena, type, weight.data(), static_cast<int>(outputs), static_cast<int>(inputs),
-          std::move(bias)};
+          std::move(scales), std::move(bias)};
 }
 
 Pick pick(const std::string& path, Array<float, 1> logits, const Sampling& sampling,
@@ -58,7 +59,8 @@ void bind_model(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16)
-      .value("float32", DType::kFloat32);
+      .value("float32", DType::kFloat32)
+      .value("int8", DType::kInt8);
   nb::enum_<Activation>(m, "Activation")
       .value("SILU_GATED", Activation::kSiluGated)
       .value("GELU_TANH", Activation::kGeluTanh);
@@ -69,7 +71,7 @@ void bind_model(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix");
   nb::class_<Arena>(m, "Arena")
       .def(nb::init<>())
-      .def("pack", pack, "dtype"_a, "weight"_a, "bias"_a);
+      .def("pack", pack, "dtype"_a, "weight"_a, "scales"_a, "bias"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<Floats, Floats>(), "weight"_a, "bias"_a);
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<Norm, Matrix, Matrix, Norm, Matrix, Matrix>(), "attention_norm"_a, "qkv"_a,

@@ -13,7 +13,7 @@
 
 namespace seedspec {
 
-enum class DType { kBFloat16, kFloat16, kFloat32 };
+enum class DType { kBFloat16, kFloat16, kFloat32, kInt8 };
 enum class Activation { kSiluGated, kGeluTanh };
 
 // Columns in a panel, tokens in a KV page, and partial sums in a reduction. It is the same on
@@ -25,10 +25,18 @@ constexpr int kMaxQueries = 6;
 
 // A *panel* is kLanes columns of a matrix, stored as a run of *lines* that go down its depth:
 //   bf16        [depth / 2][kLanes][2]   a line holds two depths, as vdpbf16ps reads them
+//   int8        [depth / 2][2][kLanes]   widened to bf16, which is exact, and then used as that
 //   fp16, fp32  [depth][kLanes]
-static constexpr int depth_per_line(DType type) { return type == DType::kBFloat16 ? 2 : 1; }
-static constexpr int line_bytes(DType type) { return type == DType::kFloat16 ? 32 : 64; }
-static constexpr int element_bytes(DType type) { return type == DType::kFloat32 ? 4 : 2; }
+static constexpr bool runs_as_bf16(DType type) {
+  return type == DType::kBFloat16 || type == DType::kInt8;
+}
+static constexpr int depth_per_line(DType type) { return runs_as_bf16(type) ? 2 : 1; }
+static constexpr int element_bytes(DType type) {
+  return type == DType::kFloat32 ? 4 : type == DType::kInt8 ? 1 : 2;
+}
+static constexpr int line_bytes(DType type) {
+  return kLanes * depth_per_line(type) * element_bytes(type);
+}
 static constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 static constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
 static constexpr int panel_lines(DType type, int depth) {
@@ -39,7 +47,7 @@ static constexpr size_t panel_bytes(DType type, int depth) {
 }
 // Where an element lies in its panel, counted in elements.
 static constexpr size_t panel_index(DType type, int column, size_t depth) {
-  const size_t per_line = depth_per_line(type);
+  const size_t per_line = type == DType::kBFloat16 ? 2 : 1;
   return (depth / per_line * kLanes + column) * per_line + depth % per_line;
 }
 
@@ -85,8 +93,8 @@ static constexpr size_t attention_scratch_size(int head_dim, int length) {
 struct Kernels {
   const char* name;
 
-  // Puts a row in the form that `multiply` reads against `type` panels. Against bf16 that means
-  // rounding to bf16. `out` has room for round_up(n, 2) floats and does not overlap `x`.
+  // Puts a row in the form that `multiply` reads against `type` panels. Against bf16 or int8 that
+  // means rounding to bf16. `out` has room for round_up(n, 2) floats, apart from `x`.
   void (*to_operand)(DType type, const float* x, int n, float* out);
   void (*multiply)(const Product&);
   void (*attend)(const Attention&);

@@ -39,14 +39,16 @@ void Rows::reserve(int rows) {
 }
 
 Matrix::Matrix(Arena& arena, DType type, const void* weight, int outputs, int inputs,
-               std::vector<float> bias)
+               std::vector<float> scales, std::vector<float> bias)
     : type_(type),
       outputs_(outputs),
       inputs_(inputs),
       panels_(arena.allocate(ceil_div(outputs, kLanes) * panel_bytes(type, inputs))),
+      scales_(std::move(scales)),
       bias_(std::move(bias)) {
   const auto pack = type == DType::kBFloat16  ? pack_panel<DType::kBFloat16>
                     : type == DType::kFloat16 ? pack_panel<DType::kFloat16>
+                    : type == DType::kInt8    ? pack_panel<DType::kInt8>
                                               : pack_panel<DType::kFloat32>;
   const size_t row_bytes = static_cast<size_t>(inputs) * element_bytes(type);
   for (int first = 0; first < outputs; first += kLanes) {
@@ -65,10 +67,15 @@ void Matrix::apply(const Kernels& kernels, ThreadPool& pool, const Rows& x, int 
     const int first = task * per_task, count = std::min(per_task, num_panels - first);
     kernels.multiply({type_, x[0], x.stride(), rows, inputs_, panel(first), count,
                       out[0] + first * kLanes, out.stride()});
-    if (bias_.empty()) return;
-    const int end = std::min(outputs_, (first + count) * kLanes);
+    const int begin = first * kLanes, end = std::min(outputs_, (first + count) * kLanes);
     for (int row = 0; row < rows; ++row) {
-      for (int i = first * kLanes; i < end; ++i) out[row][i] += bias_[i];
+      float* own = out[row];
+      if (!scales_.empty()) {
+        for (int i = begin; i < end; ++i) own[i] *= scales_[i];
+      }
+      if (!bias_.empty()) {
+        for (int i = begin; i < end; ++i) own[i] += bias_[i];
+      }
     }
   });
 }
@@ -79,6 +86,9 @@ void Matrix::add_row(int index, float* out) const {
   switch (type_) {
     case DType::kBFloat16:
       return add_column<DType::kBFloat16, uint16_t>(from, column, inputs_, from_bf16, out);
+    case DType::kInt8:
+      return add_column<DType::kInt8, int8_t>(
+          from, column, inputs_, [&](int8_t x) { return x * scales_[index]; }, out);
     case DType::kFloat16:
       return add_column<DType::kFloat16, uint16_t>(from, column, inputs_, from_fp16, out);
     case DType::kFloat32:

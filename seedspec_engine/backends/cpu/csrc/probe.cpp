@@ -16,7 +16,7 @@ class Probe {
   explicit Probe(const Kernels& path) : path_(path) {}
 
   std::vector<float> run() {
-    for (DType type : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    for (DType type : {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kInt8}) {
       for (int rows : {1, 2, 3, 4, 5, 6, 7, 13}) multiply(type, rows, 1.0f);
       multiply(type, 3, 0x1p-124f);  // denormal operands, products and sums
     }

@@ -32,7 +32,7 @@ struct Lookahead {
 };
 
 inline void to_operand(DType type, const float* __restrict x, int n, float* __restrict out) {
-  if (type != DType::kBFloat16) {
+  if (!runs_as_bf16(type)) {
     __builtin_memcpy(out, x, n * sizeof(float));
     return;
   }
@@ -54,9 +54,9 @@ inline void multiply_tile(const float* x, size_t x_stride, const std::byte* cons
       line[p] = panels[p] + k * line_bytes(Type);
       __builtin_prefetch(panels[p] + ahead.offset + k * ahead.step, 0, 2);
     }
-    if constexpr (Type == DType::kBFloat16) {
-      add_bf16_line(sums, reinterpret_cast<const Bf16Operand*>(x) + 2 * k,
-                    x_stride * (sizeof(float) / sizeof(Bf16Operand)), line);
+    if constexpr (runs_as_bf16(Type)) {
+      add_bf16_line<Type>(sums, reinterpret_cast<const Bf16Operand*>(x) + 2 * k,
+                          x_stride * (sizeof(float) / sizeof(Bf16Operand)), line);
     } else {
       Vec weights[Panels];
       SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) weights[p] = load<Type>(line[p]);
@@ -112,6 +112,7 @@ void multiply_as(const Product& job) {
 inline void multiply(const Product& job) {
   switch (job.type) {
     case DType::kBFloat16: return multiply_as<DType::kBFloat16>(job);
+    case DType::kInt8: return multiply_as<DType::kInt8>(job);
     case DType::kFloat16: return multiply_as<DType::kFloat16>(job);
     case DType::kFloat32: return multiply_as<DType::kFloat32>(job);
   }

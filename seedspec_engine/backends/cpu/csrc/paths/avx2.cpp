@@ -60,6 +60,15 @@ SEEDSPEC_INLINE Vec load(const std::byte* from) {
   return {load_eight<Type>(from), load_eight<Type>(from + 8 * element_bytes(Type))};
 }
 
+SEEDSPEC_INLINE __m256 load_eight_int8(const std::byte* from) {
+  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+}
+
+SEEDSPEC_INLINE Vec load_int8(const std::byte* from) {
+  return {load_eight_int8(from), load_eight_int8(from + 8)};
+}
+
 SEEDSPEC_INLINE Vec load_odd_bf16(const std::byte* line) {
   return {high_halves(load_256(line)), high_halves(load_256(line + 32))};
 }

@@ -43,6 +43,10 @@ SEEDSPEC_INLINE Vec load(const std::byte* from) {
   });
 }
 
+SEEDSPEC_INLINE Vec load_int8(const std::byte* from) {
+  return make_vec([&](int i) { return static_cast<float>(element<int8_t>(from, i)); });
+}
+
 SEEDSPEC_INLINE Vec load_odd_bf16(const std::byte* line) {
   return make_vec([&](int i) { return from_bf16(element<uint16_t>(line, 2 * i + 1)); });
 }
