@@ -36,7 +36,7 @@ def main(model: str = DEFAULT_MODEL, streams: int = 4, prompt_tokens: int = 1000
 
         def report(moment: str) -> None:
             info = stub.Handshake(verify_pb2.VerifyServiceHandshakeRequest()).info
-            in_use = (info.num_pages - info.load.free_pages) * page_bytes
+            in_use = (info.num_pages - info.load.free_pages + info.load.kept_pages) * page_bytes
             resident = psutil.Process(verifier.process.pid).memory_info().rss
             print(
                 f"{moment}: {resident / 1e6:.0f} MB resident, "

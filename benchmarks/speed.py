@@ -68,7 +68,7 @@ def time_transformers(model: Any, prompt: list[int], max_tokens: int) -> Timing:
 
 def time_seedspec(client: Client, prompt: list[int], max_tokens: int) -> Timing:
     start = time.perf_counter()
-    pieces = client.stream(prompt, temperature=0, max_tokens=max_tokens)
+    pieces = client.stream(prompt, temperature=0, max_tokens=max_tokens, cache_salt=str(start))
     next(pieces)
     first = time.perf_counter()
     later = sum(len(piece.token_ids) for piece in pieces)

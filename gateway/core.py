@@ -60,13 +60,16 @@ class Gateway:
     async def generate(self, request: ValidRequest) -> AsyncIterator[AsyncIterator[Completion]]:
         """Gives the pieces of all its replies. Leaving the context cancels what remains of them."""
         outbox: Outbox = asyncio.Queue()
-        sequences = []
+        sequences: list[Sequence] = []
         try:
             for index in range(request.num_replies):
                 reply = ReplyBuilder(request, index, self.codec, self.model.fingerprint)
                 sequences.append(Sequence(request, index, reply, outbox))
-                lane = min(self.lanes, key=lambda it: (not it.verifier.info, len(it.scheduler)))
-                lane.submit(sequences[-1])
+                if choice := index % request.n:  # it joins its prompt's first reply
+                    sequences[index].leader = sequences[index - choice]
+                else:
+                    lane = min(self.lanes, key=lambda it: (not it.verifier.info, len(it.scheduler)))
+                lane.submit(sequences[index])
                 await asyncio.sleep(0)  # hashing thousands of prompts must not hold up the rounds
             yield _pieces(outbox, len(sequences))
         finally:

@@ -117,8 +117,8 @@ class Drafting:
                 drafts[sequence] = outcome[: entry.num_draft_tokens]
                 placement.num_cached_tokens += len(entry.update.tokens)
                 placement.num_cached_drafts = max(len(drafts[sequence]) - 1, 0)
-            elif outcome.reason is RefusalReason.UNKNOWN_SEQUENCE:
-                placement.num_cached_tokens = 0
+            elif outcome.reason in (RefusalReason.UNKNOWN_SEQUENCE, RefusalReason.PREFIX_HELD):
+                placement.num_cached_tokens = outcome.num_held_tokens
             elif outcome.reason in (RefusalReason.FAILED, RefusalReason.GRAMMAR):
                 self._give_up(sequence, placement)
         return drafts

@@ -81,6 +81,8 @@ class Lane:
 
     def _commit(self, work: Work[Sequence], verdict: Verdict, num_drafted: int) -> None:
         sequence = work.sequence
+        if sequence.reply.cached_tokens is None:
+            sequence.reply.cached_tokens = sequence.num_cached_tokens
         sequence.num_cached_tokens += work.num_tokens + verdict.num_accepted
         sequence.reply.note_scores(verdict)
         if work.samples and not sequence.ended:
@@ -93,6 +95,8 @@ class Lane:
                 sequence.num_cached_tokens = 0
             case RefusalReason.NO_ROOM:
                 self.scheduler.preempt(sequence)
+            case RefusalReason.PREFIX_HELD:
+                sequence.num_cached_tokens = refusal.num_held_tokens
             case RefusalReason.NOT_READY:
                 sequence.park(_RETRY_SECONDS)
             case RefusalReason.GRAMMAR:

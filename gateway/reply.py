@@ -41,6 +41,7 @@ class ReplyBuilder:
         self._prompt_logprobs: list[TokenLogprobs] = []
         self._drafted = 0
         self._accepted = 0
+        self.cached_tokens: int | None = None  # None until its first prefill starts
         self.num_tokens = 0
         self.finish_reason: FinishReason | None = None
 
@@ -48,13 +49,18 @@ class ReplyBuilder:
     def tokens_left(self) -> int:
         return self._prompt.max_tokens - self.num_tokens
 
+    @property
+    def first_unscored(self) -> int | None:
+        """The first position whose logits are still wanted for the prompt's logprobs, if any is."""
+        wanted = self._request.echo and self._request.sampling.logprobs is not None
+        position = len(self._prompt_logprobs)
+        return position if wanted and position < len(self._prompt.token_ids) - 1 else None
+
     def unscored(self, start: int, end: int) -> Sequence[int]:
-        """The prompt tokens still in want of logprobs, of those that follow positions
-        [start, end).
-        """
-        if not self._request.echo or self._request.sampling.logprobs is None:
+        """Of the prompt tokens that follow positions [start, end), those in want of logprobs."""
+        if (first := self.first_unscored) is None:
             return ()
-        return self._prompt.token_ids[max(start, len(self._prompt_logprobs)) + 1 : end + 1]
+        return self._prompt.token_ids[max(start, first) + 1 : end + 1]
 
     def note_scores(self, verdict: Verdict) -> None:
         self._prompt_logprobs += self._with_bytes(verdict.prompt_logprobs)
@@ -135,4 +141,5 @@ class ReplyBuilder:
             completion_tokens=self.num_tokens,
             accepted_draft_tokens=self._accepted,
             rejected_draft_tokens=self._drafted - self._accepted,
+            cached_tokens=self.cached_tokens or 0,
         )

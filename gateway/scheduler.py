@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 from gateway.config import BatchLimits
 from seedspec.protocol import pages_for
 
-_SETUP_BYTES = 1 << 20  # a few times the largest setup that is allowed
+_SETUP_BYTES = 1 << 20
 
 
 class SetupBudget:
@@ -21,7 +21,7 @@ class SetupBudget:
 
     def admits(self, offset: int, setup_size: int) -> bool:
         if offset == 0:
-            if setup_size > self._left:
+            if self._left <= 0:
                 return False
             self._left -= setup_size
         return True
@@ -36,6 +36,9 @@ class Schedulable(Protocol):
 
     @property
     def parked(self) -> bool: ...
+
+    @property
+    def leader(self) -> object: ...
 
 
 S = TypeVar("S", bound=Schedulable)
@@ -91,14 +94,19 @@ class Scheduler(Generic[S]):
             self.preempt(self.running[-1])
         self._admit(spare)
 
-        # Decoding rows always run. Prefills share what the chunk allows, oldest first.
+        # Decoding rows always run. Prefills share what the chunk allows, oldest first, and one
+        # waits while its leader is filling pages that it can then share.
         batch, budget, setups = [], self._limits.prefill_chunk_tokens, SetupBudget()
+        prefilling: set[object] = set()
         for sequence in self.running:
-            if sequence.parked or not setups.admits(
-                sequence.num_cached_tokens, sequence.setup_size
-            ):
+            cached = sequence.num_cached_tokens
+            count = uncached = len(sequence.tokens) - cached
+            if uncached > self._page_size:
+                prefilling.add(sequence)
+            if sequence.parked or (sequence.leader in prefilling and cached == 0):
                 continue
-            count = uncached = len(sequence.tokens) - sequence.num_cached_tokens
+            if not setups.admits(cached, sequence.setup_size):
+                continue
             if uncached > 1:
                 count = min(uncached, budget)
                 budget -= count
@@ -122,6 +130,7 @@ class Scheduler(Generic[S]):
 
     def _evict(self, sequence: S) -> None:
         self.running.remove(sequence)
+        # Too hopeful if it shares pages. The verifier then says that there is no room.
         self._free_pages += pages_for(sequence.num_cached_tokens, self._page_size)
         sequence.num_cached_tokens = 0
         self._release(sequence)

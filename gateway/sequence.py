@@ -26,6 +26,7 @@ class Sequence:
         self.tokens = TokenLog(self._prompt.token_ids)
         self.reply = reply
         self.num_cached_tokens = 0  # how many of `tokens` the verifier is believed to hold
+        self.leader: Sequence | None = None  # an older one, whose prompt's pages it will share
         self.ended = False  # finished, failed or cancelled
         self._setup = request.setup_of(index)
         self.setup_size = self._setup.size
@@ -42,12 +43,16 @@ class Sequence:
 
     def update(self, offset: int, count: int) -> SequenceUpdate:
         """For a worker that holds `offset` tokens: the next `count`."""
+        # A cached row gives no logits, which the last one must, and any that scores the prompt.
+        first_needed = self.reply.first_unscored
+        first_needed = len(self.tokens) - 1 if first_needed is None else first_needed
         return SequenceUpdate(
             sequence_id=self.id,
             offset=offset,
             prefix_hash=self.tokens.prefix_hash(offset),
             tokens=self.tokens[offset : offset + count],
             setup=self._setup if offset == 0 else None,
+            reusable=self.tokens[:first_needed] if offset == 0 else (),
         )
 
     def commit(self, verdict: Verdict, num_drafted: int) -> None:

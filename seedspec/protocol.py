@@ -48,19 +48,22 @@ class SequenceSetup:
     prompt_length: int
     sampling: Sampling
     constraints: Constraints = Constraints()
+    cache_salt: str = ""
 
     @property
     def size(self) -> int:
         """Roughly, in bytes, what the parts that can be long take to send."""
         masks = self.constraints
         listed = len(self.sampling.logit_bias) + len(masks.end_token_ids)
-        return len((masks.grammar or "").encode()) + 16 * listed
+        return len((masks.grammar or "").encode()) + 16 * listed + 4 * self.prompt_length
 
     def encode(self) -> worker_pb2.SequenceSetup:
         parts = (self.sampling, self.constraints)
         flat = {field.name: getattr(part, field.name) for part in parts for field in fields(part)}
         flat["logit_bias"] = dict(self.sampling.logit_bias)
-        return worker_pb2.SequenceSetup(prompt_length=self.prompt_length, **flat)
+        return worker_pb2.SequenceSetup(
+            prompt_length=self.prompt_length, cache_salt=self.cache_salt, **flat
+        )
 
     @staticmethod
     def decode(setup: worker_pb2.SequenceSetup) -> "SequenceSetup":
@@ -80,7 +83,7 @@ class SequenceSetup:
         )
         grammar = setup.grammar if setup.HasField("grammar") else None
         constraints = Constraints(tuple(setup.end_token_ids), setup.min_tokens, grammar)
-        return SequenceSetup(setup.prompt_length, sampling, constraints)
+        return SequenceSetup(setup.prompt_length, sampling, constraints, setup.cache_salt)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +93,7 @@ class SequenceUpdate:
     prefix_hash: int
     tokens: Sequence[int]
     setup: SequenceSetup | None
+    reusable: Sequence[int] = ()
 
     def encode(self) -> worker_pb2.SequenceUpdate:
         return worker_pb2.SequenceUpdate(
@@ -98,13 +102,19 @@ class SequenceUpdate:
             prefix_hash=self.prefix_hash,
             tokens=self.tokens,
             setup=self.setup.encode() if self.setup else None,
+            reusable=self.reusable,
         )
 
     @staticmethod
     def decode(update: worker_pb2.SequenceUpdate) -> "SequenceUpdate":
         setup = SequenceSetup.decode(update.setup) if update.HasField("setup") else None
         return SequenceUpdate(
-            update.sequence_id, update.offset, update.prefix_hash, list(update.tokens), setup
+            update.sequence_id,
+            update.offset,
+            update.prefix_hash,
+            list(update.tokens),
+            setup,
+            list(update.reusable),
         )
 
 
@@ -114,19 +124,23 @@ class RefusalReason(Enum):
     FAILED = worker_pb2.REFUSAL_REASON_FAILED
     NOT_READY = worker_pb2.REFUSAL_REASON_NOT_READY
     GRAMMAR = worker_pb2.REFUSAL_REASON_GRAMMAR
+    PREFIX_HELD = worker_pb2.REFUSAL_REASON_PREFIX_HELD
 
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
     reason: RefusalReason
     message: str
+    num_held_tokens: int = 0
 
     def encode(self) -> worker_pb2.Refusal:
-        return worker_pb2.Refusal(reason=self.reason.value, message=self.message)
+        return worker_pb2.Refusal(
+            reason=self.reason.value, message=self.message, num_held_tokens=self.num_held_tokens
+        )
 
     @staticmethod
     def decode(refusal: worker_pb2.Refusal) -> "Refusal":
-        return Refusal(RefusalReason(refusal.reason), refusal.message)
+        return Refusal(RefusalReason(refusal.reason), refusal.message, refusal.num_held_tokens)
 
 
 @dataclass(frozen=True, slots=True)

@@ -70,6 +70,7 @@ class Parameters(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     echo: bool | None
     return_token_ids: bool | None
+    cache_salt: str | None
     json_object: bool | None
     json_schema: Mapping[str, Any] | None
     regex: str | None
@@ -96,6 +97,7 @@ class Usage:
     completion_tokens: int
     accepted_draft_tokens: int
     rejected_draft_tokens: int
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -236,6 +236,7 @@ def _decode_usage(usage: pb.Usage) -> Usage:
         usage.completion_tokens,
         usage.accepted_draft_tokens,
         usage.rejected_draft_tokens,
+        usage.cached_tokens,
     )
 
 

@@ -5,6 +5,7 @@ ones under speculation came out as gibberish.
 """
 
 import time
+import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -126,6 +127,7 @@ def _run(client: Client, cases: Sequence[Case], max_tokens: int, at_once: int) -
             max_tokens=max_tokens,
             stop="20:",
             logprobs=2,
+            cache_salt=uuid.uuid4().hex,  # each run computes all of its own bits
         )
 
     pool, start = ThreadPoolExecutor(at_once), time.perf_counter()

@@ -20,15 +20,15 @@ _NOT_FLAGS = {"SEEDSPEC_CPU_ISA"}
 
 class Child:
     def __init__(self, command: str, flags: Mapping[str, object]) -> None:
-        """A flag whose value is None is left out. One whose value is a list is repeated."""
+        """A flag that is None or False is left out, True has no value, and a list is repeated."""
         self.command = command
         self.address: str | None = None
         self.url = ""  # of its HTTP front, if it has one
         arguments = [
-            f"--{name.replace('_', '-')}={item}"
+            f"--{name.replace('_', '-')}" + ("" if item is True else f"={item}")
             for name, value in flags.items()
             for item in (value if isinstance(value, list) else [value])
-            if item is not None
+            if item is not None and item is not False
         ]
         # The launcher has read the flags' variables, and passes on what each child should get.
         environment = {

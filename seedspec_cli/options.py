@@ -73,6 +73,7 @@ KvCacheTokens = Annotated[
     int | None,
     flag("kv-cache-tokens", "The size of a worker's KV pool.", min=1, show_default="from memory"),
 ]
+NoPrefixCache = Annotated[bool, flag("no-prefix-cache", "Keep no KV for later requests.")]
 MaxModelLen = Annotated[
     int | None,
     flag("max-model-len", "The context, in tokens.", min=2, show_default="the model's"),

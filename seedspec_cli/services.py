@@ -34,6 +34,7 @@ def serve(
     device: opt.Device = opt.DeviceName.auto,
     threads: opt.Threads = None,
     kv_cache_tokens: opt.KvCacheTokens = None,
+    no_prefix_cache: opt.NoPrefixCache = False,
     max_model_len: opt.MaxModelLen = None,
     max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
     prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
@@ -51,6 +52,7 @@ def serve(
             "device": device,
             "threads": threads,
             "kv_cache_tokens": kv_cache_tokens,
+            "no_prefix_cache": no_prefix_cache,
         }
         verifier = launcher.start(
             "verify", model=model, max_model_len=max_model_len, quantize=quantize, **worker
@@ -123,6 +125,7 @@ def draft(
     device: opt.Device = opt.DeviceName.auto,
     threads: opt.Threads = None,
     kv_cache_tokens: opt.KvCacheTokens = None,
+    no_prefix_cache: opt.NoPrefixCache = False,
     max_model_len: opt.MaxModelLen = None,
 ) -> None:
     """Run a draft service."""
@@ -130,7 +133,9 @@ def draft(
     from draft_service import server
     from seedspec_engine.loading import EngineConfig, load_engine
 
-    config = EngineConfig(draft, backend, threads, kv_cache_tokens, max_model_len, draft_quantize)
+    config = EngineConfig(
+        draft, backend, threads, kv_cache_tokens, max_model_len, draft_quantize, not no_prefix_cache
+    )
     engine = load_engine(config, server.KV_MEMORY_SHARE)
     _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
 
@@ -145,6 +150,7 @@ def verify(
     device: opt.Device = opt.DeviceName.auto,
     threads: opt.Threads = None,
     kv_cache_tokens: opt.KvCacheTokens = None,
+    no_prefix_cache: opt.NoPrefixCache = False,
     max_model_len: opt.MaxModelLen = None,
 ) -> None:
     """Run a verifier."""
@@ -152,7 +158,9 @@ def verify(
     from seedspec_engine.loading import EngineConfig, load_engine
     from verify_service import server
 
-    config = EngineConfig(model, backend, threads, kv_cache_tokens, max_model_len, quantize)
+    config = EngineConfig(
+        model, backend, threads, kv_cache_tokens, max_model_len, quantize, not no_prefix_cache
+    )
     engine = load_engine(config, server.KV_MEMORY_SHARE)
     _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
 

@@ -48,6 +48,7 @@ class Engine:
         outputs = self.backend.step([extension.segment() for extension in extensions])
         for extension in extensions:
             extension.sequence.tokens.extend(extension.tokens)
+            self.cache.publish(extension.sequence)
         return outputs
 
     def return_spare_memory(self) -> None:

@@ -35,6 +35,7 @@ class EngineConfig:
     kv_cache_tokens: int | None = None
     max_model_len: int | None = None
     quantize: str = "none"  # or "int8"
+    prefix_cache: bool = True
     lease_seconds: float = 60.0
 
 
@@ -83,7 +84,12 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         num_pages=num_pages,
     )
     limits = CacheLimits(
-        model.vocab_size, context_length, backend.page_size, num_pages, config.lease_seconds
+        model.vocab_size,
+        context_length,
+        backend.page_size,
+        num_pages,
+        config.lease_seconds,
+        config.prefix_cache,
     )
     cache = SequenceCache(limits, GrammarCompiler(TokenBytes(tokenizer), model.vocab_size))
     return Engine(info, backend, cache, _WARM_BYTES // backend.page_bytes(model))

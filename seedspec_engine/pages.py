@@ -1,36 +1,87 @@
-"""Which KV pages are free."""
+"""Who holds which KV page, and which pages are worth keeping for their prefixes."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+
+def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full page by its tokens and all before them. A collision would change a reply, so
+    the hash is a cryptographic one.
+    """
+    return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
+
+
+def root_key(salt: str) -> bytes:
+    """The parent of a first page. It is longer than a page's key, so no salt can pose as one."""
+    return b"root" + hashlib.sha256(salt.encode()).digest()
 
 
 class PageAllocator:
-    """Hands out the most recently freed pages first, since memory already backs those."""
+    """A published page is never written again, so any number of sequences may hold it. When none
+    does, it counts as free, but is kept until its room is needed.
+    """
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
-        self._warm: list[int] = []  # free, and backed by memory
-        self._cold: list[int] = []  # free, and discarded
+        self._warm: list[int] = []  # empty, and backed by memory
+        self._cold: list[int] = []  # empty, and discarded
         self._untouched = 0  # pages from here on have never been used
+        self._holders: Counter[int] = Counter()
+        self._by_key: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self._kept: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     @property
     def num_free(self) -> int:
-        return len(self._warm) + len(self._cold) + self.num_pages - self._untouched
+        return self.num_pages - len(self._holders)
+
+    @property
+    def num_kept(self) -> int:
+        return len(self._kept)
 
     def allocate(self, count: int) -> list[int]:
         if count > self.num_free:
             raise ValueError(f"{count} pages were asked for, and {self.num_free} are free")
-        return [self._take() for _ in range(count)]
+        pages = [self._take() for _ in range(count)]
+        self._holders.update(pages)
+        return pages
 
     def free(self, pages: list[int]) -> None:
-        self._warm += pages
+        for page in reversed(pages):  # a prefix's end is of no use without its start
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._key_of:
+                    self._kept[page] = None
+                else:
+                    self._warm.append(page)
+
+    def publish(self, page: int, key: bytes) -> None:
+        if self._by_key.setdefault(key, page) == page:
+            self._key_of[page] = key
+
+    def share(self, key: bytes) -> int | None:
+        """The page with that key, if there is one, with one more holder."""
+        if (page := self._by_key.get(key)) is not None:
+            self._kept.pop(page, None)
+            self._holders[page] += 1
+        return page
 
     def cool(self, keep: int) -> list[int]:
-        """Returns the free pages whose memory should be given back: all but the latest `keep`."""
+        """Returns the empty pages whose memory should be given back: all but the latest `keep`."""
         surplus = self._warm[: max(len(self._warm) - keep, 0)]
         del self._warm[: len(surplus)]
         self._cold += surplus
         return surplus
 
     def _take(self) -> int:
-        if reusable := self._warm or self._cold:
-            return reusable.pop()
-        self._untouched += 1
-        return self._untouched - 1
+        if empty := self._warm or self._cold:
+            return empty.pop()
+        if self._untouched < self.num_pages:
+            self._untouched += 1
+            return self._untouched - 1
+        page, _ = self._kept.popitem(last=False)
+        del self._by_key[self._key_of.pop(page)]
+        return page

@@ -11,17 +11,15 @@ from seedspec.grammar import GrammarCompiler
 from seedspec.protocol import (
     Refusal,
     RefusalReason,
-    Sampling,
     SequenceSetup,
     SequenceUpdate,
     pages_for,
 )
 from seedspec.token_log import TokenLog
 from seedspec_engine.backends.interface import Masks
+from seedspec_engine.entry_checks import problem_with
 from seedspec_engine.masking import Masker
-from seedspec_engine.pages import PageAllocator
-
-_FLOAT32_MAX = 3.4028234663852886e38
+from seedspec_engine.pages import PageAllocator, page_key, root_key
 
 
 @dataclass(eq=False)
@@ -30,7 +28,13 @@ class CachedSequence:
     masker: Masker
     tokens: TokenLog = field(default_factory=TokenLog)  # those whose keys and values are stored
     block_table: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)  # of its first pages, which are published
+    num_committed: int = 0  # the tokens after these are drafts
     renewed_at: float = 0.0
+
+    @property
+    def last_key(self) -> bytes:
+        return self.page_keys[-1] if self.page_keys else root_key(self.setup.cache_salt)
 
     def masks_after(self, new_tokens: Sequence[int], draft: Sequence[int] = ()) -> Masks | None:
         """Masker.masks once `new_tokens` are added, or None if nothing is masked there."""
@@ -46,6 +50,7 @@ class CacheLimits:
     page_size: int
     num_pages: int
     lease_seconds: float
+    prefix_cache: bool
 
 
 class SequenceCache:
@@ -62,10 +67,11 @@ class SequenceCache:
         """Truncates each sequence to its update's offset, and finds room for the new tokens."""
         opened: list[CachedSequence | Refusal] = []
         seen: set[str] = set()
+        limits = self.limits
         for update in updates:
             problem = "it is in the batch twice" if update.sequence_id in seen else None
             seen.add(update.sequence_id)
-            if problem := problem or self._problem_with(update):
+            if problem := problem or problem_with(update, limits.vocab_size, limits.context_length):
                 opened.append(Refusal(RefusalReason.FAILED, f"malformed entry: {problem}"))
             else:
                 opened.append(self._open(update))
@@ -81,7 +87,18 @@ class SequenceCache:
     def truncate(self, sequence: CachedSequence, length: int) -> None:
         """Rolls back to `length` tokens, and frees the pages beyond."""
         sequence.tokens.truncate(length)
+        del sequence.page_keys[length // self.limits.page_size :]
         self._resize(sequence, len(sequence.tokens))
+
+    def publish(self, sequence: CachedSequence) -> None:
+        """Offers its full pages of committed tokens to other sequences, once they are written."""
+        if not self.limits.prefix_cache:
+            return
+        size = self.limits.page_size
+        for index in range(len(sequence.page_keys), sequence.num_committed // size):
+            key = page_key(sequence.last_key, sequence.tokens[index * size : (index + 1) * size])
+            sequence.page_keys.append(key)
+            self.pages.publish(sequence.block_table[index], key)
 
     def release(self, sequence_ids: Iterable[str]) -> None:
         for sequence_id in sequence_ids:
@@ -109,6 +126,7 @@ class SequenceCache:
             sequence is None
             or update.offset > len(sequence.tokens)
             or update.prefix_hash != sequence.tokens.prefix_hash(update.offset)
+            or self._is_inside_published_page(sequence, update.offset)
         ):
             self.release([update.sequence_id])
             return Refusal(RefusalReason.UNKNOWN_SEQUENCE, "the tokens before offset are not held")
@@ -116,7 +134,9 @@ class SequenceCache:
         self.truncate(sequence, update.offset)
         if not sequence.masker.ready:
             return Refusal(RefusalReason.NOT_READY, "its grammar is being compiled")
-        length = update.offset + len(update.tokens)
+        if update.offset == 0 and (held := self._adopt_prefix(sequence, update.reusable)):
+            return Refusal(RefusalReason.PREFIX_HELD, "its first tokens were in the cache", held)
+        length = sequence.num_committed = update.offset + len(update.tokens)
         needed = pages_for(length, self.limits.page_size) - len(sequence.block_table)
         if needed > self.pages.num_free:
             message = f"{needed} more pages are needed, and {self.pages.num_free} are free"
@@ -124,38 +144,24 @@ class SequenceCache:
         self._resize(sequence, length)
         return sequence
 
+    def _is_inside_published_page(self, sequence: CachedSequence, offset: int) -> bool:
+        page, slot = divmod(offset, self.limits.page_size)
+        return slot > 0 and page < len(sequence.page_keys)
+
+    def _adopt_prefix(self, sequence: CachedSequence, tokens: Sequence[int]) -> int:
+        """Gives an empty sequence the published pages that start `tokens`. Returns its length."""
+        size = self.limits.page_size
+        for end in range(size, len(tokens) + 1, size):
+            key = page_key(sequence.last_key, tokens[end - size : end])
+            if (page := self.pages.share(key)) is None:
+                break
+            sequence.page_keys.append(key)
+            sequence.block_table.append(page)
+            sequence.tokens.extend(tokens[end - size : end])
+        return len(sequence.tokens)
+
     def _resize(self, sequence: CachedSequence, length: int) -> None:
         table, count = sequence.block_table, pages_for(length, self.limits.page_size)
         self.pages.free(table[count:])
         table[count:] = []
         table += self.pages.allocate(count - len(table))
-
-    def _problem_with(self, update: SequenceUpdate) -> str | None:
-        """A backend rejects a whole step for one bad segment, so none may get that far."""
-        limits = self.limits
-        if not update.tokens:
-            return "it has no tokens"
-        if not 0 <= min(update.tokens) <= max(update.tokens) < limits.vocab_size:
-            return f"a token id is outside the vocabulary of {limits.vocab_size}"
-        if update.offset + len(update.tokens) > limits.context_length:
-            return f"it runs past the context of {limits.context_length} tokens"
-        if update.setup is None:
-            return "offset is 0, but there is no setup" if update.offset == 0 else None
-        if update.setup.prompt_length >= 2**31:
-            return "its prompt length is out of range"
-        sampling, constraints = update.setup.sampling, update.setup.constraints
-        named = [*constraints.end_token_ids, *(token for token, _ in sampling.logit_bias)]
-        if not _in_range(sampling) or max(named, default=0) >= limits.vocab_size:
-            return "a sampling parameter is out of range"
-        return None
-
-
-def _in_range(sampling: Sampling) -> bool:
-    return (
-        0 <= sampling.temperature <= _FLOAT32_MAX
-        and 0 <= sampling.top_k < 2**31
-        and 0 <= sampling.top_p <= 1
-        and 0 <= sampling.min_p <= 1
-        and 0 <= (sampling.logprobs or 0) < 2**31
-        and 0 < sampling.repetition_penalty <= _FLOAT32_MAX
-    )

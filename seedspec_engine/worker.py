@@ -26,7 +26,11 @@ class Worker:
 
     def load(self) -> worker_pb2.WorkerLoad:
         cache = self._engine.cache
-        return worker_pb2.WorkerLoad(free_pages=cache.pages.num_free, num_sequences=len(cache))
+        return worker_pb2.WorkerLoad(
+            free_pages=cache.pages.num_free,
+            num_sequences=len(cache),
+            kept_pages=cache.pages.num_kept,
+        )
 
     async def run_batch(
         self,

@@ -44,9 +44,9 @@ def endless(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain(target):
-    """A client of `target` with no drafter. A request sent to it alone is the reference."""
+    """A client of `target` with no drafter and no prefix cache: alone, it gives the reference."""
     with Services() as started:
-        yield started.serve(target).client
+        yield started.gateway(target, started.verifier(target, prefix_cache=False)).client
 
 
 @pytest.fixture(scope="session")

@@ -63,8 +63,9 @@ class Renderer(ABC):
         if piece.logprobs_mode:
             self._header["logprobs_mode"] = piece.logprobs_mode
         if usage := piece.usage:
+            if piece.index % self._request.n == 0:  # a prompt counts once, whatever n is
+                self._usage.update(prompt=usage.prompt_tokens, cached=usage.cached_tokens)
             self._usage.update(
-                prompt=0 if piece.index % self._request.n else usage.prompt_tokens,
                 completion=usage.completion_tokens,
                 accepted=usage.accepted_draft_tokens,
                 rejected=usage.rejected_draft_tokens,
@@ -84,6 +85,7 @@ class Renderer(ABC):
             "prompt_tokens": usage["prompt"],
             "completion_tokens": usage["completion"],
             "total_tokens": usage["prompt"] + usage["completion"],
+            "prompt_tokens_details": {"cached_tokens": usage["cached"]},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": usage["accepted"],
                 "rejected_prediction_tokens": usage["rejected"],

@@ -67,6 +67,7 @@ class SharedParameters(_Object):
     ignore_eos: bool | None = None
     logprobs_mode: Literal["raw", "sampled"] | None = None
     return_token_ids: bool | None = None
+    cache_salt: str | None = None
 
 
 class GenerationBody(SharedParameters):

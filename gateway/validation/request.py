@@ -22,6 +22,7 @@ from seedspec.types import Chat, ModelInfo, Parameters
 
 MAX_N = 128
 MAX_REPLIES = 2048
+MAX_SALT = 256
 
 DecodedPrompt: TypeAlias = str | list[int] | Chat
 
@@ -45,6 +46,7 @@ class ValidRequest:
     min_tokens: int
     echo: bool
     return_token_ids: bool
+    cache_salt: str
 
     @property
     def num_replies(self) -> int:
@@ -60,6 +62,7 @@ class ValidRequest:
             len(prompt.token_ids),
             replace(self.sampling, choice=index % self.n),
             Constraints(tuple(sorted(self.end_token_ids)), self.min_tokens, grammar),
+            self.cache_salt,
         )
 
 
@@ -73,6 +76,8 @@ def validate(
     stop_token_ids = frozenset(parameters.get("stop_token_ids") or ())
     check_listed_tokens("stop_token_ids", stop_token_ids, model.vocab_size)
     eos_token_ids = () if parameters.get("ignore_eos") else codec.eos_token_ids
+    salt = parameters.get("cache_salt") or ""
+    require(len(salt) <= MAX_SALT, "cache_salt", f"at most {MAX_SALT} characters", len(salt))
     answer = answer_format(parameters)
     request = ValidRequest(
         n=n,
@@ -82,6 +87,7 @@ def validate(
         min_tokens=parameters.get("min_tokens") or 0,
         echo=bool(parameters.get("echo")),
         return_token_ids=bool(parameters.get("return_token_ids")),
+        cache_salt=salt,
         prompts=[
             _check_prompt(prompt, f"prompts[{index}]", parameters, answer, codec, model)
             for index, prompt in enumerate(prompts)

@@ -42,6 +42,8 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """The sequence's grammar is being compiled, beside the rounds. Send the entry again soon."""
     REFUSAL_REASON_GRAMMAR: _RefusalReason.ValueType  # 5
     """The sequence's grammar allows no token here, or has outgrown llguidance's limits."""
+    REFUSAL_REASON_PREFIX_HELD: _RefusalReason.ValueType  # 6
+    """There is no need to run it: the sequence now holds its first tokens, from the prefix cache."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """The kinds of refusal."""
@@ -58,6 +60,8 @@ REFUSAL_REASON_NOT_READY: RefusalReason.ValueType  # 4
 """The sequence's grammar is being compiled, beside the rounds. Send the entry again soon."""
 REFUSAL_REASON_GRAMMAR: RefusalReason.ValueType  # 5
 """The sequence's grammar allows no token here, or has outgrown llguidance's limits."""
+REFUSAL_REASON_PREFIX_HELD: RefusalReason.ValueType  # 6
+"""There is no need to run it: the sequence now holds its first tokens, from the prefix cache."""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final
@@ -148,19 +152,23 @@ class WorkerLoad(_message.Message):
 
     FREE_PAGES_FIELD_NUMBER: _builtins.int
     NUM_SEQUENCES_FIELD_NUMBER: _builtins.int
+    KEPT_PAGES_FIELD_NUMBER: _builtins.int
     free_pages: _builtins.int
     """KV pages that no sequence holds."""
     num_sequences: _builtins.int
     """Sequences in its cache."""
+    kept_pages: _builtins.int
+    """Of the free pages, those that are kept for their prefixes until the room is needed."""
     def __init__(
         self,
         *,
         free_pages: _builtins.int = ...,
         num_sequences: _builtins.int = ...,
+        kept_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "num_sequences", b"num_sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "kept_pages", b"kept_pages", "num_sequences", b"num_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -179,6 +187,7 @@ class SequenceUpdate(_message.Message):
     PREFIX_HASH_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     SETUP_FIELD_NUMBER: _builtins.int
+    REUSABLE_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.str
     """Unique across gateways."""
     offset: _builtins.int
@@ -193,6 +202,10 @@ class SequenceUpdate(_message.Message):
     def setup(self) -> Global___SequenceSetup:
         """Required when `offset` is 0."""
 
+    @_builtins.property
+    def reusable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With `offset` 0: as many of the sequence's first tokens as may come from the prefix cache."""
+
     def __init__(
         self,
         *,
@@ -201,10 +214,11 @@ class SequenceUpdate(_message.Message):
         prefix_hash: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         setup: Global___SequenceSetup | None = ...,
+        reusable: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["setup", b"setup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "prefix_hash", b"prefix_hash", "sequence_id", b"sequence_id", "setup", b"setup", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "prefix_hash", b"prefix_hash", "reusable", b"reusable", "sequence_id", b"sequence_id", "setup", b"setup", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -252,6 +266,7 @@ class SequenceSetup(_message.Message):
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of the sequence's tokens are its prompt."""
     seed: _builtins.int
@@ -280,6 +295,8 @@ class SequenceSetup(_message.Message):
     """0 is off."""
     grammar: _builtins.str
     """What the reply must follow, in llguidance's Lark syntax."""
+    cache_salt: _builtins.str
+    """Only sequences with the same salt share pages."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """By token id."""
@@ -309,10 +326,11 @@ class SequenceSetup(_message.Message):
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         min_tokens: _builtins.int = ...,
         grammar: _builtins.str | None = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "grammar", b"grammar", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "choice", b"choice", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "sampled_logprobs", b"sampled_logprobs", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "cache_salt", b"cache_salt", "choice", b"choice", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "sampled_logprobs", b"sampled_logprobs", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
@@ -333,19 +351,23 @@ class Refusal(_message.Message):
 
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    NUM_HELD_TOKENS_FIELD_NUMBER: _builtins.int
     reason: Global___RefusalReason.ValueType
     """What the gateway should do next."""
     message: _builtins.str
     """The cause, for people."""
+    num_held_tokens: _builtins.int
+    """For REFUSAL_REASON_PREFIX_HELD: the offset to go on from."""
     def __init__(
         self,
         *,
         reason: Global___RefusalReason.ValueType = ...,
         message: _builtins.str = ...,
+        num_held_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "num_held_tokens", b"num_held_tokens", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

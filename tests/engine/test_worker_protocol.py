@@ -62,6 +62,11 @@ def test_a_sequence_that_is_not_held_is_asked_for_whole(verify):
         assert verify(stale).reason is RefusalReason.UNKNOWN_SEQUENCE
 
 
+def test_a_published_page_is_never_written_again(verify):
+    verify(update(PROMPT))
+    assert verify(update([*PROMPT[:5], 1, 2], 5)).reason is RefusalReason.UNKNOWN_SEQUENCE
+
+
 def test_no_room_until_pages_are_released(loaded, verify):
     verify(update(PROMPT * 2))
     assert verify(update(PROMPT, name="two")).reason is RefusalReason.NO_ROOM

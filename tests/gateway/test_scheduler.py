@@ -20,6 +20,7 @@ class Job:
     num_cached_tokens: int = 0
     parked: bool = False
     setup_size: int = 0
+    leader: object = None
 
 
 def shapes(batch):

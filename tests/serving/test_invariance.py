@@ -60,6 +60,8 @@ class Many(Ask):
 
 def draw_request(rng):
     prompt = [rng.randrange(VOCAB_SIZE) for _ in range(rng.choice([1, 2, 15, 16, 17, 33, 60]))]
+    shared = min(rng.choice([0, 15, 16, 40]), len(prompt))
+    prompt[:shared] = range(10, 10 + shared)
     parameters = {
         "seed": rng.choice([0, -1, rng.getrandbits(63)]),
         "max_tokens": rng.randint(1, CONTEXT - 60),
@@ -86,6 +88,7 @@ def draw_worker(rng):
         "threads": rng.choice([1, 2, 3, 5]),
         "kv_cache_tokens": rng.choice([CONTEXT, 128, 4096]),
         "max_model_len": CONTEXT,
+        "prefix_cache": rng.choice([True, True, False]),
     }
 
 
@@ -104,12 +107,14 @@ class Trial:
         self.pair, self.rng = pair, random.Random(seed)
         self.kind = {"backend": backend, "quantize": pair.quantize}
         self.requests = [draw_request(self.rng) for _ in range(num_requests)]
-        # Its replies cannot all fit the smallest KV pool.
+        # Its replies share a page, and still cannot all fit the smallest KV pool.
         growing = {"seed": 1, "n": 3, "max_tokens": 40, "ignore_eos": True, "logprobs": 1}
-        self.requests[0] = Many([5, 6], {**growing, "echo": True, "frequency_penalty": 0.5})
+        self.requests[0] = Many([5, 6] * 9, {**growing, "frequency_penalty": 0.5})
         self.seen = Counter()
         with Services() as services:
-            verifier = services.verifier(pair.target, **self.kind, max_model_len=CONTEXT)
+            verifier = services.verifier(
+                pair.target, **self.kind, max_model_len=CONTEXT, prefix_cache=False
+            )
             client = services.gateway(pair.target, verifier).client
             self.references = [[*map(bits, each.send(client))] for each in self.requests]
 
@@ -117,7 +122,7 @@ class Trial:
         assert self.differences(crowded=True) == []
         for _ in range(num_rounds):
             assert self.differences() == []
-        assert set(+self.seen) == {"accepted", "rejected", "preempted"}
+        assert set(+self.seen) == {"accepted", "rejected", "preempted", "cached"}
 
     def differences(self, verifier=None, crowded=False):
         """Serves a drawn mix in a drawn way. Describes each reply that is not its reference."""
@@ -126,7 +131,7 @@ class Trial:
         worker, gateway = draw_worker(rng), draw_gateway(rng)
         if crowded:
             mix = [0, 0]
-            worker["kv_cache_tokens"] = CONTEXT
+            worker |= {"kv_cache_tokens": CONTEXT, "prefix_cache": True}
             gateway |= {"max_batch_size": 256, "num_draft_tokens": 3}
         with Services() as services:
             verifier = verifier or services.verifier(pair.target, **self.kind, **worker)
@@ -136,7 +141,9 @@ class Trial:
             )
             front = services.gateway(pair.target, verifier, drafter, **gateway)
             replies = together(front.client, [self.requests[index] for index in mix])
-            accepted, rejected = draft_counts([*chain.from_iterable(replies)])
+            flat = [*chain.from_iterable(replies)]
+            accepted, rejected = draft_counts(flat)
+            self.seen.update(cached=sum(reply.usage.cached_tokens for reply in flat))
             self.seen.update(accepted=accepted, rejected=rejected, preempted=front.num_preemptions)
         return [
             f"{self.requests[index]} with {worker} and {gateway}"

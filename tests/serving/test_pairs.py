@@ -10,7 +10,7 @@ from tests.support.tokenizers import VOCAB_SIZE
 
 
 def test_drafts_stop_at_the_end_of_the_drafters_context(services, target, plain):
-    drafter = services.drafter(target, max_model_len=40)
+    drafter = services.drafter(target, max_model_len=40, prefix_cache=False)
     client = services.gateway(target, services.verifier(target), drafter, 8).client
     for length, drafted in [(10, 27), (36, 4), (39, 1), (40, 0), (100, 0)]:
         request = ask([7] * length, seed=1, max_tokens=80)

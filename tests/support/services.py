@@ -167,7 +167,7 @@ def together(client, asks):
 
 def bits(reply):
     """All of a reply that the promise covers. A float's repr round-trips, and tells -0 from 0."""
-    usage = replace(reply.usage, accepted_draft_tokens=0, rejected_draft_tokens=0)
+    usage = replace(reply.usage, accepted_draft_tokens=0, rejected_draft_tokens=0, cached_tokens=0)
     return repr(replace(reply, usage=usage))
 
 

@@ -1,0 +1,37 @@
+"""What a worker checks of an entry. A backend rejects a whole step for one bad segment, so none
+may get that far.
+"""
+
+from seedspec.protocol import Sampling, SequenceUpdate
+
+_FLOAT32_MAX = 3.4028234663852886e38
+
+
+def problem_with(update: SequenceUpdate, vocab_size: int, context_length: int) -> str | None:
+    if not update.tokens:
+        return "it has no tokens"
+    named = [*update.tokens, *update.reusable]
+    if not 0 <= min(named) <= max(named) < vocab_size:
+        return f"a token id is outside the vocabulary of {vocab_size}"
+    if max(update.offset + len(update.tokens), len(update.reusable)) > context_length:
+        return f"it runs past the context of {context_length} tokens"
+    if update.setup is None:
+        return "offset is 0, but there is no setup" if update.offset == 0 else None
+    if update.setup.prompt_length >= 2**31:
+        return "its prompt length is out of range"
+    sampling, constraints = update.setup.sampling, update.setup.constraints
+    named = [*constraints.end_token_ids, *(token for token, _ in sampling.logit_bias)]
+    if not _in_range(sampling) or max(named, default=0) >= vocab_size:
+        return "a sampling parameter is out of range"
+    return None
+
+
+def _in_range(sampling: Sampling) -> bool:
+    return (
+        0 <= sampling.temperature <= _FLOAT32_MAX
+        and 0 <= sampling.top_k < 2**31
+        and 0 <= sampling.top_p <= 1
+        and 0 <= sampling.min_p <= 1
+        and 0 <= (sampling.logprobs or 0) < 2**31
+        and 0 < sampling.repetition_penalty <= _FLOAT32_MAX
+    )
