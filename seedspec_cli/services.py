@@ -44,7 +44,8 @@ def serve(
     # These fail now, and not after the models load.
     opt.parse_num_draft_tokens(num_draft_tokens)
     opt.read_chat_template(chat_template)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a script's `&` leaves SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), Launcher() as launcher:
         worker = {
             "port": 0,

@@ -35,7 +35,7 @@ def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
 
             os.killpg(server.process.pid, ending)  # as a terminal does, to the group
             if ending != signal.SIGKILL:
-                assert server.process.wait() == 0
+                assert server.process.wait(60) == 0
                 assert all(map(has_ended, children))
             wait_until(lambda children=children: all(map(has_ended, children)))
             assert "Traceback" not in server.process.stderr.read()
@@ -57,7 +57,7 @@ def test_flags_come_from_the_environment_and_a_dead_child_is_named(target):
         )
         assert not any("torch" in region.path for region in gateway.memory_maps())
         verifier.kill()
-        assert server.process.wait() == 1
+        assert server.process.wait(60) == 1
         assert "seedspec: `seedspec verify` was killed" in server.process.stderr.read()
         assert has_ended(gateway)
 

@@ -26,7 +26,8 @@ class Server(contextlib.AbstractContextManager):
 
     def __init__(self, command, *arguments, env=None):
         self.process = subprocess.Popen(
-            [*COMMAND, command, *map(str, arguments)],
+            # With SIGINT ignored, as a script's `&` starts it.
+            ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *COMMAND, command, *map(str, arguments)],
             stderr=subprocess.PIPE,
             text=True,
             env={**os.environ, **(env or {})},
