@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from draft_service.suffix_index import SuffixLookup
 from seedspec.grammar import GrammarError
 from seedspec.protocol import ProposeEntry, Refusal, RefusalReason
-from seedspec_engine.backends.interface import NO_TOKEN
+from seedspec_engine.backends.interface import NO_TOKEN, Pick
 from seedspec_engine.engine import Engine, Extension
 from seedspec_engine.sequences import CachedSequence
 
@@ -14,11 +15,19 @@ from seedspec_engine.sequences import CachedSequence
 class _Draft:
     next_step: Extension
     limit: int
+    min_confidence: float = 0.0
     tokens: list[int] = field(default_factory=list)
+    confidence: float = 1.0
 
-    def add(self, token: int) -> bool:
+    def add(self, pick: Pick) -> bool:
         """Returns whether the draft goes on."""
+        token = pick.token
+        if token == NO_TOKEN:
+            return False
         self.tokens.append(token)
+        self.confidence *= pick.confidence
+        if self.confidence < self.min_confidence:
+            return False
         sequence = self.next_step.sequence
         if len(self.tokens) == self.limit or token in sequence.setup.constraints.end_token_ids:
             return False
@@ -35,6 +44,7 @@ class ModelDrafter:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._lookup = SuffixLookup(shortest_match=8)  # on a shorter one, the model guesses better
 
     def propose(self, entries: Sequence[ProposeEntry]) -> list[list[int] | Refusal]:
         opened = self._engine.cache.open([entry.update for entry in entries])
@@ -59,14 +69,19 @@ class ModelDrafter:
         # The last drafted token is never fed back, so it needs no room.
         length = update.offset + len(update.tokens)
         limit = self._engine.cache.reserve_lookahead(sequence, length, wanted - 1) + 1
-        return _Draft(Extension(sequence, update.tokens, 1, sampling, masks), limit)
+        is_free = entry.min_confidence > 0  # to choose the draft's length and source
+        if is_free and (copied := self._lookup.draft(sequence, entry, limit)):
+            # One step, with no picks, brings the model's cache along.
+            catching_up = Extension(sequence, [*update.tokens, *copied[:-1]], 0, sampling)
+            return _Draft(catching_up, limit, tokens=copied)
+        first_step = Extension(sequence, update.tokens, 1, sampling, masks, with_confidence=is_free)
+        return _Draft(first_step, limit, entry.min_confidence)
 
     def _step(self, drafts: list[_Draft]) -> list[_Draft]:
         """Adds a token to each draft, and returns those that go on."""
         continuing = []
         outputs = self._engine.extend([draft.next_step for draft in drafts])
         for draft, output in zip(drafts, outputs, strict=True):
-            token = output.picks[0].token if output.picks else NO_TOKEN
-            if token != NO_TOKEN and draft.add(token):
+            if output.picks and draft.add(output.picks[0]):
                 continuing.append(draft)
         return continuing

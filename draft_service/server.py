@@ -6,7 +6,8 @@ from typing import Any
 import grpc
 
 from draft_service.model_drafter import ModelDrafter
-from seedspec.protocol import ProposeEntry, Refusal, SequenceUpdate
+from draft_service.suffix_drafter import SuffixDrafter
+from seedspec.protocol import ProposeEntry, Refusal
 from seedspec.rpc import Listener
 from seedspec.v1 import draft_pb2 as pb
 from seedspec.v1 import draft_pb2_grpc
@@ -18,7 +19,7 @@ KV_MEMORY_SHARE = 0.15
 
 
 class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
-    def __init__(self, worker: Worker, drafter: ModelDrafter) -> None:
+    def __init__(self, worker: Worker, drafter: ModelDrafter | SuffixDrafter) -> None:
         self._worker = worker
         self._drafter = drafter
 
@@ -33,10 +34,7 @@ class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
         return await self._worker.run_batch(request, context, lambda: self._propose(request))
 
     def _propose(self, request: pb.ProposeRequest) -> pb.ProposeResponse:
-        entries = [
-            ProposeEntry(SequenceUpdate.decode(entry.update), entry.num_draft_tokens)
-            for entry in request.entries
-        ]
+        entries = list(map(ProposeEntry.decode, request.entries))
         results = [
             pb.ProposeResult(refusal=outcome.encode())
             if isinstance(outcome, Refusal)
@@ -46,10 +44,12 @@ class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
         return pb.ProposeResponse(results=results, load=self._worker.load())
 
 
-async def serve(engine: Engine, host: str, port: int, on_ready: Callable[[str], None]) -> None:
+async def serve(
+    engine: Engine | SuffixDrafter, host: str, port: int, on_ready: Callable[[str], None]
+) -> None:
     """Runs until it is cancelled. `on_ready` gets the bound address."""
     listener = Listener(host, port, pb.DESCRIPTOR.services_by_name["DraftService"].full_name)
     worker = Worker(engine)
-    servicer = DraftServicer(worker, ModelDrafter(engine))
+    servicer = DraftServicer(worker, ModelDrafter(engine) if isinstance(engine, Engine) else engine)
     draft_pb2_grpc.add_DraftServiceServicer_to_server(servicer, listener.server)
     await worker.serve(listener, on_ready)

@@ -16,7 +16,8 @@ class Compatibility:
         self.model: ModelInfo | None = None
 
     def check_drafter(self, worker: str, info: WorkerInfo) -> None:
-        self._check_tokenizer(worker, info)
+        if info.tokenizer_hash:
+            self._check_tokenizer(worker, info)
 
     def check_verifier(self, worker: str, info: WorkerInfo) -> None:
         self._check_tokenizer(worker, info)

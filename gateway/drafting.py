@@ -2,31 +2,22 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from dataclasses import dataclass
 
 from gateway.config import DraftSettings
 from gateway.links import DrafterLink, WorkerError
+from gateway.planning import DraftPlan, Planner
 from gateway.scheduler import SetupBudget
 from gateway.sequence import Sequence
 from seedspec.protocol import ProposeEntry, Refusal, RefusalReason
 
 logger = logging.getLogger(__name__)
 
-# A pass of the target reads all its weights, and a few more rows cost little beside that. Past
-# about this many rows a CPU is bound by arithmetic, and a rejected draft is time lost.
-_AUTO_ROWS = 8
-_AUTO_LONGEST = 4
-
 # A drafter is several times smaller than its target, so it prefills in larger chunks.
 _CHUNK_RATIO = 8
-
-
-def draft_length(setting: int | None, num_decoding: int) -> int:
-    """How many tokens to draft for each decoding sequence. A setting of None is "auto"."""
-    if setting is not None:
-        return setting
-    return max(0, min(_AUTO_LONGEST, _AUTO_ROWS // max(num_decoding, 1) - 1))
+_USUAL_UPDATE = 2  # the most tokens that a round leaves a drafter behind: its last, and the bonus
 
 
 @dataclass
@@ -48,6 +39,7 @@ class Drafting:
         self._links = links
         self._settings = settings
         self._chunk_tokens = _CHUNK_RATIO * prefill_chunk_tokens
+        self.planner = Planner()
         self._placements: dict[Sequence, _Placement] = {}
 
     async def propose(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
@@ -55,26 +47,28 @@ class Drafting:
         batches: dict[DrafterLink, dict[Sequence, ProposeEntry]] = {
             link: {} for link in self._links if link.info and link.has_releases
         }
-        length = draft_length(self._settings.num_draft_tokens, len(decoding))
+        fixed = self._settings.num_draft_tokens
+        plan = self.planner.plan(len(decoding)) if fixed is None else DraftPlan(fixed)
         budget, setups = self._chunk_tokens, SetupBudget()
         for sequence in decoding:
-            wanted = min(length, sequence.reply.tokens_left - 1)
+            wanted = min(plan.length, sequence.reply.tokens_left - 1)
             if wanted < 1 or not (placement := self._place(sequence)):
                 continue
             if not setups.admits(placement.num_cached_tokens, sequence.setup_size):
                 continue
             count = unseen = len(sequence.tokens) - placement.num_cached_tokens
-            if unseen > 2:  # more than a round leaves, so it has catching up to do
+            if unseen > _USUAL_UPDATE:  # it has catching up to do
                 count = min(unseen, budget)
                 budget -= count
             if count:
                 update = sequence.update(placement.num_cached_tokens, count)
-                entry = ProposeEntry(update, wanted if count == unseen else 0)
+                entry = ProposeEntry(update, wanted if count == unseen else 0, plan.min_confidence)
                 batches.setdefault(placement.link, {})[sequence] = entry
         replies = await asyncio.gather(*(self._call(*batch) for batch in batches.items()))
         return {sequence: draft for drafts in replies for sequence, draft in drafts.items()}
 
-    def note_accepted(self, sequence: Sequence, num_accepted: int) -> None:
+    def note_accepted(self, sequence: Sequence, num_drafted: int, num_accepted: int) -> None:
+        self.planner.observe_verdict(num_drafted, num_accepted)
         if placement := self._placements.get(sequence):
             placement.num_cached_tokens += min(num_accepted, placement.num_cached_drafts)
             placement.num_cached_drafts = 0
@@ -105,6 +99,7 @@ class Drafting:
     async def _call(
         self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]
     ) -> dict[Sequence, list[int]]:
+        start = time.perf_counter()
         try:
             outcomes = await link.propose(list(batch.values()), self._settings.timeout_seconds)
         except WorkerError as error:
@@ -121,4 +116,8 @@ class Drafting:
                 placement.num_cached_tokens = outcome.num_held_tokens
             elif outcome.reason in (RefusalReason.FAILED, RefusalReason.GRAMMAR):
                 self._give_up(sequence, placement)
+        if drafts and all(len(entry.update.tokens) <= _USUAL_UPDATE for entry in batch.values()):
+            lengths = [max(len(draft), 1) for draft in drafts.values()]
+            steps, seconds = max(lengths), time.perf_counter() - start
+            self.planner.observe_draft_step(seconds / steps, round(sum(lengths) / steps))
         return drafts

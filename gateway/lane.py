@@ -31,7 +31,7 @@ class Lane:
     ) -> None:
         self.verifier = verifier
         self.scheduler = Scheduler(config.batch, self._release)
-        self._drafting = Drafting(drafters, config.draft, config.batch.prefill_chunk_tokens)
+        self.drafting = Drafting(drafters, config.draft, config.batch.prefill_chunk_tokens)
         self._wait_seconds = config.verifier_wait_seconds
         self._arrived = asyncio.Event()
 
@@ -60,8 +60,9 @@ class Lane:
         self.scheduler.remove_if(lambda sequence: sequence.ended)
         batch = self.scheduler.schedule()
         decoding = [w.sequence for w in batch if w.samples and w.sequence.reply.num_tokens]
-        drafts = await self._drafting.propose(decoding)
+        drafts = await self.drafting.propose(decoding)
         entries = [_entry(work, drafts.get(work.sequence, [])) for work in batch]
+        start = time.perf_counter()
         try:
             outcomes = await self.verifier.verify(entries)
         except WorkerError as error:
@@ -69,6 +70,11 @@ class Lane:
                 for work in batch:
                     self._fail(work.sequence, str(error))
             raise
+        ran = (
+            e for e, result in zip(entries, outcomes, strict=True) if isinstance(result, Verdict)
+        )
+        if rows := sum(len(entry.update.tokens) + len(entry.draft) for entry in ran):
+            self.drafting.planner.observe_verify(time.perf_counter() - start, rows)
 
         # Youngest first, so that preempted sequences keep their order in the queue.
         for work, entry, outcome in reversed(list(zip(batch, entries, outcomes, strict=True))):
@@ -87,7 +93,7 @@ class Lane:
         sequence.reply.note_scores(verdict)
         if work.samples and not sequence.ended:
             sequence.commit(verdict, num_drafted)
-            self._drafting.note_accepted(sequence, verdict.num_accepted)
+            self.drafting.note_accepted(sequence, num_drafted, verdict.num_accepted)
 
     def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
         match refusal.reason:
@@ -110,7 +116,7 @@ class Lane:
 
     def _release(self, sequence: Sequence) -> None:
         self.verifier.release(sequence.id)
-        self._drafting.release(sequence)
+        self.drafting.release(sequence)
 
     async def _rest(self) -> None:
         with contextlib.suppress(TimeoutError):
@@ -124,7 +130,7 @@ class Lane:
             if time.monotonic() >= deadline:
                 self.abandon("the verifier is gone")
             self.scheduler.remove_if(lambda sequence: sequence.ended)
-            await self._drafting.propose([])  # passes on the releases
+            await self.drafting.propose([])  # passes on the releases
             await asyncio.sleep(_RECONNECT_SECONDS)
         return info
 

@@ -140,12 +140,7 @@ class DrafterLink(WorkerLink):
         request = draft_pb2.ProposeRequest(
             worker_id=self.info.worker_id if self.info else "",
             released=self._take_releases(),
-            entries=[
-                draft_pb2.ProposeEntry(
-                    update=entry.update.encode(), num_draft_tokens=entry.num_draft_tokens
-                )
-                for entry in entries
-            ],
+            entries=[entry.encode() for entry in entries],
         )
         with self._call():
             response = await self._stub.Propose(request, timeout=deadline_seconds)

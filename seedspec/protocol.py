@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from enum import Enum
 
 from seedspec.types import TokenLogprobs
-from seedspec.v1 import verify_pb2, worker_pb2
+from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
 from seedspec.wire import decode_logprobs, encode_logprobs
 
 
@@ -147,6 +147,19 @@ class Refusal:
 class ProposeEntry:
     update: SequenceUpdate
     num_draft_tokens: int
+    min_confidence: float = 0.0
+
+    def encode(self) -> draft_pb2.ProposeEntry:
+        return draft_pb2.ProposeEntry(
+            update=self.update.encode(),
+            num_draft_tokens=self.num_draft_tokens,
+            min_confidence=self.min_confidence,
+        )
+
+    @staticmethod
+    def decode(entry: draft_pb2.ProposeEntry) -> "ProposeEntry":
+        update = SequenceUpdate.decode(entry.update)
+        return ProposeEntry(update, entry.num_draft_tokens, entry.min_confidence)
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,11 +55,11 @@ Draft = Annotated[
     str | None,
     flag(
         "draft",
-        "The draft model: a hub name, a folder, or none.",
+        "A hub name, a folder, suffix for lookup alone, or none.",
         show_default="SmolLM2-135M-Instruct for the default model, else none",
     ),
 ]
-DraftModel = Annotated[str, flag("draft", "The draft model: a hub name or a folder.", "model")]
+DraftModel = Annotated[str, flag("draft", "A hub name, a folder, or suffix.", "model")]
 Backend = Annotated[BackendName, flag("backend", "auto is the native kernels, if they were built.")]
 Device = Annotated[DeviceName, flag("device", "Where the model runs.")]
 Quantize = Annotated[Quantization, flag("quantize", "The target's weights. It changes replies.")]

@@ -132,12 +132,13 @@ def draft(
     """Run a draft service."""
     _set_up("draft", host, port)
     from draft_service import server
+    from draft_service.suffix_drafter import SuffixDrafter
     from seedspec_engine.loading import EngineConfig, load_engine
 
     config = EngineConfig(
         draft, backend, threads, kv_cache_tokens, max_model_len, draft_quantize, not no_prefix_cache
     )
-    engine = load_engine(config, server.KV_MEMORY_SHARE)
+    engine = SuffixDrafter() if draft == "suffix" else load_engine(config, server.KV_MEMORY_SHARE)
     _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
 
 

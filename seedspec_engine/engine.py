@@ -18,6 +18,7 @@ class Extension:
     sampling: Sampling
     masks: Masks | None = None
     scored_tokens: Sequence[int] = ()
+    with_confidence: bool = False
 
     def segment(self) -> Segment:
         held = self.sequence
@@ -29,7 +30,9 @@ class Extension:
             block_table=held.block_table,
             num_picks=self.num_picks,
             sampling=self.sampling,
-            context=PickContext(history, held.setup.prompt_length, self.masks),
+            context=PickContext(
+                history, held.setup.prompt_length, self.masks, self.with_confidence
+            ),
             scored_tokens=self.scored_tokens,
         )
 

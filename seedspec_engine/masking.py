@@ -14,12 +14,14 @@ class Masker:
     """A mask is a function of the reply before it, whether that is committed or only drafted."""
 
     def __init__(
-        self, constraints: Constraints, vocab_size: int, grammars: GrammarCompiler
+        self, constraints: Constraints, vocab_size: int, grammars: GrammarCompiler | None
     ) -> None:
+        """With no compiler, as in a drafter that has no tokenizer, a grammar masks nothing."""
         self._min_tokens = constraints.min_tokens
         self._end_tokens = list(constraints.end_token_ids)
         self._vocab_size = vocab_size
-        self._cursor = grammars.compile(constraints.grammar) if constraints.grammar else None
+        grammar = constraints.grammar
+        self._cursor = grammars.compile(grammar) if grammar and grammars else None
 
     @property
     def ready(self) -> bool:

@@ -54,7 +54,7 @@ class CacheLimits:
 
 
 class SequenceCache:
-    def __init__(self, limits: CacheLimits, grammars: GrammarCompiler) -> None:
+    def __init__(self, limits: CacheLimits, grammars: GrammarCompiler | None) -> None:
         self._grammars = grammars
         self.limits = limits
         self.pages = PageAllocator(limits.num_pages)

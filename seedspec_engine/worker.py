@@ -2,22 +2,35 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
+from seedspec.protocol import WorkerInfo
 from seedspec.rpc import Listener
 from seedspec.threads import deep_stack_executor
 from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
-from seedspec_engine.engine import Engine
+from seedspec_engine.sequences import SequenceCache
 
 _Result = TypeVar("_Result")
+
+
+class Servable(Protocol):
+    """An Engine, or a drafter that has no model."""
+
+    @property
+    def info(self) -> WorkerInfo: ...
+
+    @property
+    def cache(self) -> SequenceCache: ...
+
+    def return_spare_memory(self) -> None: ...
 
 
 class Worker:
     """The engine runs on a thread of its own, so health checks are answered during a step."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Servable) -> None:
         self._engine = engine
         self._thread = deep_stack_executor(1, "engine")
 

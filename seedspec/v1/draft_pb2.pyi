@@ -102,8 +102,13 @@ class ProposeEntry(_message.Message):
 
     UPDATE_FIELD_NUMBER: _builtins.int
     NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    MIN_CONFIDENCE_FIELD_NUMBER: _builtins.int
     num_draft_tokens: _builtins.int
     """The most tokens to draft. 0 only fills the cache."""
+    min_confidence: _builtins.float
+    """The draft ends once the drafter's own estimate that all of it is right falls below this. If it
+    is above 0, a draft model may also draft by lookup, where the sequence repeats itself.
+    """
     @_builtins.property
     def update(self) -> _worker_pb2.SequenceUpdate:
         """The committed tokens that the drafter has not seen."""
@@ -113,10 +118,11 @@ class ProposeEntry(_message.Message):
         *,
         update: _worker_pb2.SequenceUpdate | None = ...,
         num_draft_tokens: _builtins.int = ...,
+        min_confidence: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_draft_tokens", b"num_draft_tokens", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["min_confidence", b"min_confidence", "num_draft_tokens", b"num_draft_tokens", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -106,7 +106,7 @@ class WorkerInfo(_message.Message):
     model: _builtins.str
     """The hub name or folder of its model."""
     tokenizer_hash: _builtins.str
-    """A digest of the tokenizer's map from tokens to ids."""
+    """A digest of the tokenizer's map from tokens to ids. Empty for a drafter that suits any."""
     vocab_size: _builtins.int
     """The number of valid token ids."""
     context_length: _builtins.int

@@ -30,6 +30,7 @@ class PickContext:
     history: Sequence[int] = ()  # for penalties: the sequence, through the segment's last token
     prompt_length: int = 0
     masks: Masks | None = None
+    with_confidence: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,7 @@ class Segment:
 class Pick:
     token: int
     logprobs: TokenLogprobs | None = None  # if the sampling asked for them
+    confidence: float = 0.0  # if the context did: the top softmax value of the noisy scores
 
 
 @dataclass(frozen=True, slots=True)

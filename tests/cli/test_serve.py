@@ -23,7 +23,18 @@ def has_ended(process):
 def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
     request, seeds = ask("Hello", max_tokens=30), set()
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
-        flags = ["--model", target, "--draft", draft, "--grpc-port", 0, "--http-port", 0]
+        flags = [
+            "--model",
+            target,
+            "--draft",
+            draft,
+            "--num-draft-tokens",
+            4,
+            "--grpc-port",
+            0,
+            "--http-port",
+            0,
+        ]
         with Server("serve", *flags) as server, Client(server.address) as client:
             assert client.generate("Hello", regex="Hi").text == "Hi"
             children = psutil.Process(server.process.pid).children(recursive=True)
@@ -60,6 +71,16 @@ def test_flags_come_from_the_environment_and_a_dead_child_is_named(target):
         assert server.process.wait(60) == 1
         assert "seedspec: `seedspec verify` was killed" in server.process.stderr.read()
         assert has_ended(gateway)
+
+
+def test_suffix_lookup_with_an_int8_target(endless):
+    flags = ["--model", endless, "--draft", "suffix", "--quantize", "int8", "--no-prefix-cache"]
+    flags += ["--num-draft-tokens", 2, "--grpc-port", 0, "--http-port", 0]
+    with Server("serve", *flags) as server, Client(server.address) as client:
+        assert client.model().fingerprint_parts["quantization"] == "int8"
+        for _ in range(2):
+            usage = client.generate([3] * 40, seed=0, max_tokens=50).usage
+            assert usage.accepted_draft_tokens > usage.cached_tokens == 0
 
 
 def complaint(*flags):

@@ -35,7 +35,9 @@ def pick(which, logits, sampling, position=0, context=None):
     if which == "reference":
         return sampler.pick(logits, sampling, context, 0, position)
     edits = native_edits(sampling, context)
-    picked = _native.pick(which, logits.numpy(), native_sampling(sampling), edits, position)
+    picked = _native.pick(
+        which, logits.numpy(), native_sampling(sampling, context), edits, position
+    )
     return read_pick(picked, sampling)
 
 

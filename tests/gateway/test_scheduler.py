@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config import BatchLimits
-from gateway.drafting import draft_length
 from gateway.scheduler import Scheduler
 from seedspec.protocol import pages_for
 
@@ -70,8 +69,3 @@ def test_every_job_finishes_within_the_pool(sizes, num_pages, limits):
         assert free_pages() >= 0
         scheduler.remove_if(lambda job: len(job.tokens) == job.final_length)
     assert free_pages() == num_pages
-
-
-def test_automatic_drafting_shrinks_under_load():
-    assert [draft_length(None, streams) for streams in (1, 2, 4, 5, 64)] == [4, 3, 1, 0, 0]
-    assert draft_length(6, 64) == 6

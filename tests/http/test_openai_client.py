@@ -33,6 +33,7 @@ def options(target, draft, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "tools.jinja"
     template.write_text(TEMPLATES["tagged"])
     flags = ["--model", target, "--draft", draft, "--grpc-port", 0, "--http-port", 0]
+    flags += ["--num-draft-tokens", 4]
     with Server("serve", *flags, "--served-model-name=tiny", "--chat-template", template) as server:
         url = re.findall(r"http://[\d.:]+", server.log)[-1]
         yield {"base_url": f"{url}/v1", "api_key": "unused", "max_retries": 0}

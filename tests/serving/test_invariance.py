@@ -8,6 +8,7 @@ from itertools import chain
 import pytest
 import torch
 
+from gateway.planning import DraftPlan
 from seedspec_engine.backends.reference import ops
 from tests.support import models
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
@@ -110,6 +111,9 @@ class Trial:
         # Its replies share a page, and still cannot all fit the smallest KV pool.
         growing = {"seed": 1, "n": 3, "max_tokens": 40, "ignore_eos": True, "logprobs": 1}
         self.requests[0] = Many([5, 6] * 9, {**growing, "frequency_penalty": 0.5})
+        # Its reply repeats itself, so that lookup has something to find.
+        looping = {"seed": 2, "max_tokens": 60, "regex": "(abcde[fg])+", "min_tokens": 60}
+        self.requests[1] = Many([7], {**looping, "logprobs": 1})
         self.seen = Counter()
         with Services() as services:
             verifier = services.verifier(
@@ -119,12 +123,16 @@ class Trial:
             self.references = [[*map(bits, each.send(client))] for each in self.requests]
 
     def run(self, num_rounds):
-        assert self.differences(crowded=True) == []
+        assert self.differences(crowded=True, draft=self.pair.draft) == []
+        for draft in ("suffix", self.pair.draft):
+            accepted = self.seen["accepted"]
+            assert self.differences(draft=draft, plan=DraftPlan(8, 0.1)) == []
+            assert self.seen["accepted"] > accepted
         for _ in range(num_rounds):
             assert self.differences() == []
         assert set(+self.seen) == {"accepted", "rejected", "preempted", "cached"}
 
-    def differences(self, verifier=None, crowded=False):
+    def differences(self, verifier=None, crowded=False, draft=None, plan=None):
         """Serves a drawn mix in a drawn way. Describes each reply that is not its reference."""
         rng, pair = self.rng, self.pair
         mix = rng.choices(range(len(self.requests)), k=rng.randint(2, 8))
@@ -133,13 +141,17 @@ class Trial:
             mix = [0, 0]
             worker |= {"kv_cache_tokens": CONTEXT, "prefix_cache": True}
             gateway |= {"max_batch_size": 256, "num_draft_tokens": 3}
+        if plan:
+            mix.append(1)
+            gateway["num_draft_tokens"] = None
         with Services() as services:
             verifier = verifier or services.verifier(pair.target, **self.kind, **worker)
-            draft = pair.draft if crowded else rng.choice([pair.target, pair.draft])
-            drafter = services.drafter(
-                draft, quantize=rng.choice(["none", "int8"]), **draw_worker(rng)
-            )
+            draft = draft or rng.choice([pair.target, pair.draft, "suffix"])
+            quantize = rng.choice(["none", "int8"])
+            drafter = services.drafter(draft, quantize=quantize, **draw_worker(rng))
             front = services.gateway(pair.target, verifier, drafter, **gateway)
+            if plan:
+                front.follow(plan)
             replies = together(front.client, [self.requests[index] for index in mix])
             flat = [*chain.from_iterable(replies)]
             accepted, rejected = draft_counts(flat)
@@ -158,13 +170,13 @@ def test_each_native_path_gives_the_portable_paths_lone_replies(pairs, family, p
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", "generic")
     trial = Trial(pairs[family], "native", seed=f"{family} {path}", num_requests=14)
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
-    trial.run(num_rounds=5)
+    trial.run(num_rounds=4)
 
 
 @pytest.mark.parametrize("family", ["llama-bf16", "gpt2-fp32"])
 def test_the_reference_backend_keeps_the_promise(pairs, family):
     trial = Trial(pairs[family], "reference", seed=family, num_requests=6)
-    trial.run(num_rounds=3)
+    trial.run(num_rounds=1)
 
 
 @pytest.mark.parametrize("capability", ATEN_CAPABILITIES)

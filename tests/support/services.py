@@ -11,13 +11,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from draft_service import server as draft_server
+from draft_service.suffix_drafter import SuffixDrafter
 from gateway import server as gateway_server
 from gateway.config import BatchLimits, DraftSettings, GatewayConfig, Ports
 from gateway.core import Gateway
 from gateway.text.codec import TextCodec
 from seedspec import Client
 from seedspec.model_files import ModelFiles
-from seedspec_engine.engine import Engine
 from seedspec_engine.loading import EngineConfig, load_engine
 from verify_service import server as verify_server
 
@@ -64,7 +64,7 @@ class Service:
 
 
 class Worker(Service):
-    def __init__(self, server, engine: Engine, port):
+    def __init__(self, server, engine, port):
         self.engine = engine
         super().__init__(lambda on_ready: server.serve(engine, HOST, port, on_ready))
 
@@ -89,6 +89,10 @@ class Front(Service):
         super().__init__(serve)
         self.client = Client(self.address)
 
+    def follow(self, plan):
+        """Makes `auto` keep to a plan. On models this small, it finds drafting not worth it."""
+        self.gateway.lanes[0].drafting.planner.plan = lambda _: plan
+
     @property
     def num_preemptions(self):
         return sum(lane.scheduler.num_preemptions for lane in self.gateway.lanes)
@@ -105,7 +109,8 @@ class Services(contextlib.ExitStack):
         return self._own(Worker(verify_server, engine(model, **options), port))
 
     def drafter(self, model, port=0, **options):
-        return self._own(Worker(draft_server, engine(model, **options), port))
+        drafter = SuffixDrafter() if model == "suffix" else engine(model, **options)
+        return self._own(Worker(draft_server, drafter, port))
 
     def gateway(
         self, model, verifier, drafter=None, num_draft_tokens=4, wait=30.0, http=False, **limits

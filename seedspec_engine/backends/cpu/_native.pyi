@@ -103,6 +103,7 @@ class Sampling:
         min_p: float,
         num_top_logprobs: int,
         sampled_logprobs: bool,
+        with_confidence: bool,
     ) -> None: ...
 
 class LogitEdits:
@@ -120,6 +121,7 @@ class LogitEdits:
 class Pick:
     token: int
     logprob: float
+    confidence: float
     top_logprobs: list[tuple[int, float]]
 
 class Segment:

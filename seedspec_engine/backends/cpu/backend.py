@@ -70,7 +70,7 @@ def _native_segment(segment: Segment) -> _native.Segment:
         segment.start,
         segment.block_table,
         segment.num_picks,
-        native_sampling(segment.sampling),
+        native_sampling(segment.sampling, segment.context),
         native_edits(segment.sampling, segment.context),
         segment.scored_tokens,
     )
@@ -88,7 +88,7 @@ def native_edits(sampling: Sampling, context: PickContext) -> _native.LogitEdits
     )
 
 
-def native_sampling(sampling: Sampling) -> _native.Sampling:
+def native_sampling(sampling: Sampling, context: PickContext) -> _native.Sampling:
     return _native.Sampling(
         sampling.seed,
         sampling.choice,
@@ -98,6 +98,7 @@ def native_sampling(sampling: Sampling) -> _native.Sampling:
         sampling.min_p,
         -1 if sampling.logprobs is None else sampling.logprobs,
         sampling.sampled_logprobs,
+        context.with_confidence,
     )
 
 
@@ -105,6 +106,6 @@ def read_pick(pick: _native.Pick, sampling: Sampling) -> Pick:
     if pick.token == _native.NO_TOKEN:
         return Pick(NO_TOKEN)
     if sampling.logprobs is None:
-        return Pick(pick.token)
+        return Pick(pick.token, None, pick.confidence)
     top = tuple(starmap(TopLogprob, pick.top_logprobs))
-    return Pick(pick.token, TokenLogprobs(pick.token, pick.logprob, top))
+    return Pick(pick.token, TokenLogprobs(pick.token, pick.logprob, top), pick.confidence)

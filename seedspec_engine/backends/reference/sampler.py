@@ -1,6 +1,7 @@
 """From one row of logits to a token and its logprobs. docs/sampling.md specifies the rule."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,10 +26,16 @@ def pick(raw: Tensor, sampling: Sampling, context: PickContext, index: int, posi
     dropped = torch.ones_like(logits, dtype=torch.bool).index_fill(0, kept, False)
 
     draws = noise(sampling.seed, sampling.choice, COUPLED_STREAM, position, len(logits))
-    token = int((scaled + draws).masked_fill(dropped, -math.inf).argmax())
+    scores = (scaled + draws).masked_fill(dropped, -math.inf)
+    token = int(scores.argmax())
     if sampling.sampled_logprobs:
-        return _report(logits.masked_fill(dropped, -math.inf), temperature, token, sampling)
-    return _report(raw, 1.0, token, sampling)
+        picked = _report(logits.masked_fill(dropped, -math.inf), temperature, token, sampling)
+    else:
+        picked = _report(raw, 1.0, token, sampling)
+    if not context.with_confidence:
+        return picked
+    compared = scores if sampling.temperature else scaled
+    return replace(picked, confidence=float(compared.softmax(0).max()))
 
 
 def score(raw: Tensor, token: int, sampling: Sampling) -> Pick:

@@ -90,15 +90,16 @@ void bind_model(nb::module_& m) {
 
 void bind_sampling(nb::module_& m) {
   nb::class_<Sampling>(m, "Sampling")
-      .def(nb::init<int64_t, uint32_t, float, int, float, float, int, bool>(), "seed"_a, "choice"_a,
-           "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "num_top_logprobs"_a,
-           "sampled_logprobs"_a);
+      .def(nb::init<int64_t, uint32_t, float, int, float, float, int, bool, bool>(), "seed"_a,
+           "choice"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "num_top_logprobs"_a,
+           "sampled_logprobs"_a, "with_confidence"_a);
   nb::class_<LogitEdits>(m, "LogitEdits")
       .def("__init__", init_edits, "bias"_a, "repetition_penalty"_a, "frequency_penalty"_a,
            "presence_penalty"_a, "prompt_length"_a, "history"_a, "masks"_a.none());
   nb::class_<Pick>(m, "Pick")
       .def_ro("token", &Pick::token)
       .def_ro("logprob", &Pick::logprob)
+      .def_ro("confidence", &Pick::confidence)
       .def_ro("top_logprobs", &Pick::top_logprobs);
   m.attr("NO_TOKEN") = kNoToken;
   m.def("pick", pick, "path"_a, "logits"_a, "sampling"_a, "edits"_a, "position"_a);

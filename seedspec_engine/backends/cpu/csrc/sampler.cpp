@@ -49,6 +49,9 @@ void Sampler::pick(const float* raw, const Sampling& sampling, const LogitEdits&
   const bool greedy = sampling.temperature == 0.0f;
   const uint64_t cutoff = greedy ? rank_of(peak, out.token) : truncate(logits, peak, sampling);
   if (!greedy) out.token = race(logits, out.token, cutoff, sampling, position);
+  if (sampling.with_confidence) {
+    out.confidence = confidence(logits, peak, cutoff, sampling, position);
+  }
 
   if (sampling.num_top_logprobs < 0) return;
   if (!sampling.sampled_logprobs) return report(raw, 1.0f, out);
@@ -64,6 +67,26 @@ void Sampler::score(const float* raw, int32_t token, Pick& out) {
   if (peak == kInfinity || peak == -kInfinity) return;
   out.token = token;
   report(raw, 1.0f, out);
+}
+
+// The top softmax value of the scores that the pick compared. It reaches no reply, so tokens too
+// unlikely to matter are left out.
+float Sampler::confidence(const float* logits, float peak, uint64_t cutoff,
+                          const Sampling& sampling, uint32_t position) {
+  if (sampling.temperature == 0.0f) {
+    return 1.0 / kernels_.exp_sum(logits, vocab_size_, peak, 1.0f, weights_.data());
+  }
+  const NoiseKey key{sampling.seed, sampling.choice, kCoupledStream, position};
+  const float floor = peak - 10.0f * sampling.temperature;
+  double best = 0.0, total = 0.0;
+  for (int32_t token = 0; token < vocab_size_; ++token) {
+    if (logits[token] < floor || !survives(logits, token, cutoff, sampling.min_p)) continue;
+    const double noise = gumbel(key.words(token / 4)[token % 4]);
+    const double weight = exp_f32((logits[token] - peak) / sampling.temperature + noise);
+    best = std::max(best, weight);
+    total += weight;
+  }
+  return best / total;
 }
 
 // Fills in the logprobs of out.token and of the likeliest tokens.

@@ -19,6 +19,7 @@ struct Sampling {
   float min_p;
   int num_top_logprobs;   // -1 asks for no logprobs at all
   bool sampled_logprobs;  // of the distribution that the token is drawn from, not the raw one
+  bool with_confidence;
 
   bool valid() const {
     return temperature >= 0.0f && temperature < kInfinity && top_k >= 0 && top_p >= 0.0f &&
@@ -31,6 +32,7 @@ constexpr int32_t kNoToken = -1;  // the logits held a NaN or +infinity, or noth
 struct Pick {
   int32_t token = kNoToken;
   float logprob = 0.0f;
+  float confidence = 0.0f;
   std::vector<std::pair<int32_t, float>> top_logprobs;
 };
 
@@ -51,6 +53,8 @@ class Sampler {
   void score(const float* raw, int32_t token, Pick& out);
 
  private:
+  float confidence(const float* logits, float peak, uint64_t cutoff, const Sampling& sampling,
+                   uint32_t position);
   void report(const float* logits, float temperature, Pick& out);
   bool survives(const float* logits, int32_t token, uint64_t cutoff, float min_p) const;
   uint64_t truncate(const float* logits, float peak, const Sampling& sampling);
