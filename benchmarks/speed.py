@@ -5,12 +5,11 @@ python -m benchmarks.speed QUESTIONS.jsonl
 The file is Spec-Bench's. The three take turns on each prompt, so that noise hits them alike.
 """
 
-import json
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +21,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.generation.streamers import BaseStreamer
 
 from seedspec import Client
+from seedspec_cli.bench.prompts import read_prompts
 from seedspec_cli.launcher import Launcher
 from seedspec_cli.options import DEFAULT_DRAFT, DEFAULT_MODEL
 from seedspec_engine.host import default_threads
-
-_TASKS = {"translation", "summarization", "qa", "math_reasoning", "rag"}  # the rest: conversation
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,6 @@ class Timing:
     first_token_seconds: float
     later_tokens: int
     later_seconds: float
-
-
-def read_prompts(path: Path, per_task: int) -> dict[str, list[str]]:
-    """The first turns of each task's first questions."""
-    prompts = defaultdict(list)
-    for row in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
-        task = row["category"] if row["category"] in _TASKS else "conversation"
-        prompts[task].append(row["turns"][0])
-    return {task: texts[:per_task] for task, texts in prompts.items()}
 
 
 class _Clock(BaseStreamer):
@@ -115,7 +104,8 @@ def main(
 
         table = Table("tokens/s", "transformers", "plain", "drafted", "plain ÷ tr.", "dr. ÷ plain")
         everything: list[list[Timing]] = []
-        for task, texts in read_prompts(questions, per_task).items():
+        for task, prompts in groupby(read_prompts(questions, per_task), lambda each: each.task):
+            texts = [prompt.text for prompt in prompts]
             for text in texts:
                 chat = [{"role": "user", "content": text}]
                 ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]

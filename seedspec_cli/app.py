@@ -12,6 +12,7 @@ from seedspec_cli.parent import Parent
 
 def build_app() -> typer.Typer:
     from seedspec_cli import chat, demo, generate, services
+    from seedspec_cli.bench.command import bench
 
     app = typer.Typer(
         help="A speculative-decoding LLM server: the same seed, the same bits.",
@@ -21,7 +22,7 @@ def build_app() -> typer.Typer:
     )
     for server in (services.serve, services.gateway, services.draft, services.verify):
         app.command(rich_help_panel="Servers")(server)
-    for client in (generate.generate, chat.chat):
+    for client in (generate.generate, chat.chat, bench):
         app.command(rich_help_panel="Clients")(client)
     app.command()(demo.demo)
     return app

@@ -1,13 +1,13 @@
 """The flags, each declared once. Every flag also reads SEEDSPEC_<FLAG>."""
 
-import codecs
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from seedspec.errors import StartupError, one_line
+from seedspec.errors import StartupError
+from seedspec_cli.text_files import read_text_file
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -124,18 +124,7 @@ def parse_num_draft_tokens(value: str) -> int | None:
 
 
 def read_chat_template(path: Path | None) -> str | None:
-    if path is None:
-        return None
-    try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot read --chat-template: {one_line(error)}") from error
-    if not text.strip():
-        raise StartupError(f"--chat-template {str(path)!r} is empty")
-    # Jinja reads every kind of line ending alike, and so should the fingerprint.
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return read_text_file(path, "--chat-template") if path else None
 
 
 def draft_for(model: str, draft: str | None) -> str | None:

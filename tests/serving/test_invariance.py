@@ -108,8 +108,8 @@ class Trial:
         self.pair, self.rng = pair, random.Random(seed)
         self.kind = {"backend": backend, "quantize": pair.quantize}
         self.requests = [draw_request(self.rng) for _ in range(num_requests)]
-        # Its replies share a page, and still cannot all fit the smallest KV pool.
-        growing = {"seed": 1, "n": 3, "max_tokens": 40, "ignore_eos": True, "logprobs": 1}
+        # Its replies share a page, and each grows to need all of the smallest KV pool.
+        growing = {"seed": 1, "n": 2, "ignore_eos": True, "logprobs": 1}
         self.requests[0] = Many([5, 6] * 9, {**growing, "frequency_penalty": 0.5})
         # Its reply repeats itself, so that lookup has something to find.
         looping = {"seed": 2, "max_tokens": 60, "regex": "(abcde[fg])+", "min_tokens": 60}
@@ -138,7 +138,7 @@ class Trial:
         mix = rng.choices(range(len(self.requests)), k=rng.randint(2, 8))
         worker, gateway = draw_worker(rng), draw_gateway(rng)
         if crowded:
-            mix = [0, 0]
+            mix = [0]
             worker |= {"kv_cache_tokens": CONTEXT, "prefix_cache": True}
             gateway |= {"max_batch_size": 256, "num_draft_tokens": 3}
         if plan:

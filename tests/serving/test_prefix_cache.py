@@ -73,7 +73,7 @@ def test_eviction_under_load_changes_nothing(services, target, draft, plain):
     verifier = services.verifier(target, kv_cache_tokens=320)
     client = services.gateway(target, verifier, services.drafter(draft, kv_cache_tokens=320)).client
     requests = [
-        ask([50 + seed % 5, *PROMPT[: 40 + 9 * seed]], seed=seed, max_tokens=60)
+        ask([*PROMPT[:16], seed % 5, *PROMPT[: 9 * seed]], seed=seed, max_tokens=60)
         for seed in range(15)
     ]
     references = [bits(request.send(plain)) for request in requests]

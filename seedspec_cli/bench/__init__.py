@@ -1,0 +1,1 @@
+"""`seedspec bench`: times any OpenAI-compatible servers, by turns."""

@@ -1,0 +1,131 @@
+"""The command: its flags, and the order of its runs."""
+
+import importlib.util
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from seedspec.errors import SeedspecError, one_line
+from seedspec.strict_json import parse_object
+from seedspec_cli import options as opt
+from seedspec_cli.bench import report
+from seedspec_cli.bench.figures import Run, summarize
+from seedspec_cli.bench.prompts import DEFAULT_PROMPTS, BenchPrompt, read_prompts
+from seedspec_cli.bench.server import Sample, Server
+
+_DEFAULT_URL = f"http://{opt.DEFAULT_HOST}:{opt.DEFAULT_HTTP_PORT}"
+_WARM_UP = BenchPrompt("", "Count to twenty.")
+
+
+def bench(
+    urls: Annotated[
+        list[str] | None, typer.Argument(help="The servers.", show_default=_DEFAULT_URL)
+    ] = None,
+    prompts: Annotated[
+        Path | None, opt.flag("prompts", "A prompt a line, as text or as JSON.")
+    ] = None,
+    per_task: Annotated[int | None, opt.flag("per-task", "Use each task's first N.", min=1)] = None,
+    concurrency: Annotated[str, opt.flag("concurrency", "Streams at once, such as 1,4,16.")] = "1",
+    repeats: Annotated[int, opt.flag("repeats", "Turns for each server.", min=1)] = 3,
+    max_tokens: Annotated[int, opt.flag("max-tokens", "The most in a reply.", min=1)] = 128,
+    temperature: Annotated[float, opt.flag("temperature", "0 is greedy.")] = 0.0,
+    warm: Annotated[bool, opt.flag("warm", "Let the servers use their prefix caches.")] = False,
+    extra_body: Annotated[
+        str, opt.flag("extra-body", "More fields for each request, as JSON.")
+    ] = "{}",
+    output: Annotated[
+        Path | None, opt.flag("output", "Write every figure and sample as JSON.")
+    ] = None,
+    plot: Annotated[Path | None, opt.flag("plot", "Write a .png, .svg or .pdf plot.")] = None,
+) -> None:
+    """Time OpenAI-compatible servers. They take turns, so that ratios come from one run."""
+    levels = _parse_levels(concurrency)
+    _check_destinations(output, plot)
+    asked = read_prompts(prompts, per_task) if prompts else DEFAULT_PROMPTS
+    settings = {"max_tokens": max_tokens, "temperature": temperature}
+    settings |= parse_object(extra_body, "--extra-body")
+    servers = [Server(url) for url in urls or [_DEFAULT_URL]]
+
+    runs = []
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=1) as progress:
+        total = len(servers) * repeats * sum(max(level, len(asked)) for level in levels)
+        bar = progress.add_task("requests", total=total)
+        for server in servers:
+            server.time(_WARM_UP, {**settings, "max_tokens": min(max_tokens, 16)}, cold=True)
+        for level, _, (place, server) in product(levels, range(repeats), enumerate(servers)):
+            start = time.perf_counter()
+            samples = _send_all(
+                server, asked, settings, level, not warm, lambda: progress.advance(bar)
+            )
+            runs.append(Run(place, level, time.perf_counter() - start, samples))
+
+    def turns(place: int, level: int) -> list[Run]:
+        return [run for run in runs if (run.server, run.concurrency) == (place, level)]
+
+    rows: list[dict[str, Any]] = [
+        {
+            "url": server.url,
+            "model": server.model,
+            "concurrency": level,
+            **summarize(turns(place, level), turns(0, level)),
+        }
+        for level, (place, server) in product(levels, enumerate(servers))
+    ]
+    Console(markup=False, highlight=False, width=140).print(report.table(rows))
+    try:
+        if output:
+            everything = {"settings": settings, "results": rows, "runs": list(map(asdict, runs))}
+            output.write_text(json.dumps(everything, indent=1) + "\n")
+        if plot:
+            report.plot(rows, plot)
+    except OSError as error:
+        raise SeedspecError(f"cannot write the results: {one_line(error)}") from error
+
+
+def _parse_levels(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and 1 <= int(part) <= 4096 for part in parts):
+        raise SeedspecError(f"--concurrency must be numbers from 1 to 4096, not {text!r}")
+    return sorted(set(map(int, parts)))
+
+
+def _check_destinations(output: Path | None, plot: Path | None) -> None:
+    """Now, and not after an hour of measuring."""
+    for path in filter(None, (output, plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise SeedspecError(f"cannot write {str(path)!r}: it is not a file in a folder")
+    if plot and plot.suffix not in (".png", ".svg", ".pdf"):
+        raise SeedspecError("--plot must end in .png, .svg or .pdf")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise SeedspecError("--plot needs matplotlib, which is in seedspec's extra `plot`")
+
+
+def _send_all(
+    server: Server,
+    prompts: Sequence[BenchPrompt],
+    settings: Mapping[str, Any],
+    streams: int,
+    cold: bool,
+    on_done: Callable[[], None],
+) -> list[Sample]:
+    """Each prompt, and some again with other seeds if there are more streams than prompts."""
+
+    def send(index: int) -> Sample:
+        sample = server.time(prompts[index % len(prompts)], {"seed": index, **settings}, cold)
+        on_done()
+        return sample
+
+    pool = ThreadPoolExecutor(streams)
+    try:
+        return list(pool.map(send, range(max(streams, len(prompts)))))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

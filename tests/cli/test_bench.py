@@ -1,0 +1,65 @@
+"""`seedspec bench`."""
+
+import json
+
+import pytest
+
+from seedspec import SeedspecError
+from seedspec_cli.bench.figures import Run, summarize
+from seedspec_cli.bench.prompts import BenchPrompt, read_prompts
+from seedspec_cli.bench.server import Sample
+from tests.support.processes import seedspec
+
+
+def test_two_servers_take_turns_and_tokens_come_from_usage(front, services, target, tmp_path):
+    other, output, plot = services.serve(target, http=True), tmp_path / "a.json", tmp_path / "a.png"
+    flags = ["--concurrency", "1,12", "--repeats", 2, "--max-tokens", 20]
+    flags += ["--extra-body", '{"ignore_eos": true}', "--output", output, "--plot", plot]
+    result = seedspec("bench", other.url, f"{front.url}/v1/", *flags)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("127.0.0.1") == 4
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+    written = json.loads(output.read_text())
+    runs = [(run["server"], run["concurrency"], len(run["samples"])) for run in written["runs"]]
+    assert runs == [(0, 1, 8), (1, 1, 8)] * 2 + [(0, 12, 12), (1, 12, 12)] * 2
+    assert {each["completion_tokens"] for run in written["runs"] for each in run["samples"]} == {20}
+    assert [row["acceptance"] is None for row in written["results"]] == [True, False] * 2
+
+
+def test_a_refusal_is_reported_in_one_line(front):
+    result = seedspec("bench", front.url, "--temperature", -1)
+    (line,) = filter(None, result.stderr.splitlines())
+    assert result.returncode == 1
+    assert "answered 400" in line
+    assert "temperature: must be" in line
+
+
+def test_the_figures_of_known_timings():
+    def run(seconds):
+        samples = [Sample("a", 0.5, seconds, 30, 11, 6, 2), Sample("b", 1.5, 0.0, 10, 1, 0, 0)]
+        return Run(0, 1, 2 + seconds, samples)
+
+    figures = summarize([run(1), run(2), run(4)], baseline=[run(4)] * 3)
+    assert figures["throughput"] == {"median": 3, "min": 2, "max": 4}
+    assert figures["decode_ratio"] == {"median": 2, "min": 1, "max": 4}
+    assert figures["decode_rate_by_task"] == {"a": 30 / 7, "b": None}
+    assert (figures["prefill_rate"], figures["acceptance"]) == (20, 0.75)
+    assert (figures["first_token_seconds"]["p50"], figures["seconds_per_token"]["p50"]) == (1, 0.2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompt_files_as_people_save_them(tmp_path, encoding):
+    path = tmp_path / "prompts"
+    path.write_bytes("Café {a}\r\n\r\none\u2028line".encode(encoding))
+    assert [prompt.text for prompt in read_prompts(path, None)] == ["Café {a}", "one\u2028line"]
+    rows = [{"category": name, "turns": [name, "more"]} for name in ("stem", "qa", "writing")]
+    path.write_bytes("\r\n".join(map(json.dumps, rows)).encode(encoding))
+    assert read_prompts(path, 1) == [BenchPrompt("conversation", "stem"), BenchPrompt("qa", "qa")]
+
+
+def test_a_bad_line_is_named(tmp_path):
+    path = tmp_path / "prompts"
+    path.write_text('{"prompt": "a"}\n\n{"turns": []}\n')
+    with pytest.raises(SeedspecError, match="line 3 of --prompts"):
+        read_prompts(path, None)
