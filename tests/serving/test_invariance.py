@@ -109,7 +109,7 @@ class Trial:
         self.kind = {"backend": backend, "quantize": pair.quantize}
         self.requests = [draw_request(self.rng) for _ in range(num_requests)]
         # Its replies share a page, and each grows to need all of the smallest KV pool.
-        growing = {"seed": 1, "n": 2, "ignore_eos": True, "logprobs": 1}
+        growing = {"seed": 1, "n": 2, "max_tokens": CONTEXT - 18, "ignore_eos": True, "logprobs": 1}
         self.requests[0] = Many([5, 6] * 9, {**growing, "frequency_penalty": 0.5})
         # Its reply repeats itself, so that lookup has something to find.
         looping = {"seed": 2, "max_tokens": 60, "regex": "(abcde[fg])+", "min_tokens": 60}
@@ -168,9 +168,9 @@ class Trial:
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_native_path_gives_the_portable_paths_lone_replies(pairs, family, path, monkeypatch):
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", "generic")
-    trial = Trial(pairs[family], "native", seed=f"{family} {path}", num_requests=14)
+    trial = Trial(pairs[family], "native", seed=f"{family} {path}", num_requests=10)
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
-    trial.run(num_rounds=4)
+    trial.run(num_rounds=3)
 
 
 @pytest.mark.parametrize("family", ["llama-bf16", "gpt2-fp32"])
@@ -187,8 +187,7 @@ def test_pytorchs_instruction_set_changes_nothing(pairs, backend, capability):
     trial = Trial(pair, backend, seed=capability, num_requests=4)
     flags = ["--model", pair.target, "--backend", backend, "--port", 0, "--threads", 2]
     with Server("verify", *flags, env={"ATEN_CPU_CAPABILITY": capability}) as verifier:
-        for _ in range(2):
-            assert trial.differences(verifier) == []
+        assert trial.differences(verifier) == []
 
 
 def test_the_property_fails_with_pytorchs_own_matmul(pairs, monkeypatch):

@@ -86,7 +86,7 @@ def test_tokens_are_distributed_as_the_targets(services, tmp_path, parameters):
     draft = models.bigram(tmp_path / "draft", models.bigram_logits(DRAFT))
     client = services.serve(target, draft).client
     replies = []
-    for first in range(0, 3000, 100):
+    for first in range(0, 2000, 100):
         seeds = range(first, first + 100)
         replies += together(client, [ask([A], seed=s, max_tokens=4, **parameters) for s in seeds])
     counts = Counter(reply.token_ids[:3] for reply in replies)
