@@ -101,7 +101,7 @@ class Scheduler(Generic[S]):
         for sequence in self.running:
             cached = sequence.num_cached_tokens
             count = uncached = len(sequence.tokens) - cached
-            if uncached > self._page_size:
+            if cached // self._page_size < (len(sequence.tokens) - 1) // self._page_size:
                 prefilling.add(sequence)
             if sequence.parked or (sequence.leader in prefilling and cached == 0):
                 continue

@@ -42,6 +42,16 @@ def test_a_parked_sequence_leaves_the_chunk_to_others():
     assert shapes(scheduler.schedule()) == [(9, True)]
 
 
+def test_a_choice_waits_until_the_last_page_that_it_can_share_is_written():
+    for cached, expected in [(7, [(3, True)]), (8, [(2, True), (10, True)])]:
+        scheduler = Scheduler(BatchLimits(), lambda _: None)
+        scheduler.observe(PAGE, 100)
+        leader = Job([0] * 10, 20, cached)
+        for job in (leader, Job([0] * 10, 20, leader=leader)):
+            scheduler.add(job)
+        assert shapes(scheduler.schedule()) == expected
+
+
 @given(
     sizes=st.lists(st.tuples(st.integers(1, 20), st.integers(1, 12)), min_size=1, max_size=12),
     num_pages=st.integers(8, 30),
