@@ -14,6 +14,7 @@ from seedspec.vocabulary import Vocabulary, load_tokenizer
 from seedspec_engine import host
 from seedspec_engine.backends import select_backend
 from seedspec_engine.backends.interface import NUMERICS_VERSION, Backend
+from seedspec_engine.checkpoint import dtype_name
 from seedspec_engine.engine import Engine
 from seedspec_engine.models import open_model
 from seedspec_engine.models.description import Model
@@ -63,7 +64,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
 
     logger.info(
         "loaded %s: %s of %s on %s; threads: %d, context: %d tokens, KV pool: %d tokens",
-        *(config.model, _size(model.num_bytes), _name(model.dtype), backend.description),
+        *(config.model, _size(model.num_bytes), dtype_name(model.dtype), backend.description),
         *(threads, context_length, kv_tokens),
     )
     info = WorkerInfo(
@@ -72,7 +73,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         fingerprint_parts={
             "weights": model.checkpoint.digest(),
             "config": config_digest(files.read_json("config.json")),
-            "dtype": _name(model.checkpoint.dtype),
+            "dtype": dtype_name(model.checkpoint.dtype),
             "quantization": config.quantize,
             "numerics": str(NUMERICS_VERSION),
             "kernels": backend.family,
@@ -128,10 +129,6 @@ def _context_length(config: EngineConfig, model: Model, kv_tokens: int) -> int:
                 f"--max-model-len {config.max_model_len} is more than {what} of {limit} tokens"
             )
     return config.max_model_len
-
-
-def _name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _size(num_bytes: int) -> str:

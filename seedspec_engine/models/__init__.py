@@ -3,11 +3,11 @@
 from seedspec.errors import StartupError, one_line
 from seedspec.model_files import ModelFiles
 from seedspec_engine.checkpoint import Checkpoint
-from seedspec_engine.models.description import Model, require_option
+from seedspec_engine.models.description import Family, Model, require_option
 from seedspec_engine.models.gpt2 import Gpt2
 from seedspec_engine.models.llama import Llama
 
-FAMILIES: dict[str, type[Model]] = {"gpt2": Gpt2, "llama": Llama}
+FAMILIES: dict[str, type[Family]] = {"gpt2": Gpt2, "llama": Llama}
 
 
 def open_model(files: ModelFiles, vocab_size: int) -> Model:

@@ -19,6 +19,8 @@ import torch
 
 from seedspec_engine.checkpoint import Checkpoint
 
+INT8_GROUP = 64  # inputs whose weights share a scale; the native kernels' kGroup
+
 
 class UnsupportedConfigError(Exception):
     """A config.json asks for something that is not implemented, or makes no sense."""
@@ -77,7 +79,14 @@ class Architecture:
 class Linear:
     weight: torch.Tensor  # [outputs, inputs], in the model's dtype
     bias: torch.Tensor | None = None  # [outputs], fp32
-    scales: torch.Tensor | None = None  # [outputs], fp32: what one step of an int8 weight is worth
+    scales: torch.Tensor | None = None  # [outputs, groups], bf16: what an int8 weight counts in
+
+    def rows(self, outputs: slice | torch.Tensor) -> torch.Tensor:
+        """Some outputs' weights, in fp32, which holds them exactly."""
+        weight = self.weight[outputs].float()
+        if self.scales is None:
+            return weight
+        return weight * self.scales[outputs].repeat_interleave(INT8_GROUP, 1)[:, : weight.shape[1]]
 
     @staticmethod
     def stack(*parts: "Linear") -> "Linear":
@@ -104,7 +113,7 @@ class Layer:
 
 
 class Model(ABC):
-    """Maps one family's config and tensor names onto the decoder above.
+    """The shape and the weights of the decoder above.
 
     Weights are read when they are asked for, so a backend that repacks them holds only one
     layer twice.
@@ -125,11 +134,6 @@ class Model(ABC):
     def num_bytes(self) -> int:
         return self.checkpoint.num_weights * self.dtype.itemsize
 
-    @staticmethod
-    @abstractmethod
-    def describe(config: Mapping[str, Any]) -> Architecture:
-        """Reads config.json. Raises UnsupportedConfigError for what it would have to ignore."""
-
     @abstractmethod
     def embedding(self) -> Linear: ...
 
@@ -142,8 +146,20 @@ class Model(ABC):
     @abstractmethod
     def final_norm(self) -> Norm: ...
 
+    @abstractmethod
     def head(self) -> Linear | None:
         """None if the head is the embedding."""
+
+
+class Family(Model):
+    """Maps one family's config and tensor names onto the decoder."""
+
+    @staticmethod
+    @abstractmethod
+    def describe(config: Mapping[str, Any]) -> Architecture:
+        """Reads config.json. Raises UnsupportedConfigError for what it would have to ignore."""
+
+    def head(self) -> Linear | None:
         tied = self.architecture.tied_head
         if tied and "lm_head.weight" not in self.checkpoint:
             return None

@@ -9,15 +9,15 @@ from transformers import GPT2Config
 from seedspec_engine.models.description import (
     Activation,
     Architecture,
+    Family,
     Layer,
     Linear,
-    Model,
     Norm,
     require_option,
 )
 
 
-class Gpt2(Model):
+class Gpt2(Family):
     @staticmethod
     def describe(config: Mapping[str, Any]) -> Architecture:
         full = GPT2Config(**config).to_dict()

@@ -1,31 +1,32 @@
 """Any model, with its matrices rounded to int8.
 
-Each output's weights share one scale. Activations are not quantised, so no row's arithmetic depends
-on another's. Only correctly rounded, elementwise operations are used here, so every machine arrives
-at the same integers.
+Each group of an output's weights has its own scale. Only correctly rounded, elementwise operations
+are used here, so every machine arrives at the same integers.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from seedspec_engine.models.description import Architecture, Layer, Linear, Model, Norm
+from seedspec_engine.models.description import INT8_GROUP, Layer, Linear, Model, Norm
 
 _BLOCK_ELEMENTS = 1 << 18  # widened to fp32 at once; it has no effect on the result
 
 
 def quantize(linear: Linear) -> Linear:
-    weight = linear.weight
-    integers, scales = torch.empty_like(weight, dtype=torch.int8), torch.empty(len(weight))
-    step = max(1, _BLOCK_ELEMENTS // weight.shape[1])
-    for first in range(0, len(weight), step):
+    outputs, inputs = linear.weight.shape
+    groups = -(-inputs // INT8_GROUP)
+    integers = torch.empty(outputs, inputs, dtype=torch.int8)
+    scales = torch.empty(outputs, groups, dtype=torch.bfloat16)
+    step = max(1, _BLOCK_ELEMENTS // inputs)
+    for first in range(0, outputs, step):
         rows = slice(first, first + step)
-        block = weight[rows].to(torch.float32, copy=True)
-        peaks = block.abs().amax(1, keepdim=True).clamp(min=2.0**-100)
-        scale = peaks / torch.full_like(peaks, 127)
-        integers[rows], scales[rows] = block.div_(scale).round_(), scale[:, 0]
+        block = torch.zeros(len(integers[rows]), groups, INT8_GROUP)
+        block.flatten(1)[:, :inputs] = linear.weight[rows]
+        peaks = block.abs().amax(2).clamp(min=2.0**-100)
+        # Rounding to bf16 takes less than 1/256 off a scale, so a peak still rounds to 127.
+        scales[rows] = peaks / torch.full_like(peaks, 127)
+        integers[rows] = block.div_(scales[rows, :, None]).round_().flatten(1)[:, :inputs]
     return Linear(integers, linear.bias, scales)
 
 
@@ -34,9 +35,9 @@ class Int8Model(Model):
         super().__init__(exact.architecture, exact.checkpoint, exact.vocab_size)
         self._exact = exact
 
-    @staticmethod
-    def describe(config: Mapping[str, Any]) -> Architecture:
-        raise TypeError("an int8 model is made from another model, not from a config")
+    @property
+    def num_bytes(self) -> int:
+        return super().num_bytes * (INT8_GROUP + 2) // INT8_GROUP
 
     @property
     def dtype(self) -> torch.dtype:

@@ -8,9 +8,9 @@ from transformers import LlamaConfig
 from seedspec_engine.models.description import (
     Activation,
     Architecture,
+    Family,
     Layer,
     Linear,
-    Model,
     Norm,
     Rope,
     RopeScaling,
@@ -39,7 +39,7 @@ def _describe_rope(options: Mapping[str, Any]) -> Rope:
     return Rope(options["rope_theta"], scaling)
 
 
-class Llama(Model):
+class Llama(Family):
     @staticmethod
     def describe(config: Mapping[str, Any]) -> Architecture:
         full = LlamaConfig(**config).to_dict()

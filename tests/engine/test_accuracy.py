@@ -48,13 +48,14 @@ def test_bf16_is_at_least_as_close_as_transformers_bf16(tmp_path, build, backend
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("build", [models.llama, models.gpt2])
-def test_int8_is_the_model_with_each_outputs_weights_rounded(tmp_path, build, backend):
+def test_int8_is_the_model_with_each_group_of_weights_rounded(tmp_path, build, backend):
     model = build()
     exact = models.save(model, tmp_path / "exact", torch.float32)
     for name, weight in model.named_parameters():
         if weight.dim() == 2:  # GPT-2 stores its layers transposed
-            scale = weight.abs().amax(0 if ".h." in name else 1, keepdim=True) / 127
-            weight.copy_((weight / scale).round() * scale)
+            for group in (weight.T if ".h." in name else weight).split(64, dim=1):
+                scale = (group.abs().amax(1, keepdim=True) / 127).bfloat16()
+                group.copy_((group / scale).round() * scale)
     rounded = models.save(model, tmp_path / "rounded", torch.float32)
     ours = our_logprobs(engine(exact, backend=backend, quantize="int8"), TOKENS)
     near, far = (their_logprobs(each, TOKENS, torch.float32) for each in (rounded, exact))

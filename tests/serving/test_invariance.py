@@ -191,6 +191,6 @@ def test_pytorchs_instruction_set_changes_nothing(pairs, backend, capability):
 
 
 def test_the_property_fails_with_pytorchs_own_matmul(pairs, monkeypatch):
-    monkeypatch.setattr(ops, "linear", lambda x, w: torch.nn.functional.linear(x, w.float()))
+    monkeypatch.setattr(ops, "linear", torch.nn.functional.linear)
     trial = Trial(pairs["llama-bf16"], "reference", seed="stock", num_requests=6)
     assert any(trial.differences() for _ in range(6))

@@ -50,7 +50,7 @@ class Arena:
         self,
         dtype: DType,
         weight: NDArray[np.uint8],
-        scales: Sequence[float],
+        scales: NDArray[np.uint16] | None,
         bias: Sequence[float],
     ) -> Matrix: ...
 

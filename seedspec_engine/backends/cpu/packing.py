@@ -3,11 +3,12 @@
 import torch
 
 from seedspec_engine.backends.cpu import _native
+from seedspec_engine.checkpoint import dtype_name
 from seedspec_engine.models.description import Architecture, Layer, Linear, Model, Norm
 
 
 def native_dtype(model: Model) -> _native.DType:
-    return _native.DType[str(model.dtype).removeprefix("torch.")]
+    return _native.DType[dtype_name(model.dtype)]
 
 
 def pack_model(model: Model) -> _native.Model:
@@ -15,7 +16,8 @@ def pack_model(model: Model) -> _native.Model:
 
     def matrix(linear: Linear) -> _native.Matrix:
         weight = linear.weight.view(torch.uint8).numpy()
-        return arena.pack(dtype, weight, _floats(linear.scales), _floats(linear.bias))
+        scales = None if linear.scales is None else linear.scales.view(torch.uint16).numpy()
+        return arena.pack(dtype, weight, scales, _floats(linear.bias))
 
     def layer(weights: Layer) -> _native.Layer:
         return _native.Layer(

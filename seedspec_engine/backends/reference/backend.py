@@ -48,9 +48,9 @@ class ReferenceBackend(Backend):
         tokens = torch.tensor([token for segment in segments for token in segment.tokens])
         positions = torch.cat([s.start + torch.arange(len(s.tokens)) for s in segments])
 
-        x = _look_up(self._embedding, tokens)  # [rows, hidden]
+        x = self._embedding.rows(tokens)  # [rows, hidden]
         if self._positions:
-            x = x + _look_up(self._positions, positions)
+            x = x + self._positions.rows(positions)
         for index, layer in enumerate(self._layers):
             qkv = _apply(layer.qkv, self._normalize(layer.attention_norm, x))
             heads = self._rotate(qkv.view(len(x), -1, self._shape.head_dim), positions)
@@ -127,15 +127,11 @@ class ReferenceBackend(Backend):
         return self._pages[page]
 
 
-def _look_up(table: Linear, indices: Tensor) -> Tensor:
-    rows = table.weight[indices].float()
-    return rows if table.scales is None else rows * table.scales[indices, None]
-
-
 def _apply(linear: Linear, x: Tensor) -> Tensor:
-    product = ops.linear(x, linear.weight)
-    if linear.scales is not None:
-        product = product * linear.scales
+    outputs, inputs = linear.weight.shape
+    step = max(1, ops.BLOCK_ELEMENTS // inputs)
+    blocks = (linear.rows(slice(first, first + step)) for first in range(0, outputs, step))
+    product = torch.cat([ops.linear(x, block) for block in blocks], dim=1)
     return product if linear.bias is None else product + linear.bias
 
 

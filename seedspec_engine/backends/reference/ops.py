@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 _LN2 = 0.6931471805599453
-_BLOCK_ELEMENTS = 1 << 19  # products that `linear` holds at once; it has no effect on the result
+BLOCK_ELEMENTS = 1 << 19  # weights or products held at once; it has no effect on the result
 
 
 def total(x: Tensor) -> Tensor:
@@ -25,13 +25,9 @@ def total(x: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """[rows, inputs] fp32 times [outputs, inputs] of any float type, to [rows, outputs]."""
-    columns = []
-    for block in weight.split(max(1, _BLOCK_ELEMENTS // weight.shape[1])):
-        wide = block.float()
-        groups = x.split(max(1, _BLOCK_ELEMENTS // block.numel()))
-        columns.append(torch.cat([total(rows[:, None, :] * wide) for rows in groups]))
-    return torch.cat(columns, dim=1)
+    """[rows, inputs] times [outputs, inputs], to [rows, outputs]."""
+    groups = x.split(max(1, BLOCK_ELEMENTS // weight.numel()))
+    return torch.cat([total(rows[:, None, :] * weight) for rows in groups])
 
 
 def exp(x: Tensor) -> Tensor:

@@ -23,16 +23,19 @@ using Array = nb::ndarray<const T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu
 using Floats = std::vector<float>;
 using Ids = std::vector<int32_t>;
 
-// NumPy has no bf16, so a weight comes as its bytes: [outputs, inputs * element size].
-Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight, Floats scales, Floats bias) {
+// NumPy has no bf16, so a weight comes as its bytes, [outputs, inputs * element size], and its
+// scales as their bits.
+Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight,
+            std::optional<Array<uint16_t, 2>> scales, Floats bias) {
   const size_t outputs = weight.shape(0), inputs = weight.shape(1) / element_bytes(type);
   require(outputs > 0 && inputs > 0 && weight.shape(1) % element_bytes(type) == 0 &&
               outputs < 1 << 30 && inputs < 1 << 30,
           "a weight has an impossible shape");
   require(bias.empty() || bias.size() == outputs, "a bias has the wrong size");
-  require(scales.size() == (type == DType::kInt8 ? outputs : 0), "scales have the wrong size");
+  const size_t groups = type == DType::kInt8 ? panel_lines(type, static_cast<int>(inputs)) : 0;
+  require((scales ? scales->size() : 0) == outputs * groups, "scales have the wrong size");
   return {arena, type, weight.data(), static_cast<int>(outputs), static_cast<int>(inputs),
-          std::move(scales), std::move(bias)};
+          scales ? scales->data() : nullptr, std::move(bias)};
 }
 
 Pick pick(const std::string& path, Array<float, 1> logits, const Sampling& sampling,
@@ -71,7 +74,7 @@ void bind_model(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix");
   nb::class_<Arena>(m, "Arena")
       .def(nb::init<>())
-      .def("pack", pack, "dtype"_a, "weight"_a, "scales"_a, "bias"_a);
+      .def("pack", pack, "dtype"_a, "weight"_a, "scales"_a.none(), "bias"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<Floats, Floats>(), "weight"_a, "bias"_a);
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<Norm, Matrix, Matrix, Norm, Matrix, Matrix>(), "attention_norm"_a, "qkv"_a,

@@ -31,7 +31,8 @@ Decoder::Decoder(Model model, const Kernels& kernels, int threads, int num_pages
           num_pages),
       hidden_(shape().hidden_size),
       delta_(shape().hidden_size),
-      operand_(std::max({shape().hidden_size, shape().query_size(), shape().mlp_size})),
+      operand_(
+          operand_size(std::max({shape().hidden_size, shape().query_size(), shape().mlp_size}))),
       wide_(std::max(shape().qkv_size(), shape().mlp_in_size())),
       angles_(shape().head_dim),
       logits_(model_.head.outputs()),

@@ -23,19 +23,21 @@ constexpr int kLanes = 16;
 // The most queries that one `attend` call takes.
 constexpr int kMaxQueries = 6;
 
+// Depths of an int8 matrix that share a scale. Changing it changes output bits.
+constexpr int kGroup = 64;
+
 // A *panel* is kLanes columns of a matrix, stored as a run of *lines* that go down its depth:
-//   bf16        [depth / 2][kLanes][2]   a line holds two depths, as vdpbf16ps reads them
-//   int8        [depth / 2][2][kLanes]   widened to bf16, which is exact, and then used as that
-//   fp16, fp32  [depth][kLanes]
-static constexpr bool runs_as_bf16(DType type) {
-  return type == DType::kBFloat16 || type == DType::kInt8;
+//   fp16, fp32  [kLanes]                  one depth
+//   bf16        [kLanes][2]               two depths, as vdpbf16ps reads them
+//   int8        [kGroup / 2][kLanes][2]   a group, as vpmaddwd reads it, then kLanes bf16 scales
+static constexpr int depth_per_line(DType type) {
+  return type == DType::kInt8 ? kGroup : type == DType::kBFloat16 ? 2 : 1;
 }
-static constexpr int depth_per_line(DType type) { return runs_as_bf16(type) ? 2 : 1; }
 static constexpr int element_bytes(DType type) {
   return type == DType::kFloat32 ? 4 : type == DType::kInt8 ? 1 : 2;
 }
 static constexpr int line_bytes(DType type) {
-  return kLanes * depth_per_line(type) * element_bytes(type);
+  return kLanes * (depth_per_line(type) * element_bytes(type) + (type == DType::kInt8 ? 2 : 0));
 }
 static constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 static constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
@@ -47,9 +49,17 @@ static constexpr size_t panel_bytes(DType type, int depth) {
 }
 // Where an element lies in its panel, counted in elements.
 static constexpr size_t panel_index(DType type, int column, size_t depth) {
-  const size_t per_line = type == DType::kBFloat16 ? 2 : 1;
-  return (depth / per_line * kLanes + column) * per_line + depth % per_line;
+  const size_t line = depth / depth_per_line(type), within = depth % depth_per_line(type);
+  const size_t adjacent = depth_per_line(type) > 1 ? 2 : 1;
+  return line * (line_bytes(type) / element_bytes(type)) +
+         (within / adjacent * kLanes + column) * adjacent + within % adjacent;
 }
+// Where a group's scale lies in an int8 panel, counted in bytes.
+static constexpr size_t scale_offset(int column, size_t group) {
+  return group * line_bytes(DType::kInt8) + kGroup * kLanes + 2 * column;
+}
+// The floats that a row needs, as an operand of any type.
+static constexpr int operand_size(int depth) { return round_up(depth, kGroup); }
 
 // out[rows, num_panels * kLanes] = x[rows, depth] times adjacent panels.
 struct Product {
@@ -93,8 +103,8 @@ static constexpr size_t attention_scratch_size(int head_dim, int length) {
 struct Kernels {
   const char* name;
 
-  // Puts a row in the form that `multiply` reads against `type` panels. Against bf16 or int8 that
-  // means rounding to bf16. `out` has room for round_up(n, 2) floats, apart from `x`.
+  // Puts a row in the form that `multiply` reads against `type` panels: rounded to bf16 against
+  // bf16, and to int16 against int8. `out` has room for operand_size(n) floats, apart from `x`.
   void (*to_operand)(DType type, const float* x, int n, float* out);
   void (*multiply)(const Product&);
   void (*attend)(const Attention&);

@@ -19,7 +19,8 @@ void write_block(std::byte* block, int slot, int head_dim, const float* key, con
 }  // namespace
 
 KvLayout::KvLayout(DType weight_type, int num_layers, int num_kv_heads, int head_dim)
-    : type(runs_as_bf16(weight_type) ? DType::kBFloat16 : DType::kFloat32),
+    : type(weight_type == DType::kBFloat16 || weight_type == DType::kInt8 ? DType::kBFloat16
+                                                                          : DType::kFloat32),
       num_kv_heads(num_kv_heads),
       head_dim(head_dim),
       block_bytes(kv_block_bytes(type, head_dim)) {

@@ -29,6 +29,14 @@ void add_column(const std::byte* panel, int column, int depth, Widen widen, floa
   for (int k = 0; k < depth; ++k) out[k] += widen(elements[panel_index(Type, column, k)]);
 }
 
+void add_int8_column(const std::byte* panel, int column, int depth, float* out) {
+  for (int k = 0; k < depth; ++k) {
+    uint16_t scale;
+    std::memcpy(&scale, panel + scale_offset(column, k / kGroup), sizeof scale);
+    out[k] += static_cast<int8_t>(panel[panel_index(DType::kInt8, column, k)]) * from_bf16(scale);
+  }
+}
+
 }  // namespace
 
 void Rows::reserve(int rows) {
@@ -39,12 +47,11 @@ void Rows::reserve(int rows) {
 }
 
 Matrix::Matrix(Arena& arena, DType type, const void* weight, int outputs, int inputs,
-               std::vector<float> scales, std::vector<float> bias)
+               const uint16_t* scales, std::vector<float> bias)
     : type_(type),
       outputs_(outputs),
       inputs_(inputs),
       panels_(arena.allocate(ceil_div(outputs, kLanes) * panel_bytes(type, inputs))),
-      scales_(std::move(scales)),
       bias_(std::move(bias)) {
   const auto pack = type == DType::kBFloat16  ? pack_panel<DType::kBFloat16>
                     : type == DType::kFloat16 ? pack_panel<DType::kFloat16>
@@ -54,6 +61,12 @@ Matrix::Matrix(Arena& arena, DType type, const void* weight, int outputs, int in
   for (int first = 0; first < outputs; first += kLanes) {
     pack(static_cast<const std::byte*>(weight) + first * row_bytes,
          std::min(kLanes, outputs - first), inputs, panel(first / kLanes));
+  }
+  if (type != DType::kInt8) return;
+  for (int output = 0; output < outputs; ++output) {
+    for (int group = 0; group < panel_lines(type, inputs); ++group) {
+      std::memcpy(panel(output / kLanes) + scale_offset(output % kLanes, group), scales++, 2);
+    }
   }
 }
 
@@ -67,15 +80,11 @@ void Matrix::apply(const Kernels& kernels, ThreadPool& pool, const Rows& x, int 
     const int first = task * per_task, count = std::min(per_task, num_panels - first);
     kernels.multiply({type_, x[0], x.stride(), rows, inputs_, panel(first), count,
                       out[0] + first * kLanes, out.stride()});
+    if (bias_.empty()) return;
     const int begin = first * kLanes, end = std::min(outputs_, (first + count) * kLanes);
     for (int row = 0; row < rows; ++row) {
       float* own = out[row];
-      if (!scales_.empty()) {
-        for (int i = begin; i < end; ++i) own[i] *= scales_[i];
-      }
-      if (!bias_.empty()) {
-        for (int i = begin; i < end; ++i) own[i] += bias_[i];
-      }
+      for (int i = begin; i < end; ++i) own[i] += bias_[i];
     }
   });
 }
@@ -87,8 +96,7 @@ void Matrix::add_row(int index, float* out) const {
     case DType::kBFloat16:
       return add_column<DType::kBFloat16, uint16_t>(from, column, inputs_, from_bf16, out);
     case DType::kInt8:
-      return add_column<DType::kInt8, int8_t>(
-          from, column, inputs_, [&](int8_t x) { return x * scales_[index]; }, out);
+      return add_int8_column(from, column, inputs_, out);
     case DType::kFloat16:
       return add_column<DType::kFloat16, uint16_t>(from, column, inputs_, from_fp16, out);
     case DType::kFloat32:

@@ -27,13 +27,13 @@ class Rows {
   std::unique_ptr<Mapping> memory_;
 };
 
-// A weight of shape [outputs, inputs], with an optional bias. An int8 one has a scale for each
-// output.
+// A weight of shape [outputs, inputs], with an optional bias. An int8 one has bf16 scales,
+// [outputs, groups of inputs].
 class Matrix {
  public:
   // Packs row-major `weight` into memory from `arena`. Copies of the matrix share that memory.
   Matrix(Arena& arena, DType type, const void* weight, int outputs, int inputs,
-         std::vector<float> scales, std::vector<float> bias);
+         const uint16_t* scales, std::vector<float> bias);
 
   DType type() const { return type_; }
   int outputs() const { return outputs_; }
@@ -54,7 +54,7 @@ class Matrix {
   DType type_;
   int outputs_, inputs_;
   std::shared_ptr<std::byte> panels_;
-  std::vector<float> scales_, bias_;
+  std::vector<float> bias_;
 };
 
 }  // namespace seedspec

@@ -23,18 +23,13 @@ using Bf16Operand = float;
 SEEDSPEC_INLINE Bf16Operand bf16_operand(uint16_t bits) { return from_bf16(bits); }
 
 // The two FMAs that make up one vdpbf16ps.
-template <DType Type, int Rows, int Panels>
+template <int Rows, int Panels>
 SEEDSPEC_INLINE void add_bf16_line(Vec (&sums)[Rows][Panels], const Bf16Operand* x, size_t stride,
                                    const std::byte* const (&line)[Panels]) {
-  constexpr bool kInt8 = Type == DType::kInt8;
   Vec weights[Panels];
-  SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
-    weights[p] = kInt8 ? load_int8(line[p] + kLanes) : load_odd_bf16(line[p]);
-  }
+  SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) weights[p] = load_odd_bf16(line[p]);
   add_products(sums, x + 1, stride, weights);
-  SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
-    weights[p] = kInt8 ? load_int8(line[p]) : load_even_bf16(line[p]);
-  }
+  SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) weights[p] = load_even_bf16(line[p]);
   add_products(sums, x, stride, weights);
 }
 

@@ -8,31 +8,9 @@
 namespace seedspec {
 namespace {
 
-constexpr int kTileRows = 6;
-static_assert(kMaxQueries <= kTileRows);
-
-template <int N>
-struct Count {
-  static constexpr int value = N;
-};
-
-// Calls body(Count<n>) for a run-time n in [1, Max].
-template <int Max, class Body>
-inline void with_count(int n, Body body) {
-  if constexpr (Max > 1) {
-    if (n < Max) return with_count<Max - 1>(n, body);
-  }
-  body(Count<Max>{});
-}
-
-// Memory to fetch while a tile computes: `step` bytes further on for each line.
-struct Lookahead {
-  ptrdiff_t offset;  // from the start of each panel
-  int step;
-};
-
 inline void to_operand(DType type, const float* __restrict x, int n, float* __restrict out) {
-  if (!runs_as_bf16(type)) {
+  if (type == DType::kInt8) return to_int16_operand(x, n, out);
+  if (type != DType::kBFloat16) {
     __builtin_memcpy(out, x, n * sizeof(float));
     return;
   }
@@ -54,9 +32,9 @@ inline void multiply_tile(const float* x, size_t x_stride, const std::byte* cons
       line[p] = panels[p] + k * line_bytes(Type);
       __builtin_prefetch(panels[p] + ahead.offset + k * ahead.step, 0, 2);
     }
-    if constexpr (runs_as_bf16(Type)) {
-      add_bf16_line<Type>(sums, reinterpret_cast<const Bf16Operand*>(x) + 2 * k,
-                          x_stride * (sizeof(float) / sizeof(Bf16Operand)), line);
+    if constexpr (Type == DType::kBFloat16) {
+      add_bf16_line(sums, reinterpret_cast<const Bf16Operand*>(x) + 2 * k,
+                    x_stride * (sizeof(float) / sizeof(Bf16Operand)), line);
     } else {
       Vec weights[Panels];
       SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) weights[p] = load<Type>(line[p]);
@@ -75,7 +53,7 @@ template <DType Type, int MaxRows, int Panels>
 void multiply_panels(const Product& job, int first_panel) {
   constexpr int kStreamDistance = 2048;
   const ptrdiff_t bytes = panel_bytes(Type, job.depth);
-  const int tiles = ceil_div(job.rows, MaxRows);
+  const int lines = panel_lines(Type, job.depth), tiles = ceil_div(job.rows, MaxRows);
   const std::byte* panels[Panels];
   for (int p = 0; p < Panels; ++p) panels[p] = job.panels + (first_panel + p) * bytes;
 
@@ -88,9 +66,16 @@ void multiply_panels(const Product& job, int first_panel) {
                    : Lookahead{Panels * bytes + bytes * tile / tiles,
                                ceil_div(line_bytes(Type), tiles)};
     with_count<MaxRows>(rows, [&](auto count) {
-      multiply_tile<Type, decltype(count)::value, Panels>(
-          job.x + row * job.x_stride, job.x_stride, panels, panel_lines(Type, job.depth), ahead,
-          job.out + row * job.out_stride + first_panel * kLanes, job.out_stride);
+      constexpr int kRows = decltype(count)::value;
+      const float* x = job.x + row * job.x_stride;
+      float* out = job.out + row * job.out_stride + first_panel * kLanes;
+      if constexpr (Type == DType::kInt8) {
+        multiply_int8_tile<kRows, Panels>(x, job.x_stride, panels, lines, ahead, out,
+                                          job.out_stride);
+      } else {
+        multiply_tile<Type, kRows, Panels>(x, job.x_stride, panels, lines, ahead, out,
+                                           job.out_stride);
+      }
     });
     row += rows;
   }

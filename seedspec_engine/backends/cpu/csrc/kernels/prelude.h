@@ -2,10 +2,12 @@
 //
 //   Vec                              kLanes floats
 //   broadcast, fma, store
-//   load_int8, load<DType>           kLanes adjacent elements, widened to fp32
+//   load<DType>                      kLanes adjacent elements, widened to fp32
 //   tile_width(rows)                 how many Vecs a tile of that many rows can keep in registers
 //   load_odd_bf16, load_even_bf16    half of a bf16 line; or, with SEEDSPEC_HAS_BF16_DOT defined,
 //                                    its own Bf16Operand, bf16_operand and add_bf16_line
+//   Ints                             kLanes words, each an int32 or a pair of int16
+//   load_int8_pairs, broadcast_pair, add_pair_products, to_floats
 //
 // and includes table.h. A path uses no template of the standard library: see kernels.h.
 #pragma once

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "fma.h"
+#include "tile.h"
+#include "int8.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "attention.h"

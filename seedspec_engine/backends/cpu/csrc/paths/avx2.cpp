@@ -60,15 +60,6 @@ SEEDSPEC_INLINE Vec load(const std::byte* from) {
   return {load_eight<Type>(from), load_eight<Type>(from + 8 * element_bytes(Type))};
 }
 
-SEEDSPEC_INLINE __m256 load_eight_int8(const std::byte* from) {
-  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
-}
-
-SEEDSPEC_INLINE Vec load_int8(const std::byte* from) {
-  return {load_eight_int8(from), load_eight_int8(from + 8)};
-}
-
 SEEDSPEC_INLINE Vec load_odd_bf16(const std::byte* line) {
   return {high_halves(load_256(line)), high_halves(load_256(line + 32))};
 }
@@ -78,6 +69,38 @@ SEEDSPEC_INLINE Vec load_even_bf16(const std::byte* line) {
   // load in two registers, and spills sums to make room.
   asm("" : "+r"(line));
   return {low_halves(load_256(line)), low_halves(load_256(line + 32))};
+}
+
+struct Ints {
+  __m256i low, high;
+};
+
+SEEDSPEC_INLINE Ints load_int8_pairs(const std::byte* from) {
+  const auto* halves = reinterpret_cast<const __m128i*>(from);
+  return {_mm256_cvtepi8_epi16(_mm_loadu_si128(halves)),
+          _mm256_cvtepi8_epi16(_mm_loadu_si128(halves + 1))};
+}
+
+SEEDSPEC_INLINE Ints broadcast_pair(const float* from) {
+  const __m256i pair = _mm256_broadcastd_epi32(_mm_loadu_si32(from));
+  return {pair, pair};
+}
+
+// Spelt out as `fma` is, and so that a full tile needs only one register for its products.
+SEEDSPEC_INLINE __m256i add_pair_products(__m256i a, __m256i b, __m256i sum) {
+  __m256i products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+x"(sum), "=&x"(products)
+               : "x"(a), "x"(b));
+  return sum;
+}
+
+SEEDSPEC_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
+  return {add_pair_products(a.low, b.low, sum.low), add_pair_products(a.high, b.high, sum.high)};
+}
+
+SEEDSPEC_INLINE Vec to_floats(Ints v) {
+  return {_mm256_cvtepi32_ps(v.low), _mm256_cvtepi32_ps(v.high)};
 }
 
 }  // namespace

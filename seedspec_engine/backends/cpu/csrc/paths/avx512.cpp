@@ -1,4 +1,4 @@
-// The path for AVX-512 with BF16.
+// The path for AVX-512 with BF16 and VNNI.
 #include <immintrin.h>
 
 #include "../kernels/prelude.h"
@@ -26,28 +26,17 @@ SEEDSPEC_INLINE Vec load(const std::byte* from) {
              : _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
 }
 
-SEEDSPEC_INLINE Vec load_int8(const std::byte* from) {
-  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes));
-}
-
-template <DType Type>
-SEEDSPEC_INLINE __m512bh load_bf16_line(const std::byte* line) {
-  if constexpr (Type == DType::kBFloat16) return (__m512bh)_mm512_loadu_si512(line);
-  // A float that holds an int8 has a low half of zeros, and its high half is the bf16.
-  const __m512i even = _mm512_srli_epi32(_mm512_castps_si512(load_int8(line)), 16);
-  return (__m512bh)_mm512_or_si512(even, _mm512_castps_si512(load_int8(line + kLanes)));
-}
-
 // Operands are bf16, stored in buffers of floats.
 typedef uint16_t __attribute__((may_alias)) Bf16Operand;
 SEEDSPEC_INLINE Bf16Operand bf16_operand(uint16_t bits) { return bits; }
 
-template <DType Type, int Rows, int Panels>
+template <int Rows, int Panels>
 SEEDSPEC_INLINE void add_bf16_line(Vec (&sums)[Rows][Panels], const Bf16Operand* x, size_t stride,
                                    const std::byte* const (&line)[Panels]) {
   __m512bh weights[Panels];
-  SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) weights[p] = load_bf16_line<Type>(line[p]);
+  SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
+    weights[p] = (__m512bh)_mm512_loadu_si512(line[p]);
+  }
   SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
     int32_t pair;
     __builtin_memcpy(&pair, x + r * stride, sizeof pair);
@@ -57,6 +46,26 @@ SEEDSPEC_INLINE void add_bf16_line(Vec (&sums)[Rows][Panels], const Bf16Operand*
     }
   }
 }
+
+struct Ints {
+  __m512i words;
+};
+
+SEEDSPEC_INLINE Ints load_int8_pairs(const std::byte* from) {
+  return {_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)))};
+}
+
+SEEDSPEC_INLINE Ints broadcast_pair(const float* from) {
+  int32_t pair;
+  __builtin_memcpy(&pair, from, sizeof pair);
+  return {_mm512_set1_epi32(pair)};
+}
+
+SEEDSPEC_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
+  return {_mm512_dpwssd_epi32(sum.words, a.words, b.words)};
+}
+
+SEEDSPEC_INLINE Vec to_floats(Ints v) { return _mm512_cvtepi32_ps(v.words); }
 
 }  // namespace
 }  // namespace seedspec

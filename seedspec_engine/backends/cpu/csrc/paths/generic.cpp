@@ -43,16 +43,40 @@ SEEDSPEC_INLINE Vec load(const std::byte* from) {
   });
 }
 
-SEEDSPEC_INLINE Vec load_int8(const std::byte* from) {
-  return make_vec([&](int i) { return static_cast<float>(element<int8_t>(from, i)); });
-}
-
 SEEDSPEC_INLINE Vec load_odd_bf16(const std::byte* line) {
   return make_vec([&](int i) { return from_bf16(element<uint16_t>(line, 2 * i + 1)); });
 }
 
 SEEDSPEC_INLINE Vec load_even_bf16(const std::byte* line) {
   return make_vec([&](int i) { return from_bf16(element<uint16_t>(line, 2 * i)); });
+}
+
+union Ints {
+  int32_t sums[kLanes];
+  int16_t pairs[2 * kLanes];
+};
+
+SEEDSPEC_INLINE Ints load_int8_pairs(const std::byte* from) {
+  Ints v;
+  SEEDSPEC_KEEP_LOOP for (int i = 0; i < 2 * kLanes; ++i) v.pairs[i] = element<int8_t>(from, i);
+  return v;
+}
+
+SEEDSPEC_INLINE Ints broadcast_pair(const float* from) {
+  Ints v;
+  SEEDSPEC_KEEP_LOOP for (int i = 0; i < kLanes; ++i) __builtin_memcpy(&v.pairs[2 * i], from, 4);
+  return v;
+}
+
+SEEDSPEC_INLINE Ints add_pair_products(const Ints& a, const Ints& b, Ints sum) {
+  SEEDSPEC_KEEP_LOOP for (int i = 0; i < kLanes; ++i) {
+    sum.sums[i] += a.pairs[2 * i] * b.pairs[2 * i] + a.pairs[2 * i + 1] * b.pairs[2 * i + 1];
+  }
+  return sum;
+}
+
+SEEDSPEC_INLINE Vec to_floats(const Ints& v) {
+  return make_vec([&](int i) { return static_cast<float>(v.sums[i]); });
 }
 
 }  // namespace

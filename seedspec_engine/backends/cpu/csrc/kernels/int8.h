@@ -1,0 +1,81 @@
+// Rows times int8 panels.
+//
+// A row is rounded to int16, on a scale that depends on that row alone. The products of one group
+// are summed as integers, which is exact in any order. An output is one chain of fp32 FMAs over
+// its groups' sums and scales, times the row's scale.
+#pragma once
+
+namespace seedspec {
+namespace {
+
+typedef int16_t __attribute__((may_alias)) Int16Operand;
+constexpr int kLargestOperand = 32767;
+static_assert(int64_t{kGroup} * 128 * kLargestOperand <= INT32_MAX);
+
+// An operand is the row's scale, and then its integers, padded with zeros to whole groups.
+inline void to_int16_operand(const float* __restrict x, int n, float* __restrict out) {
+  uint32_t largest = bit_cast<uint32_t>(0x1p-100f);  // magnitudes order as their bits do
+  for (int i = 0; i < n; ++i) {
+    const uint32_t magnitude = bit_cast<uint32_t>(x[i]) & 0x7FFFFFFF;
+    largest = magnitude > largest ? magnitude : largest;
+  }
+  const float peak = bit_cast<float>(largest), steps = kLargestOperand / peak;
+  out[0] = peak / kLargestOperand;
+
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  const int count = peak < kInfinity ? n : 0;  // zeros times such a scale make every output NaN
+  auto* integers = reinterpret_cast<Int16Operand*>(out + 1);
+  for (int i = 0; i < count; ++i) {
+    integers[i] = static_cast<int16_t>(bit_cast<uint32_t>(__builtin_fmaf(x[i], steps, kRounder)));
+  }
+  for (int i = count; i < round_up(n, kGroup); ++i) integers[i] = 0;
+}
+
+// The integer sums take all the registers, so the fp32 sums are kept in `out`.
+template <int Rows, int Panels>
+inline void multiply_int8_tile(const float* x, size_t x_stride, const std::byte* const* panels,
+                               int groups, Lookahead ahead, float* out, size_t out_stride) {
+  constexpr int kPairs = kGroup / 2, kGroupBytes = line_bytes(DType::kInt8);
+  const auto for_each_sum = [&](auto body) __attribute__((always_inline)) {
+    SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
+      SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
+        body(r, p, out + r * out_stride + p * kLanes);
+      }
+    }
+  };
+  const auto load_sum = [](const float* sum) {
+    return load<DType::kFloat32>(reinterpret_cast<const std::byte*>(sum));
+  };
+
+  for_each_sum([](int, int, float* sum) { store(sum, broadcast(0.0f)); });
+  for (ptrdiff_t group = 0; group < groups; ++group) {
+    Ints dots[Rows][Panels] = {};
+    _Pragma("GCC unroll 2") for (ptrdiff_t pair = 0; pair < kPairs; ++pair) {
+      Ints weights[Panels];
+      SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
+        weights[p] = load_int8_pairs(panels[p] + group * kGroupBytes + pair * 2 * kLanes);
+        __builtin_prefetch(
+            panels[p] + ahead.offset + group * ahead.step + pair * (ahead.step / kPairs), 0, 2);
+      }
+      SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Ints factors = broadcast_pair(x + r * x_stride + 1 + group * kPairs + pair);
+        SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
+          dots[r][p] = add_pair_products(factors, weights[p], dots[r][p]);
+        }
+      }
+    }
+    Vec scales[Panels];
+    SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
+      scales[p] = load<DType::kBFloat16>(panels[p] + scale_offset(0, group));
+    }
+    for_each_sum([&](int r, int p, float* sum) __attribute__((always_inline)) {
+      store(sum, fma(to_floats(dots[r][p]), scales[p], load_sum(sum)));
+    });
+  }
+  for_each_sum([&](int r, int, float* sum) {
+    store(sum, fma(broadcast(x[r * x_stride]), load_sum(sum), broadcast(0.0f)));
+  });
+}
+
+}  // namespace
+}  // namespace seedspec
