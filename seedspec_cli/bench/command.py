@@ -28,7 +28,8 @@ _WARM_UP = BenchPrompt("", "Count to twenty.")
 
 def bench(
     urls: Annotated[
-        list[str] | None, typer.Argument(help="The servers.", show_default=_DEFAULT_URL)
+        list[str] | None,
+        typer.Argument(help="The servers, each a URL or NAME=URL.", show_default=_DEFAULT_URL),
     ] = None,
     prompts: Annotated[
         Path | None, opt.flag("prompts", "A prompt a line, as text or as JSON.")
@@ -73,6 +74,7 @@ def bench(
 
     rows: list[dict[str, Any]] = [
         {
+            "name": server.name,
             "url": server.url,
             "model": server.model,
             "concurrency": level,
@@ -80,7 +82,10 @@ def bench(
         }
         for level, (place, server) in product(levels, enumerate(servers))
     ]
-    Console(markup=False, highlight=False, width=140).print(report.table(rows))
+    console = Console(markup=False, highlight=False, emoji=False, width=140)
+    console.print(report.table(rows))
+    if len(rows[0]["by_task"]) > 1:
+        console.print("", report.task_table(rows))
     try:
         if output:
             everything = {"settings": settings, "results": rows, "runs": list(map(asdict, runs))}

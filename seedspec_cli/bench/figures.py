@@ -32,10 +32,6 @@ def decode_rate(samples: Sequence[Sample]) -> float | None:
 def summarize(runs: Sequence[Run], baseline: Sequence[Run]) -> dict[str, object]:
     """Of one server's turns at one concurrency. Ratios are to the baseline's turn beside each."""
     samples = [sample for run in runs for sample in run.samples]
-    rates = [
-        (decode_rate(a.samples), decode_rate(b.samples))
-        for a, b in zip(runs, baseline, strict=True)
-    ]
     accepted = sum(sample.accepted_drafts for sample in samples)
     drafted = accepted + sum(sample.rejected_drafts for sample in samples)
     per_token = [1 / rate for sample in samples if (rate := decode_rate([sample]))]
@@ -45,16 +41,28 @@ def summarize(runs: Sequence[Run], baseline: Sequence[Run]) -> dict[str, object]
         "throughput_ratio": _spread(
             [a.throughput / b.throughput for a, b in zip(runs, baseline, strict=True)]
         ),
-        "decode_rate": _spread([ours for ours, _ in rates if ours]),
-        "decode_ratio": _spread([ours / theirs for ours, theirs in rates if ours and theirs]),
-        "decode_rate_by_task": {
-            task: decode_rate([sample for sample in samples if sample.task == task])
+        **_decoding(runs, baseline),
+        "by_task": {
+            task: _decoding(runs, baseline, task)
             for task in dict.fromkeys(sample.task for sample in samples)
         },
         "prefill_rate": sum(sample.prompt_tokens for sample in samples) / sum(first_token),
         "first_token_seconds": _percentiles(first_token),
         "seconds_per_token": _percentiles(per_token),
         "acceptance": accepted / drafted if drafted else None,
+    }
+
+
+def _decoding(
+    runs: Sequence[Run], baseline: Sequence[Run], task: str | None = None
+) -> dict[str, object]:
+    def rate(run: Run) -> float | None:
+        return decode_rate([sample for sample in run.samples if task in (None, sample.task)])
+
+    rates = [(rate(a), rate(b)) for a, b in zip(runs, baseline, strict=True)]
+    return {
+        "decode_rate": _spread([ours for ours, _ in rates if ours]),
+        "decode_ratio": _spread([ours / theirs for ours, theirs in rates if ours and theirs]),
     }
 
 

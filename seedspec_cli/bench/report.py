@@ -1,6 +1,7 @@
 """The results as a table, and as a plot."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ def table(rows: Sequence[Mapping[str, Any]]) -> Table:
         shown.add_column(heading, justify="right")
     for row in rows:
         shown.add_row(
-            row["url"].partition("://")[2],
+            row["name"],
             str(row["concurrency"]),
             _median(row["throughput"]),
             _ratio(row["throughput_ratio"]),
@@ -33,6 +34,17 @@ def table(rows: Sequence[Mapping[str, Any]]) -> Table:
             _milliseconds(row["seconds_per_token"]),
             "" if row["acceptance"] is None else f"{row['acceptance']:.0%}",
         )
+    return shown
+
+
+def task_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    shown = Table("task", "server", box=None)
+    for heading in ("streams", "decode tokens/s", "÷ first server (range)"):
+        shown.add_column(heading, justify="right")
+    for task, row in product(rows[0]["by_task"], rows):
+        own = row["by_task"][task]
+        figures = _median(own["decode_rate"]), _ratio(own["decode_ratio"])
+        shown.add_row(task, row["name"], str(row["concurrency"]), *figures)
     return shown
 
 
@@ -56,13 +68,13 @@ def plot(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
     levels = sorted({row["concurrency"] for row in rows})
     for place, (name, title) in enumerate(titles.items(), 1):
         axes = figure.add_subplot(1, 2, place)
-        for url in dict.fromkeys(row["url"] for row in rows):
-            own = [row for row in rows if row["url"] == url and row[name]]
+        for server in dict.fromkeys(row["name"] for row in rows):
+            own = [row for row in rows if row["name"] == server and row[name]]
             x = [row["concurrency"] for row in own]
             middle, low, high = (
                 [row[name][key] for row in own] for key in ("median", "min", "max")
             )
-            axes.plot(x, middle, marker="o", label=url.replace("$", r"\$"))
+            axes.plot(x, middle, marker="o", label=server.replace("$", r"\$"))
             axes.fill_between(x, low, high, alpha=0.2)
         axes.set_xscale("log", base=2)
         axes.set_xticks(levels, [str(level) for level in levels])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 import urllib.error
 import urllib.request
@@ -32,10 +33,14 @@ class Sample:
 
 
 class Server:
-    def __init__(self, url: str) -> None:
+    def __init__(self, given: str) -> None:
+        """`given` is a URL, or NAME=URL."""
+        named = re.fullmatch(r"([^=/]+)=(.*)", given)
+        url = named[2] if named else given
         self.url = url.rstrip("/").removesuffix("/v1")
         if not self.url.startswith(("http://", "https://")):
             raise SeedspecError(f"{url!r} is not an http:// or https:// URL")
+        self.name = named[1] if named else self.url.partition("://")[2]
         with self._call("models") as response:
             listed = json.load(response)["data"][0]
             self.model, self._owner = listed["id"], listed.get("owned_by")

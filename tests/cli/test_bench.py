@@ -15,9 +15,10 @@ def test_two_servers_take_turns_and_tokens_come_from_usage(front, services, targ
     other, output, plot = services.serve(target, http=True), tmp_path / "a.json", tmp_path / "a.png"
     flags = ["--concurrency", "1,12", "--repeats", 2, "--max-tokens", 20]
     flags += ["--extra-body", '{"ignore_eos": true}', "--output", output, "--plot", plot]
-    result = seedspec("bench", other.url, f"{front.url}/v1/", *flags)
+    result = seedspec("bench", f"[plain]={other.url}", f"{front.url}/v1/", *flags)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("127.0.0.1") == 4
+    rows = 2 * (1 + 4)  # at two concurrencies: in all, and for each task
+    assert result.stdout.count("[plain]") == result.stdout.count("127.0.0.1") == rows
     assert plot.read_bytes().startswith(b"\x89PNG")
 
     written = json.loads(output.read_text())
@@ -43,7 +44,8 @@ def test_the_figures_of_known_timings():
     figures = summarize([run(1), run(2), run(4)], baseline=[run(4)] * 3)
     assert figures["throughput"] == {"median": 3, "min": 2, "max": 4}
     assert figures["decode_ratio"] == {"median": 2, "min": 1, "max": 4}
-    assert figures["decode_rate_by_task"] == {"a": 30 / 7, "b": None}
+    assert figures["by_task"]["a"]["decode_rate"] == {"median": 5, "min": 2.5, "max": 10}
+    assert figures["by_task"]["b"] == {"decode_rate": None, "decode_ratio": None}
     assert (figures["prefill_rate"], figures["acceptance"]) == (20, 0.75)
     assert (figures["first_token_seconds"]["p50"], figures["seconds_per_token"]["p50"]) == (1, 0.2)
 
