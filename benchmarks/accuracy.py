@@ -1,14 +1,16 @@
 """How far seedspec's distributions are from transformers' in fp32, beside transformers' own bf16.
 
-python -m benchmarks.accuracy [MODEL...]
+python -m benchmarks.accuracy MODEL [--gguf FILE]
 """
 
 import gc
-import sys
+import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+import typer
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -19,7 +21,6 @@ from seedspec_engine.backends.interface import Segment
 from seedspec_engine.engine import Engine
 from seedspec_engine.loading import EngineConfig, load_engine
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 TEXT = """\
 The ferry left at 6:40, ten minutes late, and by then the harbour was already hidden in fog. Its \
 captain had made the crossing some nine thousand times, and wrote down the wind every morning.
@@ -60,6 +61,13 @@ def their_logprobs(model: str, tokens: Sequence[int], dtype: torch.dtype) -> Ten
     return logits.double().log_softmax(-1)
 
 
+def gguf_logprobs(path: Path, tokens: Sequence[int]) -> Tensor:
+    """From llama.cpp, if llama-cpp-python is installed."""
+    loaded = importlib.import_module("llama_cpp").Llama(str(path), logits_all=True, verbose=False)
+    loaded.eval(tokens)
+    return torch.tensor(loaded.scores[: len(tokens)]).log_softmax(-1)
+
+
 def mean_kl(truth: Tensor, other: Tensor) -> float:
     """In nats. Normalising again in fp64 keeps fp32's rounding from swamping a small divergence."""
     return float((truth.exp() * (truth - other.double().log_softmax(-1))).sum(-1).mean())
@@ -71,9 +79,10 @@ class Divergence:
     ours: float
     ours_int8: float | None
     transformers_bf16: float
+    gguf: float | None
 
 
-def measure(model: str, with_int8: bool = False) -> Divergence:
+def measure(model: str, with_int8: bool = False, gguf: Path | None = None) -> Divergence:
     tokens = load_tokenizer(ModelFiles.locate(model)).encode(TEXT).ids
     truth = their_logprobs(model, tokens, torch.float32)
 
@@ -81,10 +90,18 @@ def measure(model: str, with_int8: bool = False) -> Divergence:
         config = EngineConfig(model, kv_cache_tokens=1024, max_model_len=1024, quantize=quantize)
         return mean_kl(truth, our_logprobs(load_engine(config, 0), tokens))
 
-    theirs = mean_kl(truth, their_logprobs(model, tokens, torch.bfloat16))
-    return Divergence(len(tokens), ours("none"), ours("int8") if with_int8 else None, theirs)
+    return Divergence(
+        num_tokens=len(tokens),
+        ours=ours("none"),
+        ours_int8=ours("int8") if with_int8 else None,
+        transformers_bf16=mean_kl(truth, their_logprobs(model, tokens, torch.bfloat16)),
+        gguf=mean_kl(truth, gguf_logprobs(gguf, tokens)) if gguf else None,
+    )
+
+
+def main(model: str, gguf: Path | None = None) -> None:
+    print(measure(model, with_int8=True, gguf=gguf))
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or MODELS:
-        print(name, measure(name, with_int8=True))
+    typer.run(main)
