@@ -12,6 +12,15 @@ inline const std::byte* block_of(const Attention& job, int page) {
   return job.first_block + job.block_table[page] * job.page_bytes;
 }
 
+// Pages lie far apart, so the hardware can't guess the next one.
+template <DType Type>
+SEEDSPEC_INLINE void fetch_keys(const Attention& job, int first_page, int end_page) {
+  for (int page = first_page; page < end_page; ++page) {
+    const std::byte* keys = block_of(job, page);
+    for (size_t i = 0; i < panel_bytes(Type, job.head_dim); i += 64) __builtin_prefetch(keys + i);
+  }
+}
+
 // scores[q, token] for `Pages` pages. The values lie behind the keys, and are fetched meanwhile.
 template <DType Type, int Queries, int Pages>
 inline void score_pages(const Attention& job, int first_page, const float* queries,
@@ -73,6 +82,7 @@ void attend_as(const Attention& job) {
   }
   int page = 0;
   for (; page + kWidth <= pages; page += kWidth) {
+    fetch_keys<Type>(job, page + kWidth, page + 2 * kWidth < pages ? page + 2 * kWidth : pages);
     score_pages<Type, Queries, kWidth>(job, page, queries, width, scores, stride);
   }
   for (; page < pages; ++page) {

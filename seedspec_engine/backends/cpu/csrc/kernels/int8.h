@@ -36,18 +36,9 @@ template <int Rows, int Panels>
 inline void multiply_int8_tile(const float* x, size_t x_stride, const std::byte* const* panels,
                                int groups, Lookahead ahead, float* out, size_t out_stride) {
   constexpr int kPairs = kGroup / 2, kGroupBytes = line_bytes(DType::kInt8);
-  const auto for_each_sum = [&](auto body) __attribute__((always_inline)) {
-    SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
-      SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
-        body(r, p, out + r * out_stride + p * kLanes);
-      }
-    }
-  };
-  const auto load_sum = [](const float* sum) {
-    return load<DType::kFloat32>(reinterpret_cast<const std::byte*>(sum));
-  };
-
-  for_each_sum([](int, int, float* sum) { store(sum, broadcast(0.0f)); });
+  for (int r = 0; r < Rows; ++r) {
+    __builtin_memset(out + r * out_stride, 0, Panels * kLanes * sizeof(float));
+  }
   for (ptrdiff_t group = 0; group < groups; ++group) {
     Ints dots[Rows][Panels] = {};
     _Pragma("GCC unroll 2") for (ptrdiff_t pair = 0; pair < kPairs; ++pair) {
@@ -68,13 +59,18 @@ inline void multiply_int8_tile(const float* x, size_t x_stride, const std::byte*
     SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
       scales[p] = load<DType::kBFloat16>(panels[p] + scale_offset(0, group));
     }
-    for_each_sum([&](int r, int p, float* sum) __attribute__((always_inline)) {
-      store(sum, fma(to_floats(dots[r][p]), scales[p], load_sum(sum)));
-    });
+    SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
+      SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
+        float* sums = out + r * out_stride + p * kLanes;
+        const Vec before = load<DType::kFloat32>(reinterpret_cast<const std::byte*>(sums));
+        store(sums, fma(to_floats(dots[r][p]), scales[p], before));
+      }
+    }
   }
-  for_each_sum([&](int r, int, float* sum) {
-    store(sum, fma(broadcast(x[r * x_stride]), load_sum(sum), broadcast(0.0f)));
-  });
+  for (int r = 0; r < Rows; ++r) {
+    const float scale = x[r * x_stride];
+    SEEDSPEC_KEEP_LOOP for (int i = 0; i < Panels * kLanes; ++i) out[r * out_stride + i] *= scale;
+  }
 }
 
 }  // namespace

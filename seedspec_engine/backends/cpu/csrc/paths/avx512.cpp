@@ -61,8 +61,10 @@ SEEDSPEC_INLINE Ints broadcast_pair(const float* from) {
   return {_mm512_set1_epi32(pair)};
 }
 
+// Spelt out: given the intrinsic, GCC copies each sum between registers, and a full tile spills.
 SEEDSPEC_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
-  return {_mm512_dpwssd_epi32(sum.words, a.words, b.words)};
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum.words) : "v"(a.words), "v"(b.words));
+  return sum;
 }
 
 SEEDSPEC_INLINE Vec to_floats(Ints v) { return _mm512_cvtepi32_ps(v.words); }
