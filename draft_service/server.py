@@ -38,7 +38,7 @@ class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
         results = [
             pb.ProposeResult(refusal=outcome.encode())
             if isinstance(outcome, Refusal)
-            else pb.ProposeResult(draft=pb.Draft(tokens=outcome))
+            else pb.ProposeResult(draft=outcome.encode())
             for outcome in self._drafter.propose(entries)
         ]
         return pb.ProposeResponse(results=results, load=self._worker.load())

@@ -4,7 +4,8 @@ import uuid
 from collections.abc import Sequence
 
 from draft_service.suffix_index import SuffixLookup
-from seedspec.protocol import ProposeEntry, Refusal, WorkerInfo
+from seedspec.protocol import Draft, ProposeEntry, Refusal, WorkerInfo
+from seedspec.seat import Seat
 from seedspec_engine.sequences import CachedSequence, CacheLimits, SequenceCache
 
 # It stores no keys or values. Its pages only bound how many tokens it holds.
@@ -19,6 +20,8 @@ _LIMITS = CacheLimits(
 
 
 class SuffixDrafter:
+    model_seconds = 0.0
+
     def __init__(self) -> None:
         self.cache = SequenceCache(_LIMITS, grammars=None)
         self.info = WorkerInfo(
@@ -30,10 +33,11 @@ class SuffixDrafter:
             context_length=_LIMITS.context_length,
             page_size=_LIMITS.page_size,
             num_pages=_LIMITS.num_pages,
+            seat=Seat(),
         )
         self._lookup = SuffixLookup(shortest_match=2)
 
-    def propose(self, entries: Sequence[ProposeEntry]) -> list[list[int] | Refusal]:
+    def propose(self, entries: Sequence[ProposeEntry]) -> list[Draft | Refusal]:
         opened = self.cache.open([entry.update for entry in entries])
         return [
             sequence if isinstance(sequence, Refusal) else self._draft(entry, sequence)
@@ -43,11 +47,11 @@ class SuffixDrafter:
     def return_spare_memory(self) -> None:
         """Its pages have none."""
 
-    def _draft(self, entry: ProposeEntry, sequence: CachedSequence) -> list[int]:
+    def _draft(self, entry: ProposeEntry, sequence: CachedSequence) -> Draft:
         tokens = entry.update.tokens
         room = self.cache.reserve_lookahead(
             sequence, len(sequence.tokens) + len(tokens), entry.num_draft_tokens
         )
         draft = self._lookup.draft(sequence, entry, room)
-        sequence.tokens.extend([*tokens, *draft[:-1]])
+        sequence.tokens.extend([*tokens, *draft.tokens[:-1]])
         return draft

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from weakref import WeakKeyDictionary
 
-from seedspec.protocol import ProposeEntry
+from seedspec.protocol import Draft, ProposeEntry
 from seedspec_engine.sequences import CachedSequence
 
 _CANDIDATES = 16  # of the places where the last two tokens stood, how many of the latest to try
@@ -23,18 +23,20 @@ class SuffixIndex:
                 self._after[tokens[-2], tokens[-1]].append(len(tokens))
             tokens.append(token)
 
-    def draft(self, shortest_match: int, limit: int, min_confidence: float) -> list[int]:
+    def draft(self, shortest_match: int, limit: int, min_confidence: float) -> Draft:
         tokens = self.tokens
         places = self._after.get((tokens[-2], tokens[-1]), []) if len(tokens) >= 2 else []
         match, place = max(((self._match_at(p), p) for p in places[-_CANDIDATES:]), default=(0, 0))
         if match < shortest_match:
-            return []
+            return Draft()
         draft: list[int] = []
+        chances = []
         confidence, period = 1.0, len(tokens) - place
         while len(draft) < limit and confidence >= min_confidence:
             confidence *= (match + len(draft)) / (match + len(draft) + _DOUBT)
             draft.append(tokens[place + len(draft) % period])
-        return draft
+            chances.append(confidence)
+        return Draft(draft, chances if min_confidence else ())
 
     def _match_at(self, place: int) -> int:
         tokens, length = self.tokens, 2
@@ -53,7 +55,7 @@ class SuffixLookup:
         self._shortest_match = shortest_match
         self._indices: WeakKeyDictionary[CachedSequence, SuffixIndex] = WeakKeyDictionary()
 
-    def draft(self, sequence: CachedSequence, entry: ProposeEntry, limit: int) -> list[int]:
+    def draft(self, sequence: CachedSequence, entry: ProposeEntry, limit: int) -> Draft:
         """For a sequence that has been opened for the entry, and not yet extended."""
         index = self._indices.get(sequence)
         if index is None or len(index.tokens) > len(sequence.tokens):

@@ -13,6 +13,7 @@ class BatchLimits:
 @dataclass(frozen=True)
 class DraftSettings:
     num_draft_tokens: int | None = None  # None is "auto"
+    overlap: bool = True  # where the workers have cores of their own, and it pays
     timeout_seconds: float = 10.0
 
 

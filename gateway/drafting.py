@@ -2,16 +2,20 @@
 
 import asyncio
 import logging
+import operator
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
+from gateway.budget import CallBudget
 from gateway.config import DraftSettings
 from gateway.links import DrafterLink, WorkerError
 from gateway.planning import DraftPlan, Planner
-from gateway.scheduler import SetupBudget
 from gateway.sequence import Sequence
-from seedspec.protocol import ProposeEntry, Refusal, RefusalReason
+from seedspec.protocol import Draft, ProposeEntry, RefusalReason, Verdict
+from seedspec.seat import Seat
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +28,7 @@ _USUAL_UPDATE = 2  # the most tokens that a round leaves a drafter behind: its l
 class _Placement:
     link: DrafterLink
     num_cached_tokens: int = 0  # how many committed tokens the drafter is believed to hold
-    num_cached_drafts: int = 0  # and how many of its last draft after those
+    draft: Draft | None = None  # from when it is asked for until its verdict
     given_up: bool = False
 
 
@@ -39,39 +43,46 @@ class Drafting:
         self._links = links
         self._settings = settings
         self._chunk_tokens = _CHUNK_RATIO * prefill_chunk_tokens
-        self.planner = Planner()
+        self.planner = Planner(settings.num_draft_tokens)
         self._placements: dict[Sequence, _Placement] = {}
 
-    async def propose(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
-        """Drafts for some, all or none of the sequences."""
+    def plan(self, streams: int, verifier: Seat) -> DraftPlan:
+        seats = [link.info.seat for link in self._links if link.info]
+        may_overlap = self._settings.overlap and all(map(verifier.is_apart_from, seats))
+        return self.planner.plan(streams, may_overlap)
+
+    def undrafted(self, decoding: list[Sequence]) -> list[Sequence]:
+        """Those that could have a draft, and have not been asked for one."""
+        placed = ((it, self._place(it)) for it in decoding if it.reply.tokens_left > 1)
+        return [sequence for sequence, at in placed if at and at.draft is None]
+
+    async def propose(self, undrafted: list[Sequence], plan: DraftPlan) -> None:
+        """Gets drafts for some, all or none of the sequences, and passes on the releases."""
         batches: dict[DrafterLink, dict[Sequence, ProposeEntry]] = {
             link: {} for link in self._links if link.info and link.has_releases
         }
-        fixed = self._settings.num_draft_tokens
-        plan = self.planner.plan(len(decoding)) if fixed is None else DraftPlan(fixed)
-        budget, setups = self._chunk_tokens, SetupBudget()
-        for sequence in decoding:
-            wanted = min(plan.length, sequence.reply.tokens_left - 1)
-            if wanted < 1 or not (placement := self._place(sequence)):
-                continue
-            if not setups.admits(placement.num_cached_tokens, sequence.setup_size):
-                continue
-            count = unseen = len(sequence.tokens) - placement.num_cached_tokens
-            if unseen > _USUAL_UPDATE:  # it has catching up to do
-                count = min(unseen, budget)
-                budget -= count
-            if count:
-                update = sequence.update(placement.num_cached_tokens, count)
-                entry = ProposeEntry(update, wanted if count == unseen else 0, plan.min_confidence)
+        budget = CallBudget(self._chunk_tokens, _USUAL_UPDATE)
+        for sequence in undrafted:
+            placement = self._placements[sequence]
+            placement.draft, cached = Draft(), placement.num_cached_tokens
+            unseen = len(sequence.tokens) - cached
+            if count := budget.grant(cached, unseen, sequence.setup_size):
+                wanted = min(plan.length, sequence.reply.tokens_left - 1) if count == unseen else 0
+                entry = ProposeEntry(sequence.update(cached, count), wanted, plan.min_confidence)
                 batches.setdefault(placement.link, {})[sequence] = entry
-        replies = await asyncio.gather(*(self._call(*batch) for batch in batches.items()))
-        return {sequence: draft for drafts in replies for sequence, draft in drafts.items()}
+        await asyncio.gather(*(self._call(*batch) for batch in batches.items()))
 
-    def note_accepted(self, sequence: Sequence, num_drafted: int, num_accepted: int) -> None:
-        self.planner.observe_verdict(num_drafted, num_accepted)
-        if placement := self._placements.get(sequence):
-            placement.num_cached_tokens += min(num_accepted, placement.num_cached_drafts)
-            placement.num_cached_drafts = 0
+    def draft_of(self, sequence: Sequence) -> Draft:
+        placement = self._placements.get(sequence)
+        return (placement and placement.draft) or Draft()
+
+    def note_verdict(self, sequence: Sequence, verified: Draft, verdict: Verdict) -> None:
+        """`verified` is what the verifier was sent of the sequence's draft."""
+        accepted = verdict.tokens[:-1]
+        self.planner.observe_verdict(len(verified.tokens), _agreement(verified.tokens, accepted))
+        if (placement := self._placements.get(sequence)) and placement.draft:
+            placement.num_cached_tokens += _agreement(placement.draft.tokens[:-1], accepted)
+            placement.draft = None
 
     def release(self, sequence: Sequence) -> None:
         if placement := self._placements.pop(sequence, None):
@@ -96,28 +107,28 @@ class Drafting:
         placement.given_up = True
         placement.link.release(sequence.id)
 
-    async def _call(
-        self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]
-    ) -> dict[Sequence, list[int]]:
+    async def _call(self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]) -> None:
         start = time.perf_counter()
         try:
             outcomes = await link.propose(list(batch.values()), self._settings.timeout_seconds)
         except WorkerError as error:
             logger.warning("carrying on without %s: %s", link.name, error)
-            return {}
-        drafts = {}
+            return
+        lengths = []
         for (sequence, entry), outcome in zip(batch.items(), outcomes, strict=False):
             placement = self._placements[sequence]
-            if not isinstance(outcome, Refusal):
-                drafts[sequence] = outcome[: entry.num_draft_tokens]
+            if isinstance(outcome, Draft):
+                placement.draft = outcome.cut(entry.num_draft_tokens)
                 placement.num_cached_tokens += len(entry.update.tokens)
-                placement.num_cached_drafts = max(len(drafts[sequence]) - 1, 0)
+                lengths.append(max(len(placement.draft.tokens), 1))
             elif outcome.reason in (RefusalReason.UNKNOWN_SEQUENCE, RefusalReason.PREFIX_HELD):
                 placement.num_cached_tokens = outcome.num_held_tokens
             elif outcome.reason in (RefusalReason.FAILED, RefusalReason.GRAMMAR):
                 self._give_up(sequence, placement)
-        if drafts and all(len(entry.update.tokens) <= _USUAL_UPDATE for entry in batch.values()):
-            lengths = [max(len(draft), 1) for draft in drafts.values()]
+        if lengths and all(len(entry.update.tokens) <= _USUAL_UPDATE for entry in batch.values()):
             steps, seconds = max(lengths), time.perf_counter() - start
             self.planner.observe_draft_step(seconds / steps, round(sum(lengths) / steps))
-        return drafts
+
+
+def _agreement(ours: Iterable[int], theirs: Iterable[int]) -> int:
+    return sum(takewhile(bool, map(operator.eq, ours, theirs)))

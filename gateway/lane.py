@@ -11,10 +11,12 @@ import grpc
 from gateway.config import GatewayConfig
 from gateway.drafting import Drafting
 from gateway.links import DrafterLink, VerifierLink, WorkerError
+from gateway.planning import DraftPlan
 from gateway.scheduler import Scheduler, Work
 from gateway.sequence import Sequence
 from seedspec.errors import RequestError
-from seedspec.protocol import Refusal, RefusalReason, Verdict, VerifyEntry, WorkerInfo
+from seedspec.protocol import Draft, Refusal, RefusalReason, Verdict, VerifyEntry, WorkerInfo
+from seedspec.seat import Seat
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class Lane:
         self.verifier = verifier
         self.scheduler = Scheduler(config.batch, self._release)
         self.drafting = Drafting(drafters, config.draft, config.batch.prefill_chunk_tokens)
+        self.num_overlapped_rounds = 0
         self._wait_seconds = config.verifier_wait_seconds
         self._arrived = asyncio.Event()
 
@@ -50,18 +53,47 @@ class Lane:
             try:
                 while True:
                     self.scheduler.observe(info.page_size, self.verifier.free_pages)
-                    await self._round()
+                    await self._round(info.seat)
             except WorkerError as error:
                 logger.warning("lost %s: %s", self.verifier.name, error)
             await on_link_change()
 
-    async def _round(self) -> None:
+    async def _round(self, seat: Seat) -> None:
         self._arrived.clear()
         self.scheduler.remove_if(lambda sequence: sequence.ended)
         batch = self.scheduler.schedule()
         decoding = [w.sequence for w in batch if w.samples and w.sequence.reply.num_tokens]
-        drafts = await self.drafting.propose(decoding)
-        entries = [_entry(work, drafts.get(work.sequence, [])) for work in batch]
+        plan = self.drafting.plan(len(decoding), seat)
+        undrafted = self.drafting.undrafted(decoding) if plan.length else []
+        if plan.overlapped and undrafted:
+            await self._overlap(batch, undrafted[: (len(decoding) + 1) // 2], plan)
+        else:
+            await self.drafting.propose(undrafted, plan)
+            await self._verify(batch, plan)
+        if not batch:
+            await self._rest()
+
+    async def _overlap(
+        self, batch: list[Work[Sequence]], ahead: list[Sequence], plan: DraftPlan
+    ) -> None:
+        """Drafts for some sequences while the rest are verified. The next round swaps them."""
+        self.num_overlapped_rounds += 1
+        proposing, waiting = asyncio.create_task(self.drafting.propose(ahead, plan)), set(ahead)
+        try:
+            await self._verify([work for work in batch if work.sequence not in waiting], plan)
+        except asyncio.CancelledError:
+            proposing.cancel()
+            raise
+        finally:
+            await proposing
+
+    async def _verify(self, batch: list[Work[Sequence]], plan: DraftPlan) -> None:
+        drafts = self.drafting.planner.prune(
+            [self.drafting.draft_of(work.sequence) if work.samples else Draft() for work in batch],
+            sum(work.num_tokens for work in batch),
+            plan,
+        )
+        entries = list(map(_entry, batch, drafts))
         start = time.perf_counter()
         try:
             outcomes = await self.verifier.verify(entries)
@@ -73,36 +105,32 @@ class Lane:
         ran = (
             e for e, result in zip(entries, outcomes, strict=True) if isinstance(result, Verdict)
         )
-        if rows := sum(len(entry.update.tokens) + len(entry.draft) for entry in ran):
+        if rows := sum(entry.num_rows for entry in ran):
             self.drafting.planner.observe_verify(time.perf_counter() - start, rows)
 
         # Youngest first, so that preempted sequences keep their order in the queue.
-        for work, entry, outcome in reversed(list(zip(batch, entries, outcomes, strict=True))):
+        for work, draft, outcome in reversed(list(zip(batch, drafts, outcomes, strict=True))):
             if isinstance(outcome, Refusal):
                 self._handle_refusal(work.sequence, outcome)
             else:
-                self._commit(work, outcome, len(entry.draft))
-        if not batch:
-            await self._rest()
+                self._commit(work, outcome, draft)
 
-    def _commit(self, work: Work[Sequence], verdict: Verdict, num_drafted: int) -> None:
+    def _commit(self, work: Work[Sequence], verdict: Verdict, draft: Draft) -> None:
         sequence = work.sequence
         if sequence.reply.cached_tokens is None:
             sequence.reply.cached_tokens = sequence.num_cached_tokens
         sequence.num_cached_tokens += work.num_tokens + verdict.num_accepted
         sequence.reply.note_scores(verdict)
         if work.samples and not sequence.ended:
-            sequence.commit(verdict, num_drafted)
-            self.drafting.note_accepted(sequence, num_drafted, verdict.num_accepted)
+            sequence.commit(verdict, len(draft.tokens))
+            self.drafting.note_verdict(sequence, draft, verdict)
 
     def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
         match refusal.reason:
-            case RefusalReason.UNKNOWN_SEQUENCE:
-                sequence.num_cached_tokens = 0
+            case RefusalReason.UNKNOWN_SEQUENCE | RefusalReason.PREFIX_HELD:
+                sequence.num_cached_tokens = refusal.num_held_tokens
             case RefusalReason.NO_ROOM:
                 self.scheduler.preempt(sequence)
-            case RefusalReason.PREFIX_HELD:
-                sequence.num_cached_tokens = refusal.num_held_tokens
             case RefusalReason.NOT_READY:
                 sequence.park(_RETRY_SECONDS)
             case RefusalReason.GRAMMAR:
@@ -130,16 +158,17 @@ class Lane:
             if time.monotonic() >= deadline:
                 self.abandon("the verifier is gone")
             self.scheduler.remove_if(lambda sequence: sequence.ended)
-            await self.drafting.propose([])  # passes on the releases
+            await self.drafting.propose([], DraftPlan(0))  # passes on the releases
             await asyncio.sleep(_RECONNECT_SECONDS)
         return info
 
 
-def _entry(work: Work[Sequence], draft: list[int]) -> VerifyEntry:
+def _entry(work: Work[Sequence], draft: Draft) -> VerifyEntry:
     sequence, start = work.sequence, work.sequence.num_cached_tokens
     return VerifyEntry(
         sequence.update(start, work.num_tokens),
-        draft,
+        draft.tokens,
         prefill_only=not work.samples,
         scored_tokens=sequence.reply.unscored(start, start + work.num_tokens),
+        leaves=draft.leaves,
     )

@@ -9,7 +9,7 @@ from typing import ClassVar
 import grpc
 
 from seedspec.errors import SeedspecError, StartupError, one_line
-from seedspec.protocol import ProposeEntry, Refusal, Verdict, VerifyEntry, WorkerInfo
+from seedspec.protocol import Draft, ProposeEntry, Refusal, Verdict, VerifyEntry, WorkerInfo
 from seedspec.rpc import CHANNEL_OPTIONS
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, worker_pb2
 
@@ -136,7 +136,7 @@ class DrafterLink(WorkerLink):
 
     async def propose(
         self, entries: Sequence[ProposeEntry], deadline_seconds: float
-    ) -> list[list[int] | Refusal]:
+    ) -> list[Draft | Refusal]:
         request = draft_pb2.ProposeRequest(
             worker_id=self.info.worker_id if self.info else "",
             released=self._take_releases(),
@@ -146,6 +146,6 @@ class DrafterLink(WorkerLink):
             response = await self._stub.Propose(request, timeout=deadline_seconds)
         self.free_pages = response.load.free_pages
         return [
-            Refusal.decode(r.refusal) if r.HasField("refusal") else list(r.draft.tokens)
+            Refusal.decode(r.refusal) if r.HasField("refusal") else Draft.decode(r.draft)
             for r in response.results
         ]

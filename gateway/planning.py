@@ -1,7 +1,10 @@
 """How much to draft, from what rounds have cost and how drafts have fared. It does no I/O."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from seedspec.protocol import Draft
 
 _LONGEST = 16
 _WORTHWHILE = 1.1  # the estimates are noisy, and a drafter that starts late must catch up
@@ -14,6 +17,8 @@ _USUAL_DRAFT_COST = 0.1  # of a target's step
 class DraftPlan:
     length: int  # the most tokens for each sequence
     min_confidence: float = 0.0  # a draft ends once its chance of being right falls below this
+    overlapped: bool = False  # half of the sequences are drafted for while the rest are verified
+    token_seconds: float = math.inf  # the time that one more accepted token saves
 
 
 class StepCost:
@@ -28,6 +33,10 @@ class StepCost:
     def seconds(self, rows: float) -> float:
         return math.hypot(self._reading, self._per_row * rows)
 
+    def row_seconds(self, rows: float) -> float:
+        """What one more row adds."""
+        return self.seconds(rows + 1) - self.seconds(rows)
+
     def observe(self, seconds: float, rows: int) -> None:
         """Each term takes its share of the blame for the error. One slow step moves them little."""
         expected = self.seconds(rows)
@@ -38,7 +47,8 @@ class StepCost:
 
 
 class Planner:
-    def __init__(self) -> None:
+    def __init__(self, fixed_length: int | None = None) -> None:
+        self._fixed_length = fixed_length
         self._verify: StepCost | None = None
         self._draft: StepCost | None = None
         self._acceptance = _USUAL_ACCEPTANCE  # of a drafted token, if those before it were accepted
@@ -55,30 +65,66 @@ class Planner:
         for index in range(min(num_accepted + 1, num_drafted)):
             self._acceptance += 0.02 * ((index < num_accepted) - self._acceptance)
 
-    def plan(self, streams: int) -> DraftPlan:
+    def plan(self, streams: int, may_overlap: bool = False) -> DraftPlan:
         """The plan that should commit the most tokens a second. Call it once a round."""
+        fixed = self._fixed_length
         if not (verify := self._verify) or not streams:
-            return DraftPlan(0)
-        acceptance = self._acceptance
-        step = (
-            self._draft.seconds(streams)
-            if self._draft
-            else _USUAL_DRAFT_COST * verify.seconds(streams)
-        )
+            return DraftPlan(fixed or 0)
 
-        def rate(length: int) -> float:
-            tokens = streams * sum(acceptance**count for count in range(length + 1))
-            return tokens / (verify.seconds(streams * (length + 1)) + length * step)
-
-        best = max(range(_LONGEST + 1), key=rate)
-        if rate(best) < _WORTHWHILE * rate(0):
-            # With no drafts there is no news, so old news fades until drafting is tried again.
-            self._acceptance += 0.005 * (_USUAL_ACCEPTANCE - acceptance)
-            if self._draft and step > _USUAL_DRAFT_COST * verify.seconds(streams):
-                self._draft.observe(0.98 * step, streams)
+        rates = {
+            (length, overlapped): self._rate(verify, streams, length, overlapped)
+            for length in (range(1, _LONGEST + 1) if fixed is None else [fixed])
+            for overlapped in ([False, True] if may_overlap and streams > 1 else [False])
+        }
+        (length, overlapped), rate = max(rates.items(), key=lambda item: item[1])
+        if fixed is not None:
+            return DraftPlan(fixed, overlapped=overlapped)
+        if rate < _WORTHWHILE * self._rate(verify, streams, 0, False):
+            self._forget(verify, streams)
             return DraftPlan(0)
+
         # One more token pays if its chance beats what its row and its step would otherwise commit.
-        rows = streams * (best + 1)
-        row = verify.seconds(rows + 1) - verify.seconds(rows)
-        break_even = rate(best) * (row + step / streams)
-        return DraftPlan(min(3 * best, _LONGEST), min(break_even / acceptance, 0.9))
+        batch = streams / 2 if overlapped else streams
+        rows, step = batch * (length + 1), self._draft_step(verify, batch)
+        cost, longest = verify.row_seconds(rows), min(3 * length, _LONGEST)
+        if overlapped:  # steps are free, for as long as the verifier is busy
+            longest = max(length, min(longest, int(verify.seconds(rows) / step)))
+        else:
+            cost += step / batch
+        return DraftPlan(longest, min(rate * cost / self._acceptance, 0.9), overlapped, 1 / rate)
+
+    def prune(self, drafts: Sequence[Draft], rows: int, plan: DraftPlan) -> Sequence[Draft]:
+        """Keeps the likeliest guesses, while each is worth a row beside the round's other rows."""
+        if not self._verify or not plan.min_confidence:
+            return drafts
+        chances = [chance for draft in drafts for chance in draft.chances]
+        chances += [leaf.chance for draft in drafts for leaf in draft.leaves]
+        least = math.inf
+        for taken, chance in enumerate(sorted(chances, reverse=True)):
+            if chance * plan.token_seconds < self._verify.row_seconds(rows + taken):
+                break
+            least = chance
+        return [
+            draft.cut(len(draft.tokens) - sum(chance < least for chance in draft.chances), least)
+            for draft in drafts
+        ]
+
+    def _rate(self, verify: StepCost, streams: int, length: int, overlapped: bool) -> float:
+        """Tokens a second."""
+        batch = streams / 2 if overlapped else streams
+        tokens = batch * sum(self._acceptance**count for count in range(length + 1))
+        verifying = verify.seconds(batch * (length + 1))
+        drafting = length * self._draft_step(verify, batch)
+        return tokens / (max(verifying, drafting) if overlapped else verifying + drafting)
+
+    def _draft_step(self, verify: StepCost, rows: float) -> float:
+        if self._draft:
+            return self._draft.seconds(rows)
+        return _USUAL_DRAFT_COST * verify.seconds(rows)
+
+    def _forget(self, verify: StepCost, streams: int) -> None:
+        """With no drafts there is no news, so old news fades until drafting is tried again."""
+        self._acceptance += 0.005 * (_USUAL_ACCEPTANCE - self._acceptance)
+        step = self._draft_step(verify, streams)
+        if self._draft and step > _USUAL_DRAFT_COST * verify.seconds(streams):
+            self._draft.observe(0.98 * step, streams)

@@ -5,26 +5,9 @@ from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+from gateway.budget import CallBudget
 from gateway.config import BatchLimits
 from seedspec.protocol import pages_for
-
-_SETUP_BYTES = 1 << 20
-
-
-class SetupBudget:
-    """A worker is sent a sequence's setup with its first tokens. A round has room for only so
-    many long ones, or the call would outgrow gRPC's limit, and fail for every request in it.
-    """
-
-    def __init__(self) -> None:
-        self._left = _SETUP_BYTES
-
-    def admits(self, offset: int, setup_size: int) -> bool:
-        if offset == 0:
-            if self._left <= 0:
-                return False
-            self._left -= setup_size
-        return True
 
 
 class Schedulable(Protocol):
@@ -96,21 +79,16 @@ class Scheduler(Generic[S]):
 
         # Decoding rows always run. Prefills share what the chunk allows, oldest first, and one
         # waits while its leader is filling pages that it can then share.
-        batch, budget, setups = [], self._limits.prefill_chunk_tokens, SetupBudget()
+        batch, budget = [], CallBudget(self._limits.prefill_chunk_tokens, decoding_tokens=1)
         prefilling: set[object] = set()
         for sequence in self.running:
             cached = sequence.num_cached_tokens
-            count = uncached = len(sequence.tokens) - cached
+            uncached = len(sequence.tokens) - cached
             if cached // self._page_size < (len(sequence.tokens) - 1) // self._page_size:
                 prefilling.add(sequence)
             if sequence.parked or (sequence.leader in prefilling and cached == 0):
                 continue
-            if not setups.admits(cached, sequence.setup_size):
-                continue
-            if uncached > 1:
-                count = min(uncached, budget)
-                budget -= count
-            if count:
+            if count := budget.grant(cached, uncached, sequence.setup_size):
                 batch.append(Work(sequence, count, samples=count == uncached))
         return batch
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import Enum
 
+from seedspec.seat import Seat
 from seedspec.types import TokenLogprobs
 from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
 from seedspec.wire import decode_logprobs, encode_logprobs
@@ -163,11 +164,54 @@ class ProposeEntry:
 
 
 @dataclass(frozen=True, slots=True)
+class Leaf:
+    index: int
+    token: int
+    chance: float = 0.0
+
+    def encode(self) -> worker_pb2.Leaf:
+        return worker_pb2.Leaf(index=self.index, token=self.token, chance=self.chance)
+
+    @staticmethod
+    def decode(leaf: worker_pb2.Leaf) -> "Leaf":
+        return Leaf(leaf.index, leaf.token, leaf.chance)
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    tokens: Sequence[int] = ()
+    chances: Sequence[float] = ()
+    leaves: Sequence[Leaf] = ()
+
+    def cut(self, length: int, min_leaf_chance: float = 0.0) -> "Draft":
+        tokens = self.tokens[:length]
+        leaves = [
+            leaf
+            for leaf in self.leaves
+            if leaf.index < len(tokens) and leaf.chance >= min_leaf_chance
+        ]
+        return Draft(tokens, self.chances[:length], leaves)
+
+    def encode(self) -> draft_pb2.Draft:
+        leaves = map(Leaf.encode, self.leaves)
+        return draft_pb2.Draft(tokens=self.tokens, chances=self.chances, leaves=leaves)
+
+    @staticmethod
+    def decode(draft: draft_pb2.Draft) -> "Draft":
+        return Draft(list(draft.tokens), list(draft.chances), list(map(Leaf.decode, draft.leaves)))
+
+
+@dataclass(frozen=True, slots=True)
 class VerifyEntry:
     update: SequenceUpdate
     draft: Sequence[int] = ()
     prefill_only: bool = False
     scored_tokens: Sequence[int] = ()
+    leaves: Sequence[Leaf] = ()
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.update.tokens) + len(self.draft) + len(self.leaves)
 
     def encode(self) -> verify_pb2.VerifyEntry:
         return verify_pb2.VerifyEntry(
@@ -175,12 +219,18 @@ class VerifyEntry:
             draft=self.draft,
             prefill_only=self.prefill_only,
             scored_tokens=self.scored_tokens,
+            leaves=map(Leaf.encode, self.leaves),
         )
 
     @staticmethod
     def decode(entry: verify_pb2.VerifyEntry) -> "VerifyEntry":
-        update = SequenceUpdate.decode(entry.update)
-        return VerifyEntry(update, list(entry.draft), entry.prefill_only, list(entry.scored_tokens))
+        return VerifyEntry(
+            SequenceUpdate.decode(entry.update),
+            list(entry.draft),
+            entry.prefill_only,
+            list(entry.scored_tokens),
+            list(map(Leaf.decode, entry.leaves)),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,9 +271,11 @@ class WorkerInfo:
     context_length: int
     page_size: int
     num_pages: int
+    seat: Seat
 
     def encode(self, load: worker_pb2.WorkerLoad) -> worker_pb2.WorkerInfo:
-        return worker_pb2.WorkerInfo(**vars(self), load=load)
+        flat = {**vars(self), "seat": worker_pb2.Seat(**vars(self.seat))}
+        return worker_pb2.WorkerInfo(**flat, load=load)
 
     @staticmethod
     def decode(info: worker_pb2.WorkerInfo) -> "WorkerInfo":
@@ -236,6 +288,7 @@ class WorkerInfo:
             context_length=info.context_length,
             page_size=info.page_size,
             num_pages=info.num_pages,
+            seat=Seat(info.seat.machine, list(info.seat.cpus), info.seat.cores, info.seat.threads),
         )
 
 

@@ -94,6 +94,7 @@ NumDraftTokens = Annotated[
         metavar="auto|N",
     ),
 ]
+NoOverlap = Annotated[bool, flag("no-overlap", "Never draft and verify at the same time.")]
 MaxBatchSize = Annotated[int, flag("max-batch-size", "Requests that run at once.", min=1)]
 PrefillChunkTokens = Annotated[
     int, flag("prefill-chunk-tokens", "Prompt tokens in one round.", min=1)

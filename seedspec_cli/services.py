@@ -23,6 +23,7 @@ def serve(
     model: opt.Model = opt.DEFAULT_MODEL,
     draft: opt.Draft = None,
     num_draft_tokens: opt.NumDraftTokens = "auto",
+    no_overlap: opt.NoOverlap = False,
     quantize: opt.Quantize = opt.Quantization.none,
     draft_quantize: opt.DraftQuantize = opt.Quantization.int8,
     host: opt.Host = opt.DEFAULT_HOST,
@@ -68,6 +69,7 @@ def serve(
             verifier=launcher.address_of(verifier),
             drafter=launcher.address_of(drafter) if drafter else None,
             num_draft_tokens=num_draft_tokens,
+            no_overlap=no_overlap,
             host=host,
             grpc_port=grpc_port,
             http_port=http_port,
@@ -88,6 +90,7 @@ def gateway(
     drafter: opt.Drafters = None,
     model: opt.Model = opt.DEFAULT_MODEL,
     num_draft_tokens: opt.NumDraftTokens = "auto",
+    no_overlap: opt.NoOverlap = False,
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
     http_port: opt.HttpPort = opt.DEFAULT_HTTP_PORT,
@@ -109,7 +112,7 @@ def gateway(
         drafters=drafter or (),
         served_model_name=served_model_name,
         batch=BatchLimits(max_batch_size, prefill_chunk_tokens),
-        draft=DraftSettings(opt.parse_num_draft_tokens(num_draft_tokens)),
+        draft=DraftSettings(opt.parse_num_draft_tokens(num_draft_tokens), overlap=not no_overlap),
     )
     codec = TextCodec(ModelFiles.locate(model), opt.read_chat_template(chat_template))
     ports = Ports(host, grpc_port, http_port)

@@ -1,10 +1,11 @@
 """A loaded model with its cache of sequences: what a worker is built on."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from seedspec.protocol import Sampling, WorkerInfo
-from seedspec_engine.backends.interface import Backend, Masks, PickContext, Segment, SegmentOutput
+from seedspec_engine.backends.interface import Backend, Masks, Pick, PickContext, Segment
 from seedspec_engine.sequences import CachedSequence, SequenceCache
 
 
@@ -20,24 +21,43 @@ class Extension:
     scored_tokens: Sequence[int] = ()
     with_confidence: bool = False
 
-    def segment(self) -> Segment:
+    def segments(self, page_size: int) -> Iterator[Segment]:
+        """Its own, and then one for each of the sequence's branches, which can have no masks."""
         held = self.sequence
         penalized = self.num_picks and self.sampling.has_penalties
         history = [*held.tokens[:], *self.tokens] if penalized else []
-        return Segment(
+        prompt_length = held.setup.prompt_length
+        yield Segment(
             tokens=self.tokens,
             start=len(held.tokens),
             block_table=held.block_table,
             num_picks=self.num_picks,
             sampling=self.sampling,
-            context=PickContext(
-                history, held.setup.prompt_length, self.masks, self.with_confidence
-            ),
+            context=PickContext(history, prompt_length, self.masks, self.with_confidence),
             scored_tokens=self.scored_tokens,
         )
+        for branch in held.branches:
+            shared = branch.position // page_size
+            own_history = [*history[: branch.position], branch.token] if penalized else []
+            yield Segment(
+                tokens=[branch.token],
+                start=branch.position,
+                block_table=[*held.block_table[:shared], branch.page],
+                num_picks=1,
+                sampling=self.sampling,
+                context=PickContext(own_history, prompt_length),
+                forked_page=held.block_table[shared],
+            )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class Extended:
+    picks: Sequence[Pick]
+    scores: Sequence[Pick]
+    branch_picks: Sequence[Pick]  # what follows each branch
+
+
+@dataclass
 class Engine:
     """Not thread-safe: a worker calls it from one thread."""
 
@@ -45,14 +65,23 @@ class Engine:
     backend: Backend
     cache: SequenceCache
     warm_pages: int  # free pages that keep their memory, to save faulting it in again
+    model_seconds: float = 0.0
 
-    def extend(self, extensions: Sequence[Extension]) -> list[SegmentOutput]:
+    def extend(self, extensions: Sequence[Extension]) -> list[Extended]:
         """Runs one step of the model."""
-        outputs = self.backend.step([extension.segment() for extension in extensions])
+        segments = [each for it in extensions for each in it.segments(self.backend.page_size)]
+        start = time.perf_counter()
+        outputs = iter(self.backend.step(segments))
+        self.model_seconds += time.perf_counter() - start
+
+        results = []
         for extension in extensions:
-            extension.sequence.tokens.extend(extension.tokens)
-            self.cache.publish(extension.sequence)
-        return outputs
+            sequence, own = extension.sequence, next(outputs)
+            branch_picks = [next(outputs).picks[0] for _ in sequence.branches]
+            results.append(Extended(own.picks, own.scores, branch_picks))
+            sequence.tokens.extend(extension.tokens)
+            self.cache.publish(sequence)
+        return results
 
     def return_spare_memory(self) -> None:
         if pages := self.cache.pages.cool(keep=self.warm_pages):

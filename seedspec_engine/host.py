@@ -2,35 +2,48 @@
 
 import math
 import os
+import socket
 from pathlib import Path
 
 import psutil
 
+from seedspec.seat import Seat
+
 _CGROUP = Path("/sys/fs/cgroup")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def default_threads() -> int:
     """One for each physical core. A core's second thread adds no bandwidth or FMA units."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    match _cgroup_words("cpu.max"):
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, len(_cpus())]
+    match _words(_CGROUP / "cpu.max"):
         case [quota, period] if quota != "max":
             limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
 
 
+def seat(threads: int) -> Seat:
+    machine = _words(_BOOT_ID) or [socket.gethostname()]
+    return Seat(machine[0], _cpus(), default_threads(), threads)
+
+
 def available_memory() -> int:
     """In bytes, counting file cache that the kernel can drop."""
     available: int = psutil.virtual_memory().available
-    match _cgroup_words("memory.max"), _cgroup_words("memory.stat"):
+    match _words(_CGROUP / "memory.max"), _words(_CGROUP / "memory.stat"):
         case [limit], stat if limit != "max" and "anon" in stat:
             return min(available, int(limit) - int(stat[stat.index("anon") + 1]))
     return available
 
 
-def _cgroup_words(filename: str) -> list[str]:
+def _cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def _words(path: Path) -> list[str]:
     try:
-        return (_CGROUP / filename).read_text().split()
+        return path.read_text().split()
     except OSError:
         return []

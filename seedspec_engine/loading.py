@@ -83,6 +83,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         context_length=context_length,
         page_size=backend.page_size,
         num_pages=num_pages,
+        seat=host.seat(threads),
     )
     limits = CacheLimits(
         model.vocab_size,

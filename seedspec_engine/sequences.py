@@ -22,6 +22,15 @@ from seedspec_engine.masking import Masker
 from seedspec_engine.pages import PageAllocator, page_key, root_key
 
 
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Another token at one of a sequence's drafted positions, in its own copy of that page."""
+
+    position: int
+    token: int
+    page: int
+
+
 @dataclass(eq=False)
 class CachedSequence:
     setup: SequenceSetup
@@ -30,6 +39,7 @@ class CachedSequence:
     block_table: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)  # of its first pages, which are published
     num_committed: int = 0  # the tokens after these are drafts
+    branches: list[Branch] = field(default_factory=list)  # they last until it is next truncated
     renewed_at: float = 0.0
 
     @property
@@ -40,7 +50,9 @@ class CachedSequence:
         """Masker.masks once `new_tokens` are added, or None if nothing is masked there."""
         if not self.masker.is_active(len(self.tokens) + len(new_tokens) - self.setup.prompt_length):
             return None
-        return self.masker.masks([*self.tokens[:], *new_tokens][self.setup.prompt_length :], draft)
+        start = self.setup.prompt_length
+        generated = [*self.tokens[start:], *new_tokens[max(start - len(self.tokens), 0) :]]
+        return self.masker.masks(generated, draft)
 
 
 @dataclass(frozen=True)
@@ -84,8 +96,23 @@ class SequenceCache:
         self._resize(sequence, length + granted)
         return granted
 
+    def add_branch(self, sequence: CachedSequence, position: int, token: int) -> None:
+        """Does nothing if no page is free."""
+        if self.pages.num_free:
+            sequence.branches.append(Branch(position, token, *self.pages.allocate(1)))
+
+    def take_branch(self, sequence: CachedSequence, branch: Branch) -> None:
+        """Rolls back to the branch's position, and goes on with its token and its page."""
+        sequence.branches.remove(branch)
+        self.truncate(sequence, branch.position)
+        self._resize(sequence, branch.position - branch.position % self.limits.page_size)
+        sequence.block_table.append(branch.page)
+        sequence.tokens.extend([branch.token])
+
     def truncate(self, sequence: CachedSequence, length: int) -> None:
         """Rolls back to `length` tokens, and frees the pages beyond."""
+        self.pages.free([branch.page for branch in sequence.branches])
+        sequence.branches.clear()
         sequence.tokens.truncate(length)
         del sequence.page_keys[length // self.limits.page_size :]
         self._resize(sequence, len(sequence.tokens))

@@ -24,6 +24,9 @@ class Servable(Protocol):
     @property
     def cache(self) -> SequenceCache: ...
 
+    @property
+    def model_seconds(self) -> float: ...
+
     def return_spare_memory(self) -> None: ...
 
 
@@ -43,6 +46,7 @@ class Worker:
             free_pages=cache.pages.num_free,
             num_sequences=len(cache),
             kept_pages=cache.pages.num_kept,
+            model_seconds=self._engine.model_seconds,
         )
 
     async def run_batch(

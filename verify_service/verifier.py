@@ -6,8 +6,8 @@ from itertools import takewhile
 from seedspec.grammar import GrammarError
 from seedspec.protocol import Refusal, RefusalReason, Verdict, VerifyEntry
 from seedspec.types import TokenLogprobs
-from seedspec_engine.backends.interface import NO_TOKEN, Pick, SegmentOutput
-from seedspec_engine.engine import Engine, Extension
+from seedspec_engine.backends.interface import NO_TOKEN, Pick
+from seedspec_engine.engine import Engine, Extended, Extension
 from seedspec_engine.sequences import CachedSequence
 from verify_service.acceptance import count_accepted
 
@@ -50,11 +50,15 @@ class Verifier:
             return Refusal(RefusalReason.GRAMMAR, str(error))
         if masks is not None:
             del draft[len(masks) - 1 :]
+        else:
+            for leaf in entry.leaves[: len(draft)]:
+                if leaf.index < len(draft) and leaf.token < vocab_size:
+                    self._engine.cache.add_branch(sequence, length + leaf.index, leaf.token)
         return Extension(
             sequence, [*update.tokens, *draft], len(draft) + 1, sampling, masks, scored
         )
 
-    def _judge(self, extension: Extension, output: SegmentOutput) -> Verdict | Refusal:
+    def _judge(self, extension: Extension, output: Extended) -> Verdict | Refusal:
         sequence, picks = extension.sequence, output.picks
         if any(pick.token == NO_TOKEN for pick in (*output.scores, *picks[:1])):
             return _NOT_FINITE
@@ -62,8 +66,15 @@ class Verifier:
         usable = list(takewhile(lambda pick: pick.token != NO_TOKEN, picks))
         draft = extension.tokens[len(extension.tokens) - len(picks) + 1 :]
         accepted = count_accepted(draft[: len(usable) - 1], [pick.token for pick in usable])
-        self._engine.cache.truncate(sequence, len(sequence.tokens) - len(draft) + accepted)
-        kept = usable[: accepted + 1]
+        kept, position = usable[: accepted + 1], len(sequence.tokens) - len(draft) + accepted
+        for branch, pick in zip(sequence.branches, output.branch_picks, strict=True):
+            is_right = kept and (branch.position, branch.token) == (position, kept[-1].token)
+            if is_right and pick.token != NO_TOKEN:
+                self._engine.cache.take_branch(sequence, branch)
+                kept.append(pick)
+                break
+        else:
+            self._engine.cache.truncate(sequence, position)
         return Verdict([pick.token for pick in kept], _logprobs(kept), _logprobs(output.scores))
 
 

@@ -105,6 +105,7 @@ class VerifyEntry(_message.Message):
     DRAFT_FIELD_NUMBER: _builtins.int
     PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     SCORED_TOKENS_FIELD_NUMBER: _builtins.int
+    LEAVES_FIELD_NUMBER: _builtins.int
     prefill_only: _builtins.bool
     """Set for each chunk of a prefill but the last: the cache is filled, and no token is picked."""
     @_builtins.property
@@ -121,6 +122,10 @@ class VerifyEntry(_message.Message):
         `prefill_only` the one after it. Each must follow a token of the update.
         """
 
+    @_builtins.property
+    def leaves(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.Leaf]:
+        """Second guesses, which take a row each. The verifier may leave out any."""
+
     def __init__(
         self,
         *,
@@ -128,10 +133,11 @@ class VerifyEntry(_message.Message):
         draft: _abc.Iterable[_builtins.int] | None = ...,
         prefill_only: _builtins.bool = ...,
         scored_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        leaves: _abc.Iterable[_worker_pb2.Leaf] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "prefill_only", b"prefill_only", "scored_tokens", b"scored_tokens", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "leaves", b"leaves", "prefill_only", b"prefill_only", "scored_tokens", b"scored_tokens", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -210,8 +216,8 @@ class Verdict(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The accepted part of the draft, then one more token: the correction, or the bonus after a
-        full run. The verifier's cache holds all but that last one. Empty for `prefill_only`.
+        """The accepted part of the draft, which may end in a leaf, then one more token: the correction,
+        or the bonus. The verifier's cache holds all but that last one. Empty for `prefill_only`.
         """
 
     @_builtins.property

@@ -99,6 +99,7 @@ class WorkerInfo(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     NUM_PAGES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    SEAT_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """New at each start. Calls carry it, and a worker answers another's with FAILED_PRECONDITION,
     so that a replaced worker is never used unchecked.
@@ -123,6 +124,10 @@ class WorkerInfo(_message.Message):
     def load(self) -> Global___WorkerLoad:
         """Its load at this moment."""
 
+    @_builtins.property
+    def seat(self) -> Global___Seat:
+        """Where its model runs."""
+
     def __init__(
         self,
         *,
@@ -135,14 +140,51 @@ class WorkerInfo(_message.Message):
         page_size: _builtins.int = ...,
         num_pages: _builtins.int = ...,
         load: Global___WorkerLoad | None = ...,
+        seat: Global___Seat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "seat", b"seat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "fingerprint_parts", b"fingerprint_parts", "load", b"load", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "fingerprint_parts", b"fingerprint_parts", "load", b"load", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "seat", b"seat", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class Seat(_message.Message):
+    """The processors that a worker computes on. Workers that don't compete for any can work at once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MACHINE_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
+    machine: _builtins.str
+    """The same for all workers under one running kernel, in containers or not."""
+    cores: _builtins.int
+    """How many physical cores it may use."""
+    threads: _builtins.int
+    """How many a step keeps busy."""
+    @_builtins.property
+    def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The CPUs that it may be scheduled on."""
+
+    def __init__(
+        self,
+        *,
+        machine: _builtins.str = ...,
+        cpus: _abc.Iterable[_builtins.int] | None = ...,
+        cores: _builtins.int = ...,
+        threads: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "cpus", b"cpus", "machine", b"machine", "threads", b"threads"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Seat: _TypeAlias = Seat  # noqa: Y015
 
 @_typing.final
 class WorkerLoad(_message.Message):
@@ -153,26 +195,60 @@ class WorkerLoad(_message.Message):
     FREE_PAGES_FIELD_NUMBER: _builtins.int
     NUM_SEQUENCES_FIELD_NUMBER: _builtins.int
     KEPT_PAGES_FIELD_NUMBER: _builtins.int
+    MODEL_SECONDS_FIELD_NUMBER: _builtins.int
     free_pages: _builtins.int
     """KV pages that no sequence holds."""
     num_sequences: _builtins.int
     """Sequences in its cache."""
     kept_pages: _builtins.int
     """Of the free pages, those that are kept for their prefixes until the room is needed."""
+    model_seconds: _builtins.float
+    """The time that its model's steps have taken since it started."""
     def __init__(
         self,
         *,
         free_pages: _builtins.int = ...,
         num_sequences: _builtins.int = ...,
         kept_pages: _builtins.int = ...,
+        model_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "kept_pages", b"kept_pages", "num_sequences", b"num_sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "kept_pages", b"kept_pages", "model_seconds", b"model_seconds", "num_sequences", b"num_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerLoad: _TypeAlias = WorkerLoad  # noqa: Y015
+
+@_typing.final
+class Leaf(_message.Message):
+    """A second guess at one position of a draft. No guess follows it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    CHANCE_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Which of the draft's tokens it stands in for."""
+    token: _builtins.int
+    """The guess."""
+    chance: _builtins.float
+    """The drafter's estimate that it will be accepted. The verifier ignores it."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        token: _builtins.int = ...,
+        chance: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chance", b"chance", "index", b"index", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Leaf: _TypeAlias = Leaf  # noqa: Y015
 
 @_typing.final
 class SequenceUpdate(_message.Message):

@@ -44,13 +44,19 @@ class Segment:
     sampling: Sampling
     context: PickContext = PickContext()
     scored_tokens: Sequence[int] = ()  # the tokens that follow the rows just before those
+    # If given, the page that `start` lies in is fresh. Its earlier tokens are copied from this one,
+    # which an earlier segment of the same step may be writing.
+    forked_page: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Pick:
     token: int
     logprobs: TokenLogprobs | None = None  # if the sampling asked for them
-    confidence: float = 0.0  # if the context did: the top softmax value of the noisy scores
+    # The rest is there if the context asked. A confidence is a softmax value of the noisy scores.
+    confidence: float = 0.0
+    runner_up: int = NO_TOKEN
+    runner_up_confidence: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ import pytest
 
 from draft_service.model_drafter import ModelDrafter
 from seedspec.protocol import (
+    Leaf,
     ProposeEntry,
     RefusalReason,
     Sampling,
@@ -42,12 +43,49 @@ def verify(loaded):
 
 
 def test_a_draft_is_accepted_up_to_its_first_mistake(target, verify):
-    (right,) = ModelDrafter(engine(target)).propose([ProposeEntry(update(PROMPT), 5)])
+    right = ModelDrafter(engine(target)).propose([ProposeEntry(update(PROMPT), 5)])[0].tokens
     assert verify(update(PROMPT), right[:4]).tokens == right
     for index in range(4):
         for mistake in (right[index] ^ 1, VOCAB_SIZE):
             draft = [*right[:index], mistake, *right[index + 1 : 4]]
             assert verify(update(PROMPT), draft).tokens == right[: index + 1]
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_leaf_gives_the_bits_of_plain_decoding_at_every_slot_of_a_page(target, backend):
+    loaded = engine(target, backend=backend)
+    sampling = replace(SAMPLING, frequency_penalty=0.5)
+
+    def verify(tokens, offset, name, draft=(), leaves=()):
+        entry = VerifyEntry(update(tokens, offset, name, sampling), draft, leaves=leaves)
+        return Verifier(loaded).verify([entry])[0]
+
+    tokens, logprobs = [*PROMPT], []
+    while len(logprobs) < 22:
+        verdict = verify(tokens, len(tokens) - 1 if logprobs else 0, "plain")
+        tokens += verdict.tokens
+        logprobs += verdict.logprobs
+    reply = tokens[len(PROMPT) :]
+    for index in range(18):
+        loaded.cache.release(["plain", "one"])
+        draft = [*reply[:index], reply[index] ^ 1, 5]
+        leaves = [Leaf(index + 1, reply[index]), Leaf(index, reply[index])]
+        assert verify(PROMPT, 0, "one", draft, leaves).logprobs == logprobs[: index + 2]
+        held = len(PROMPT) + index + 1  # the next round reads the leaf's keys and values
+        assert verify(tokens[: held + 1], held, "one").logprobs == [logprobs[index + 2]]
+    loaded.cache.release(["one"])
+    assert loaded.cache.pages.num_free == loaded.cache.pages.num_pages
+
+
+def test_leaves_that_are_invalid_or_have_no_room_are_left_out(loaded, verify):
+    for prompt, leaf in [
+        (PROMPT, lambda right: Leaf(1, right)),
+        (PROMPT, lambda _: Leaf(0, VOCAB_SIZE)),
+        (PROMPT * 3, lambda right: Leaf(0, right)),
+    ]:
+        plain = verify(update(prompt))
+        entry = VerifyEntry(update(prompt), [plain.tokens[0] ^ 1], leaves=[leaf(plain.tokens[0])])
+        assert Verifier(loaded).verify([entry]) == [plain]
 
 
 def test_a_call_can_be_retried(verify):
@@ -108,6 +146,12 @@ def test_a_malformed_entry_fails_alone(loaded, verify, bad):
 def test_native_code_checks_its_own_bounds(loaded, tokens, start, table, picks):
     with pytest.raises(ValueError, match=r"segment|token|page"):
         loaded.backend.step([Segment(tokens, start, table, picks, SAMPLING)])
+
+
+@pytest.mark.parametrize("page", [-1, 0, 4])
+def test_native_code_checks_a_forked_page(loaded, page):
+    with pytest.raises(ValueError, match="fork"):
+        loaded.backend.step([Segment([1], 3, [0], 1, SAMPLING, forked_page=page)])
 
 
 def test_discarded_pages_can_be_used_again(loaded, verify):

@@ -5,15 +5,17 @@ import random
 
 import pytest
 
-from gateway.planning import Planner, StepCost
+from gateway.planning import DraftPlan, Planner, StepCost
+from seedspec.protocol import Draft, Leaf
+from seedspec.seat import Seat
 
 
 def machine(free_rows):
     return lambda rows: 0.1 * math.hypot(1, rows / free_rows)
 
 
-def trained(free_rows=20, draft_cost=0.05, acceptance=0.7):
-    planner, seconds, rng = Planner(), machine(free_rows), random.Random(0)
+def trained(free_rows=20, draft_cost=0.05, acceptance=0.7, fixed_length=None):
+    planner, seconds, rng = Planner(fixed_length), machine(free_rows), random.Random(0)
     for _ in range(400):
         rows = rng.choice([1, 5, 128])
         planner.observe_verify(seconds(rows), rows)
@@ -49,3 +51,39 @@ def test_a_useless_drafter_is_dropped_and_tried_again_later(fault):
     lengths = [planner.plan(1).length for _ in range(400)]
     assert lengths[:5] == [0] * 5
     assert lengths[-1] > 0
+
+
+@pytest.mark.parametrize("fixed_length", [None, 2])
+def test_batches_overlap_only_where_drafting_costs_more_than_a_second_pass(fixed_length):
+    dear, cheap = (trained(10, cost, 0.9, fixed_length) for cost in (0.4, 0.01))
+    assert dear.plan(4, may_overlap=True).overlapped
+    assert not dear.plan(4, may_overlap=False).overlapped
+    assert not dear.plan(1, may_overlap=True).overlapped
+    assert not cheap.plan(4, may_overlap=True).overlapped
+
+
+def test_the_likeliest_guesses_of_all_sequences_get_the_rows():
+    sure = Draft([1, 2, 3], [0.9, 0.8, 0.3], [Leaf(0, 7, 0.05), Leaf(2, 8, 0.25)])
+    unsure = Draft([4, 5], [0.5, 0.1], [Leaf(0, 9, 0.45)])
+    plan = DraftPlan(8, 0.1, token_seconds=0.04)
+    assert trained(free_rows=200).prune([sure, unsure], 2, plan) == [sure, unsure]
+    assert trained(free_rows=6).prune([sure, unsure], 2, plan) == [
+        Draft([1, 2], [0.9, 0.8], []),
+        Draft([4], [0.5], [Leaf(0, 9, 0.45)]),
+    ]
+    assert trained(free_rows=1).prune([sure], 2, plan) == [Draft([], [], [])]
+
+
+@pytest.mark.parametrize(
+    ("other", "apart"),
+    [
+        (Seat("a", [0, 1, 2, 3], 4, 4), False),
+        (Seat("a", [0, 1, 2, 3], 4, 1), True),
+        (Seat("a", [3], 1, 1), False),
+        (Seat("a", [4, 5], 2, 2), True),
+        (Seat("b", [0, 1, 2, 3], 4, 4), True),
+    ],
+)
+def test_which_workers_can_work_at_once(other, apart):
+    seat = Seat("a", [0, 1, 2, 3], 4, 3)
+    assert seat.is_apart_from(other) == other.is_apart_from(seat) == apart

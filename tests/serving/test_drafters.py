@@ -6,9 +6,9 @@ from draft_service.model_drafter import ModelDrafter
 from draft_service.suffix_index import SuffixIndex
 from gateway.planning import DraftPlan
 from seedspec.protocol import ProposeEntry, Sampling
-from tests.engine.test_worker_protocol import update
+from tests.engine.test_worker_protocol import PROMPT, update
 from tests.support import models
-from tests.support.services import ask, bits, draft_counts, engine, wait_until
+from tests.support.services import ask, bits, draft_counts, engine, together, wait_until
 from tests.support.tokenizers import letters
 
 
@@ -26,7 +26,7 @@ def test_what_a_suffix_drafts(text, expected):
     index = SuffixIndex()
     for token in letters(text):
         index.extend([token])
-    assert index.draft(2, 5, 0.0) == letters(expected)
+    assert list(index.draft(2, 5, 0.0).tokens) == letters(expected)
 
 
 def test_suffix_lookup_alone_copies_from_the_prompt(services, tmp_path):
@@ -50,12 +50,56 @@ def test_a_draft_ends_when_its_confidence_runs_out(tmp_path, backend):
 
     def length(start, min_confidence, **sampling):
         sent = update([start], sampling=Sampling(**{"seed": 0, "temperature": 0, **sampling}))
-        return len(drafter.propose([ProposeEntry(sent, 10, min_confidence)])[0])
+        return len(drafter.propose([ProposeEntry(sent, 10, min_confidence)])[0].tokens)
 
     assert [length(A, least) for least in (0.9, 0.7, 0.5, 0.3, 0)] == [1, 2, 4, 6, 10]
     assert length(B, 0.9) == 10
     # With noise, it is how far ahead the winner came out.
     assert len({length(A, 0.8, seed=seed, temperature=1) for seed in range(30)}) > 2
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_draft_comes_with_its_chances_and_runners_up(tmp_path, backend):
+    logits = models.bigram_logits({A: {A: 0.6, B: 0.3, C: 0.1}})
+    drafter = ModelDrafter(engine(models.bigram(tmp_path, logits), backend=backend))
+
+    def draft(**sampling):
+        sent = update([*PROMPT[1:], A], sampling=Sampling(**{"seed": 0, **sampling}))
+        return drafter.propose([ProposeEntry(sent, 2, 0.01)])[0]
+
+    greedy = draft(temperature=0)
+    assert greedy.chances == pytest.approx([0.6, 0.36], abs=0.01)
+    assert [(leaf.index, leaf.token) for leaf in greedy.leaves] == [(0, B), (1, B)]
+    assert [leaf.chance for leaf in greedy.leaves] == pytest.approx([0.3, 0.18], abs=0.01)
+    assert draft(top_k=1).leaves == []
+    for seed in range(10):  # the runner-up is what the same noise picks without the winner
+        noisy = draft(seed=seed)
+        without = draft(seed=seed, logit_bias=((noisy.tokens[0], -100),))
+        assert noisy.leaves[0].token == without.tokens[0]
+
+
+def test_a_leaf_is_accepted_where_the_drafters_first_guess_is_wrong(services, tmp_path):
+    target = models.bigram(tmp_path / "target", models.bigram_logits({A: {A: 1.0}}))
+    rows = {A: {B: 0.6, A: 0.4}, B: {B: 1.0}}
+    draft = models.bigram(tmp_path / "draft", models.bigram_logits(rows))
+    front = services.serve(target, draft, num_draft_tokens=None)
+    front.follow(DraftPlan(3, 0.1))
+    reply = front.client.generate([A], temperature=0, max_tokens=7)
+    assert (reply.token_ids, reply.usage.accepted_draft_tokens) == ((A,) * 7, 3)
+
+
+def test_a_drafter_stays_in_step_while_batches_overlap(services, target):
+    """The target drafts for itself, so a draft is rejected only if it is for the wrong place."""
+    front = services.serve(target, target, num_draft_tokens=None)
+    requests = [ask([A + seed], seed=seed, max_tokens=100, ignore_eos=True) for seed in range(5)]
+    alone = [bits(request.send(front.client)) for request in requests]
+    front.follow(DraftPlan(3, overlapped=True))
+    replies = together(front.client, requests)
+    assert list(map(bits, replies)) == alone
+    accepted, rejected = draft_counts(replies)
+    assert rejected == 0
+    assert accepted > 250
+    assert front.num_overlapped_rounds > 20
 
 
 def test_a_long_match_goes_ahead_of_the_model(services, tmp_path):

@@ -125,12 +125,12 @@ class Trial:
     def run(self, num_rounds):
         assert self.differences(crowded=True, draft=self.pair.draft) == []
         for draft in ("suffix", self.pair.draft):
-            accepted = self.seen["accepted"]
-            assert self.differences(draft=draft, plan=DraftPlan(8, 0.1)) == []
+            accepted, plan = self.seen["accepted"], DraftPlan(8, 0.1, overlapped=draft != "suffix")
+            assert self.differences(draft=draft, plan=plan) == []
             assert self.seen["accepted"] > accepted
         for _ in range(num_rounds):
             assert self.differences() == []
-        assert set(+self.seen) == {"accepted", "rejected", "preempted", "cached"}
+        assert set(+self.seen) == {"accepted", "rejected", "preempted", "cached", "overlap", "leaf"}
 
     def differences(self, verifier=None, crowded=False, draft=None, plan=None):
         """Serves a drawn mix in a drawn way. Describes each reply that is not its reference."""
@@ -142,8 +142,9 @@ class Trial:
             worker |= {"kv_cache_tokens": CONTEXT, "prefix_cache": True}
             gateway |= {"max_batch_size": 256, "num_draft_tokens": 3}
         if plan:
-            mix.append(1)
-            gateway["num_draft_tokens"] = None
+            mix += [1, 0]
+            worker["kv_cache_tokens"] = 4096  # leaves take only pages that are free
+            gateway |= {"max_batch_size": 256, "num_draft_tokens": None}
         with Services() as services:
             verifier = verifier or services.verifier(pair.target, **self.kind, **worker)
             draft = draft or rng.choice([pair.target, pair.draft, "suffix"])
@@ -152,9 +153,11 @@ class Trial:
             front = services.gateway(pair.target, verifier, drafter, **gateway)
             if plan:
                 front.follow(plan)
+                self._count_leaves(verifier.engine.cache)
             replies = together(front.client, [self.requests[index] for index in mix])
             flat = [*chain.from_iterable(replies)]
             accepted, rejected = draft_counts(flat)
+            self.seen.update(overlap=front.num_overlapped_rounds)
             self.seen.update(cached=sum(reply.usage.cached_tokens for reply in flat))
             self.seen.update(accepted=accepted, rejected=rejected, preempted=front.num_preemptions)
         return [
@@ -162,6 +165,15 @@ class Trial:
             for index, reply in zip(mix, replies, strict=True)
             if [*map(bits, reply)] != self.references[index]
         ]
+
+    def _count_leaves(self, cache):
+        take_branch = cache.take_branch
+
+        def counted(sequence, branch):
+            self.seen["leaf"] += 1
+            take_branch(sequence, branch)
+
+        cache.take_branch = counted
 
 
 @pytest.mark.parametrize("path", NATIVE_PATHS)

@@ -91,11 +91,15 @@ class Front(Service):
 
     def follow(self, plan):
         """Makes `auto` keep to a plan. On models this small, it finds drafting not worth it."""
-        self.gateway.lanes[0].drafting.planner.plan = lambda _: plan
+        self.gateway.lanes[0].drafting.planner.plan = lambda *_: plan
 
     @property
     def num_preemptions(self):
         return sum(lane.scheduler.num_preemptions for lane in self.gateway.lanes)
+
+    @property
+    def num_overlapped_rounds(self):
+        return sum(lane.num_overlapped_rounds for lane in self.gateway.lanes)
 
     def stop(self):
         self.client.close()

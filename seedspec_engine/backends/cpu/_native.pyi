@@ -122,6 +122,8 @@ class Pick:
     token: int
     logprob: float
     confidence: float
+    runner_up: int
+    runner_up_confidence: float
     top_logprobs: list[tuple[int, float]]
 
 class Segment:
@@ -134,6 +136,7 @@ class Segment:
         sampling: Sampling,
         edits: LogitEdits,
         scored_tokens: Sequence[int],
+        forked_page: int | None,
     ) -> None: ...
 
 class StepOutput:

@@ -73,6 +73,7 @@ def _native_segment(segment: Segment) -> _native.Segment:
         native_sampling(segment.sampling, segment.context),
         native_edits(segment.sampling, segment.context),
         segment.scored_tokens,
+        segment.forked_page,
     )
 
 
@@ -105,7 +106,8 @@ def native_sampling(sampling: Sampling, context: PickContext) -> _native.Samplin
 def read_pick(pick: _native.Pick, sampling: Sampling) -> Pick:
     if pick.token == _native.NO_TOKEN:
         return Pick(NO_TOKEN)
-    if sampling.logprobs is None:
-        return Pick(pick.token, None, pick.confidence)
-    top = tuple(starmap(TopLogprob, pick.top_logprobs))
-    return Pick(pick.token, TokenLogprobs(pick.token, pick.logprob, top), pick.confidence)
+    logprobs = None
+    if sampling.logprobs is not None:
+        top = tuple(starmap(TopLogprob, pick.top_logprobs))
+        logprobs = TokenLogprobs(pick.token, pick.logprob, top)
+    return Pick(pick.token, logprobs, pick.confidence, pick.runner_up, pick.runner_up_confidence)

@@ -104,6 +104,9 @@ class ReferenceBackend(Backend):
         """Stores one segment's keys and values, and returns [rows, heads * head_dim]."""
         shape = self._shape
         pages = [self._page(page)[layer] for page in segment.block_table]
+        if segment.forked_page is not None:
+            page, slots = divmod(segment.start, self.page_size)
+            pages[page][:slots] = self._page(segment.forked_page)[layer, :slots]
         new = heads[:, shape.num_heads :].unflatten(1, (2, shape.num_kv_heads))
         for position, entry in enumerate(new, segment.start):
             pages[position // self.page_size][position % self.page_size] = entry

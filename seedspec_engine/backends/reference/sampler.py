@@ -1,7 +1,6 @@
 """From one row of logits to a token and its logprobs. docs/sampling.md specifies the rule."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -34,8 +33,11 @@ def pick(raw: Tensor, sampling: Sampling, context: PickContext, index: int, posi
         picked = _report(raw, 1.0, token, sampling)
     if not context.with_confidence:
         return picked
-    compared = scores if sampling.temperature else scaled
-    return replace(picked, confidence=float(compared.softmax(0).max()))
+    shares = (scores if sampling.temperature else scaled).softmax(0)
+    confidence, shares[token] = float(shares[token]), 0
+    second = float(shares.max())
+    runner_up = int(shares.argmax()) if second else NO_TOKEN
+    return Pick(token, picked.logprobs, confidence, runner_up, second)
 
 
 def score(raw: Tensor, token: int, sampling: Sampling) -> Pick:

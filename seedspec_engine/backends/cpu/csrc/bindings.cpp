@@ -103,6 +103,8 @@ void bind_sampling(nb::module_& m) {
       .def_ro("token", &Pick::token)
       .def_ro("logprob", &Pick::logprob)
       .def_ro("confidence", &Pick::confidence)
+      .def_ro("runner_up", &Pick::runner_up)
+      .def_ro("runner_up_confidence", &Pick::runner_up_confidence)
       .def_ro("top_logprobs", &Pick::top_logprobs);
   m.attr("NO_TOKEN") = kNoToken;
   m.def("pick", pick, "path"_a, "logits"_a, "sampling"_a, "edits"_a, "position"_a);
@@ -112,8 +114,9 @@ void bind_sampling(nb::module_& m) {
 
 void bind_decoder(nb::module_& m) {
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<Ids, int, Ids, int, Sampling, LogitEdits, Ids>(), "tokens"_a, "start"_a,
-           "block_table"_a, "num_picks"_a, "sampling"_a, "edits"_a, "scored_tokens"_a);
+      .def(nb::init<Ids, int, Ids, int, Sampling, LogitEdits, Ids, std::optional<int32_t>>(),
+           "tokens"_a, "start"_a, "block_table"_a, "num_picks"_a, "sampling"_a, "edits"_a,
+           "scored_tokens"_a, "forked_page"_a.none());
   nb::class_<StepOutput>(m, "StepOutput")
       .def_ro("picks", &StepOutput::picks, nb::rv_policy::copy)
       .def_prop_ro("hidden_states", [](StepOutput& output) {

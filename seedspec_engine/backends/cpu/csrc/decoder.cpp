@@ -10,6 +10,10 @@ namespace {
 // Rows whose logits exist at once, so that memory doesn't grow as rows times vocabulary.
 constexpr int kHeadRows = 48;
 
+int end_of(const Segment& segment) {
+  return segment.start + static_cast<int>(segment.tokens.size());
+}
+
 int64_t num_head_rows(const Segment& segment) {
   return static_cast<int64_t>(segment.scored_tokens.size()) + segment.num_picks;
 }
@@ -50,11 +54,14 @@ StepOutput Decoder::step(const std::vector<Segment>& segments, bool with_hidden_
   const ThreadPool::Awake awake(pool_);
   lay_out(segments);
   embed();
-  for (size_t index = 0; index < model_.layers.size(); ++index) {
-    run_attention(model_.layers[index], static_cast<int>(index));
+  const int num_layers = static_cast<int>(model_.layers.size());
+  for (int index = 0; index < num_layers; ++index) {
+    store_keys_and_values(model_.layers[index], index);
+    if (index == num_layers - 1) keep_head_rows();
+    run_attention(model_.layers[index], index);
     run_mlp(model_.layers[index]);
   }
-  if (with_hidden_states) output.hidden_states.resize(picking_rows_.size() * shape().hidden_size);
+  if (with_hidden_states) output.hidden_states.resize(rows_.size() * shape().hidden_size);
   run_head(output);
   return output;
 }
@@ -84,35 +91,61 @@ void Decoder::validate(const Segment& segment) const {
   for (int32_t page : segment.block_table) {
     require(page >= 0 && page < kv_.num_pages(), "no such KV page");
   }
+  if (const auto page = segment.forked_page) {
+    require(*page >= 0 && *page < kv_.num_pages() &&
+                *page != segment.block_table[segment.start / kLanes],
+            "a segment can't fork that page");
+  }
 }
 
 // Lists the step's rows and attention tasks, and makes room for them.
 void Decoder::lay_out(const std::vector<Segment>& segments) {
   rows_.clear();
-  picking_rows_.clear();
-  tiles_.clear();
+  forks_.clear();
   int longest = 0;
   for (const Segment& segment : segments) {
-    const int first_row = static_cast<int>(rows_.size());
-    const int length = static_cast<int>(segment.tokens.size());
-    for (int i = 0; i < length; ++i) {
-      rows_.push_back({&segment, segment.tokens[i], segment.start + i});
-      if (i >= length - num_head_rows(segment)) picking_rows_.push_back(first_row + i);
-    }
-    const int queries = length * (shape().num_heads / shape().num_kv_heads);
-    for (int head = 0; head < shape().num_kv_heads; ++head) {
-      for (int first = 0; first < queries; first += kMaxQueries) {
-        tiles_.push_back({first_row, head, first, std::min(kMaxQueries, queries - first)});
-      }
-    }
-    longest = std::max(longest, segment.start + length);
+    int position = segment.start;
+    for (int32_t token : segment.tokens) rows_.push_back({&segment, token, position++});
+    if (segment.forked_page) forks_.push_back(&segment);
+    longest = std::max(longest, position);
   }
+  list_query_tiles();
   for (Rows* buffer : {&hidden_, &delta_, &operand_, &wide_, &angles_}) {
     buffer->reserve(static_cast<int>(rows_.size()));
   }
   for (std::vector<float>& scratch : attention_scratch_) {
     scratch.resize(std::max(scratch.size(), attention_scratch_size(shape().head_dim, longest)));
   }
+}
+
+void Decoder::list_query_tiles() {
+  tiles_.clear();
+  for (int row = 0, length = 0; row < static_cast<int>(rows_.size()); row += length) {
+    length = end_of(*rows_[row].segment) - rows_[row].position;
+    const int queries = length * (shape().num_heads / shape().num_kv_heads);
+    for (int head = 0; head < shape().num_kv_heads; ++head) {
+      for (int first = 0; first < queries; first += kMaxQueries) {
+        tiles_.push_back({row, head, first, std::min(kMaxQueries, queries - first)});
+      }
+    }
+  }
+}
+
+// Once the last layer's keys and values are stored, only the rows that reach the head matter.
+void Decoder::keep_head_rows() {
+  int kept = 0;
+  for (int row = 0; row < static_cast<int>(rows_.size()); ++row) {
+    const Segment& segment = *rows_[row].segment;
+    if (rows_[row].position < end_of(segment) - num_head_rows(segment)) continue;
+    if (kept < row) {
+      rows_[kept] = rows_[row];
+      std::copy_n(hidden_[row], shape().hidden_size, hidden_[kept]);
+      std::copy_n(wide_[row], shape().query_size(), wide_[kept]);
+    }
+    ++kept;
+  }
+  rows_.resize(kept);
+  list_query_tiles();
 }
 
 template <class Body>
@@ -145,7 +178,7 @@ void Decoder::embed() {
   });
 }
 
-void Decoder::run_attention(const Layer& layer, int index) {
+void Decoder::store_keys_and_values(const Layer& layer, int index) {
   for_each_row([&](int row) { normalize(layer.attention_norm, row, row); });
   project(layer.qkv, wide_);
   for_each_row([&](int row) {
@@ -159,6 +192,14 @@ void Decoder::run_attention(const Layer& layer, int index) {
     kv_.write(segment->block_table[position / kLanes], position % kLanes, index, keys,
               keys + shape().kv_size());
   });
+  pool_.run(static_cast<int>(forks_.size()), [&](int fork, int) {
+    const Segment& segment = *forks_[fork];
+    kv_.copy(*segment.forked_page, segment.block_table[segment.start / kLanes], index,
+             segment.start % kLanes);
+  });
+}
+
+void Decoder::run_attention(const Layer& layer, int index) {
   pool_.run(static_cast<int>(tiles_.size()),
             [&](int tile, int thread) { attend(tiles_[tile], index, thread); });
   for_each_row([&](int row) {
@@ -199,32 +240,30 @@ void Decoder::run_mlp(const Layer& layer) {
 }
 
 void Decoder::run_head(StepOutput& output) {
-  const int num_picks = static_cast<int>(picking_rows_.size());
+  const int num_picks = static_cast<int>(rows_.size());
   const size_t size = shape().hidden_size;
-  for (int row : picking_rows_) {
-    output.picks.push_back(samplers_[0].blank_pick(rows_[row].segment->sampling));
+  for (const Row& row : rows_) {
+    output.picks.push_back(samplers_[0].blank_pick(row.segment->sampling));
   }
   for (int first = 0; first < num_picks; first += kHeadRows) {
     const int count = std::min(kHeadRows, num_picks - first);
     pool_.run(count, [&](int i, int) {
-      const int row = picking_rows_[first + i];
+      const int row = first + i;
       normalize(model_.final_norm, row, i);
       if (!output.hidden_states.empty()) {
-        std::copy_n(delta_[row], size, &output.hidden_states[(first + i) * size]);
+        std::copy_n(delta_[row], size, &output.hidden_states[row * size]);
       }
     });
     model_.head.apply(kernels_, pool_, operand_, count, logits_);
     pool_.run(count, [&](int i, int thread) {
-      sample(rows_[picking_rows_[first + i]], logits_[i], samplers_[thread],
-             output.picks[first + i]);
+      sample(rows_[first + i], logits_[i], samplers_[thread], output.picks[first + i]);
     });
   }
 }
 
 void Decoder::sample(const Row& row, const float* logits, Sampler& sampler, Pick& out) const {
   const Segment& segment = *row.segment;
-  const int end = segment.start + static_cast<int>(segment.tokens.size());
-  const int pick = row.position - (end - segment.num_picks);  // negative for a scoring row
+  const int pick = row.position - (end_of(segment) - segment.num_picks);  // < 0 if it scores
   if (pick < 0) return sampler.score(logits, segment.scored_tokens.end()[pick], out);
   sampler.pick(logits, segment.sampling, segment.edits, pick, row.position + 1, out);
 }

@@ -22,6 +22,8 @@ struct Segment {
   Sampling sampling;
   LogitEdits edits;
   std::vector<int32_t> scored_tokens;
+  // The page that holds, by the end of this step, the tokens before `start` in its first page.
+  std::optional<int32_t> forked_page;
 };
 
 struct StepOutput {
@@ -58,7 +60,10 @@ class Decoder {
 
   void validate(const Segment& segment) const;
   void lay_out(const std::vector<Segment>& segments);
+  void list_query_tiles();
+  void keep_head_rows();
   void embed();
+  void store_keys_and_values(const Layer& layer, int index);
   void run_attention(const Layer& layer, int index);
   void attend(const QueryTile& tile, int layer, int thread);
   void run_mlp(const Layer& layer);
@@ -77,7 +82,7 @@ class Decoder {
 
   // The current step.
   std::vector<Row> rows_;
-  std::vector<int> picking_rows_;
+  std::vector<const Segment*> forks_;
   std::vector<QueryTile> tiles_;
   Rows hidden_;   // the residual stream, in fp32
   Rows delta_;    // a block's output, until normalize() adds it to hidden_

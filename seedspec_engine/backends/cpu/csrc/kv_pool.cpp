@@ -1,5 +1,7 @@
 #include "kv_pool.h"
 
+#include <cstring>
+
 #include "exact_math.h"
 #include "require.h"
 
@@ -45,6 +47,16 @@ void KvPool::write(int page, int slot, int layer, const float* keys, const float
       write_block<DType::kFloat32, float>(to, slot, head_dim, key, value,
                                           [](float x) { return x; });
     }
+  }
+}
+
+void KvPool::copy(int from_page, int to_page, int layer, int slots) const {
+  const size_t line = line_bytes(layout_.type), keys = panel_bytes(layout_.type, layout_.head_dim);
+  for (int head = 0; head < layout_.num_kv_heads; ++head) {
+    const std::byte* from = block(from_page, layer, head);
+    std::byte* to = block(to_page, layer, head);
+    for (size_t i = 0; i < keys; i += line) std::memcpy(to + i, from + i, line / kLanes * slots);
+    std::memcpy(to + keys, from + keys, (layout_.block_bytes - keys) / kLanes * slots);
   }
 }
 

@@ -31,6 +31,9 @@ class KvPool {
   // Stores one token's keys and values, each [kv heads, head_dim].
   void write(int page, int slot, int layer, const float* keys, const float* values) const;
 
+  // Copies the keys and values of a page's first `slots` tokens.
+  void copy(int from_page, int to_page, int layer, int slots) const;
+
   // Gives a page's memory back to the OS. The page can be used again.
   void discard(int page);
 

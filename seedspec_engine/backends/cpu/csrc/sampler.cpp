@@ -50,7 +50,7 @@ void Sampler::pick(const float* raw, const Sampling& sampling, const LogitEdits&
   const uint64_t cutoff = greedy ? rank_of(peak, out.token) : truncate(logits, peak, sampling);
   if (!greedy) out.token = race(logits, out.token, cutoff, sampling, position);
   if (sampling.with_confidence) {
-    out.confidence = confidence(logits, peak, cutoff, sampling, position);
+    greedy ? rate_greedy(logits, out) : rate_race(logits, peak, cutoff, sampling, position, out);
   }
 
   if (sampling.num_top_logprobs < 0) return;
@@ -69,24 +69,40 @@ void Sampler::score(const float* raw, int32_t token, Pick& out) {
   report(raw, 1.0f, out);
 }
 
-// The top softmax value of the scores that the pick compared. It reaches no reply, so tokens too
-// unlikely to matter are left out.
-float Sampler::confidence(const float* logits, float peak, uint64_t cutoff,
-                          const Sampling& sampling, uint32_t position) {
-  if (sampling.temperature == 0.0f) {
-    return 1.0 / kernels_.exp_sum(logits, vocab_size_, peak, 1.0f, weights_.data());
-  }
+void Sampler::rate_greedy(const float* logits, Pick& out) {
+  float* weights = weights_.data();
+  const double total = kernels_.exp_sum(logits, vocab_size_, logits[out.token], 1.0f, weights);
+  out.confidence = 1.0 / total;
+  weights[out.token] = 0.0f;
+  const float second = kernels_.peak(weights, vocab_size_);
+  if (second == 0.0f) return;
+  out.runner_up = static_cast<int32_t>(std::find(weights, weights + vocab_size_, second) - weights);
+  out.runner_up_confidence = second / total;
+}
+
+// Confidences reach no reply, so tokens too unlikely to matter are left out.
+void Sampler::rate_race(const float* logits, float peak, uint64_t cutoff, const Sampling& sampling,
+                        uint32_t position, Pick& out) const {
   const NoiseKey key{sampling.seed, sampling.choice, kCoupledStream, position};
-  const float floor = peak - 10.0f * sampling.temperature;
-  double best = 0.0, total = 0.0;
-  for (int32_t token = 0; token < vocab_size_; ++token) {
-    if (logits[token] < floor || !survives(logits, token, cutoff, sampling.min_p)) continue;
+  const auto weight_of = [&](int32_t token) -> double {
     const double noise = gumbel(key.words(token / 4)[token % 4]);
-    const double weight = exp_f32((logits[token] - peak) / sampling.temperature + noise);
-    best = std::max(best, weight);
+    return exp_f32((logits[token] - peak) / sampling.temperature + noise);
+  };
+  const float floor = peak - 10.0f * sampling.temperature;
+  const double first = weight_of(out.token);
+  double second = 0.0, total = first;
+  for (int32_t token = 0; token < vocab_size_; ++token) {
+    if (logits[token] < floor || token == out.token) continue;
+    if (!survives(logits, token, cutoff, sampling.min_p)) continue;
+    const double weight = weight_of(token);
     total += weight;
+    if (weight > second) {
+      second = weight;
+      out.runner_up = token;
+    }
   }
-  return best / total;
+  out.confidence = first / total;
+  out.runner_up_confidence = second / total;
 }
 
 // Fills in the logprobs of out.token and of the likeliest tokens.

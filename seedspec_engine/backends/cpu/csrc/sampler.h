@@ -32,8 +32,11 @@ constexpr int32_t kNoToken = -1;  // the logits held a NaN or +infinity, or noth
 struct Pick {
   int32_t token = kNoToken;
   float logprob = 0.0f;
-  float confidence = 0.0f;
   std::vector<std::pair<int32_t, float>> top_logprobs;
+  // With Sampling::with_confidence. A confidence is a softmax value of the scores compared.
+  float confidence = 0.0f;
+  int32_t runner_up = kNoToken;
+  float runner_up_confidence = 0.0f;
 };
 
 // One thread's sampler, with scratch space for a vocabulary.
@@ -53,8 +56,9 @@ class Sampler {
   void score(const float* raw, int32_t token, Pick& out);
 
  private:
-  float confidence(const float* logits, float peak, uint64_t cutoff, const Sampling& sampling,
-                   uint32_t position);
+  void rate_greedy(const float* logits, Pick& out);
+  void rate_race(const float* logits, float peak, uint64_t cutoff, const Sampling& sampling,
+                 uint32_t position, Pick& out) const;
   void report(const float* logits, float temperature, Pick& out);
   bool survives(const float* logits, int32_t token, uint64_t cutoff, float min_p) const;
   uint64_t truncate(const float* logits, float peak, const Sampling& sampling);
