@@ -29,6 +29,7 @@ class StepCost:
     def __init__(self, seconds: float, rows: int) -> None:
         self._reading = seconds / math.hypot(1, rows / _USUAL_FREE_ROWS)
         self._per_row = self._reading / _USUAL_FREE_ROWS
+        self._num_observed = 0
 
     def seconds(self, rows: float) -> float:
         return math.hypot(self._reading, self._per_row * rows)
@@ -38,9 +39,12 @@ class StepCost:
         return self.seconds(rows + 1) - self.seconds(rows)
 
     def observe(self, seconds: float, rows: int) -> None:
-        """Each term takes its share of the blame for the error. One slow step moves them little."""
-        expected = self.seconds(rows)
-        error = 0.25 * max(-0.5, min(math.log(seconds / expected), 0.5))
+        """Each term takes its share of the blame for the error. The first few steps move them far,
+        and after those one slow step moves them little.
+        """
+        expected, weight = self.seconds(rows), 1 / min(max(self._num_observed, 1), 4)
+        self._num_observed += 1
+        error = weight * max(-2 * weight, min(math.log(seconds / expected), 2 * weight))
         arithmetic = (self._per_row * rows / expected) ** 2
         self._reading *= math.exp(error * (1 - arithmetic))
         self._per_row *= math.exp(error * arithmetic)

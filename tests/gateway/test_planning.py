@@ -35,6 +35,13 @@ def test_costs_are_learned_through_noise(free_rows):
         assert cost.seconds(rows) == pytest.approx(seconds(rows), rel=0.15)
 
 
+def test_a_first_guess_from_a_prefill_is_soon_corrected():
+    seconds, cost = machine(4), StepCost(machine(4)(128), 128)
+    for rows in (128, 4, 3, 5):
+        cost.observe(seconds(rows), rows)
+    assert cost.seconds(4) == pytest.approx(seconds(4), rel=0.15)
+
+
 def test_drafting_shrinks_to_none_under_load():
     plans = [trained().plan(streams) for streams in (1, 4, 16, 64)]
     assert plans[0].length > plans[1].length > plans[2].length >= plans[3].length == 0
