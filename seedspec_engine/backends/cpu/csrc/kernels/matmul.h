@@ -51,7 +51,6 @@ inline void multiply_tile(const float* x, size_t x_stride, const std::byte* cons
 // All the rows of `job` against `Panels` panels, in tiles of nearly equal height.
 template <DType Type, int MaxRows, int Panels>
 void multiply_panels(const Product& job, int first_panel) {
-  constexpr int kStreamDistance = 2048;
   const ptrdiff_t bytes = panel_bytes(Type, job.depth);
   const int lines = panel_lines(Type, job.depth), tiles = ceil_div(job.rows, MaxRows);
   const std::byte* panels[Panels];
@@ -62,7 +61,7 @@ void multiply_panels(const Product& job, int first_panel) {
     // A lone tile streams its panels. Several tiles reread theirs from the cache, and each
     // fetches a share of the next panels, so that memory is busy throughout.
     const Lookahead ahead =
-        tiles == 1 ? Lookahead{kStreamDistance, line_bytes(Type)}
+        tiles == 1 ? Lookahead{fetch_distance(Panels), line_bytes(Type)}
                    : Lookahead{Panels * bytes + bytes * tile / tiles,
                                ceil_div(line_bytes(Type), tiles)};
     with_count<MaxRows>(rows, [&](auto count) {

@@ -4,6 +4,7 @@
 //   broadcast, fma, store
 //   load<DType>                      kLanes adjacent elements, widened to fp32
 //   tile_width(rows)                 how many Vecs a tile of that many rows can keep in registers
+//   fetch_distance(panels)           how many bytes ahead to fetch each of a tile's panels
 //   load_odd_bf16, load_even_bf16    half of a bf16 line; or, with SEEDSPEC_HAS_BF16_DOT defined,
 //                                    its own Bf16Operand, bf16_operand and add_bf16_line
 //   Ints                             kLanes words, each an int32 or a pair of int16

@@ -12,6 +12,7 @@ struct Vec {
 
 // Twelve of the sixteen registers hold sums.
 constexpr int tile_width(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+constexpr int fetch_distance(int panels) { return 4096 / panels; }
 
 SEEDSPEC_INLINE Vec broadcast(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
 

@@ -12,6 +12,7 @@ using Vec = __m512;
 
 // Up to 24 of the 32 registers hold sums.
 constexpr int tile_width(int) { return 4; }
+constexpr int fetch_distance(int) { return 2048; }
 
 SEEDSPEC_INLINE Vec broadcast(float x) { return _mm512_set1_ps(x); }
 SEEDSPEC_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }

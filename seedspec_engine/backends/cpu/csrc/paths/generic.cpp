@@ -9,6 +9,7 @@ struct Vec {
 };
 
 constexpr int tile_width(int) { return 1; }
+constexpr int fetch_distance(int) { return 2048; }
 
 template <class Lane>
 SEEDSPEC_INLINE Vec make_vec(Lane lane) {
