@@ -5,7 +5,6 @@ import logging
 import operator
 import time
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -76,13 +75,13 @@ class Drafting:
         placement = self._placements.get(sequence)
         return (placement and placement.draft) or Draft()
 
-    def note_verdict(self, sequence: Sequence, verified: Draft, verdict: Verdict) -> None:
-        """`verified` is what the verifier was sent of the sequence's draft."""
-        accepted = verdict.tokens[:-1]
-        self.planner.observe_verdict(len(verified.tokens), _agreement(verified.tokens, accepted))
+    def note_verdict(self, sequence: Sequence, verdict: Verdict) -> None:
         if (placement := self._placements.get(sequence)) and placement.draft:
-            placement.num_cached_tokens += _agreement(placement.draft.tokens[:-1], accepted)
-            placement.draft = None
+            drafted, placement.draft = placement.draft.tokens, None
+            # The verdict's last token judges a guess too, though the guess may have had no row.
+            agreed = sum(takewhile(bool, map(operator.eq, drafted, verdict.tokens)))
+            self.planner.observe_verdict(min(len(drafted), len(verdict.tokens)), agreed)
+            placement.num_cached_tokens += min(agreed, verdict.num_accepted, len(drafted[:-1]))
 
     def release(self, sequence: Sequence) -> None:
         if placement := self._placements.pop(sequence, None):
@@ -128,7 +127,3 @@ class Drafting:
         if lengths and all(len(entry.update.tokens) <= _USUAL_UPDATE for entry in batch.values()):
             steps, seconds = max(lengths), time.perf_counter() - start
             self.planner.observe_draft_step(seconds / steps, round(sum(lengths) / steps))
-
-
-def _agreement(ours: Iterable[int], theirs: Iterable[int]) -> int:
-    return sum(takewhile(bool, map(operator.eq, ours, theirs)))

@@ -113,17 +113,17 @@ class Lane:
             if isinstance(outcome, Refusal):
                 self._handle_refusal(work.sequence, outcome)
             else:
-                self._commit(work, outcome, draft)
+                self._commit(work, outcome, len(draft.tokens))
 
-    def _commit(self, work: Work[Sequence], verdict: Verdict, draft: Draft) -> None:
+    def _commit(self, work: Work[Sequence], verdict: Verdict, num_drafted: int) -> None:
         sequence = work.sequence
         if sequence.reply.cached_tokens is None:
             sequence.reply.cached_tokens = sequence.num_cached_tokens
         sequence.num_cached_tokens += work.num_tokens + verdict.num_accepted
         sequence.reply.note_scores(verdict)
         if work.samples and not sequence.ended:
-            sequence.commit(verdict, len(draft.tokens))
-            self.drafting.note_verdict(sequence, draft, verdict)
+            sequence.commit(verdict, num_drafted)
+            self.drafting.note_verdict(sequence, verdict)
 
     def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
         match refusal.reason:

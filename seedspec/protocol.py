@@ -190,7 +190,7 @@ class Draft:
             for leaf in self.leaves
             if leaf.index < len(tokens) and leaf.chance >= min_leaf_chance
         ]
-        return Draft(tokens, self.chances[:length], leaves)
+        return Draft(tokens, self.chances[: len(tokens)], leaves[: len(tokens)])
 
     def encode(self) -> draft_pb2.Draft:
         leaves = map(Leaf.encode, self.leaves)

@@ -88,6 +88,18 @@ def test_a_leaf_is_accepted_where_the_drafters_first_guess_is_wrong(services, tm
     assert (reply.token_ids, reply.usage.accepted_draft_tokens) == ((A,) * 7, 3)
 
 
+def test_guesses_that_get_no_row_still_tell_the_planner_how_the_drafter_fares(services, tmp_path):
+    target = models.bigram(tmp_path / "target", models.bigram_logits({A: {A: 1.0}}))
+    draft = models.bigram(tmp_path / "draft", models.bigram_logits({A: {B: 1.0}}))
+    front = services.serve(target, draft, num_draft_tokens=None)
+    front.follow(DraftPlan(1, 0.1, token_seconds=0))
+    heard = []
+    front.gateway.lanes[0].drafting.planner.observe_verdict = lambda *counts: heard.append(counts)
+    reply = front.client.generate([A], temperature=0, max_tokens=6)
+    assert draft_counts([reply]) == (0, 0)
+    assert heard == [(1, 0)] * 4
+
+
 def test_a_drafter_stays_in_step_while_batches_overlap(services, target):
     """The target drafts for itself, so a draft is rejected only if it is for the wrong place."""
     front = services.serve(target, target, num_draft_tokens=None)
