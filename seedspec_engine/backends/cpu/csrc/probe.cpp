@@ -55,8 +55,8 @@ class Probe {
   void multiply(DType type, int rows, float scale) {
     constexpr int kDepth = kGroup + 37, kStride = operand_size(kDepth), kPanels = 5;
     // Any bytes will do as integers, and these also make finite scales.
-    const std::vector<std::byte> panels =
-        elements(type == DType::kInt8 ? DType::kBFloat16 : type, kPanels * panel_bytes(type, kDepth));
+    const DType filling = type == DType::kInt8 ? DType::kBFloat16 : type;
+    const std::vector<std::byte> panels = elements(filling, kPanels * panel_bytes(type, kDepth));
     std::vector<float> x(rows * kStride);
     for (int r = 0; r < rows; ++r) {
       path_.to_operand(type, floats(kDepth, scale).data(), kDepth, &x[r * kStride]);
