@@ -66,7 +66,9 @@ class Lane:
         plan = self.drafting.plan(len(decoding), seat)
         undrafted = self.drafting.undrafted(decoding) if plan.length else []
         if plan.overlapped and undrafted:
-            await self._overlap(batch, undrafted[: (len(decoding) + 1) // 2], plan)
+            waiting = set(undrafted)
+            ready = [work for work in batch if work.sequence not in waiting]
+            await self._overlap(ready, undrafted[: (len(decoding) + 1) // 2], plan)
         else:
             await self.drafting.propose(undrafted, plan)
             await self._verify(batch, plan)
@@ -74,13 +76,13 @@ class Lane:
             await self._rest()
 
     async def _overlap(
-        self, batch: list[Work[Sequence]], ahead: list[Sequence], plan: DraftPlan
+        self, ready: list[Work[Sequence]], ahead: list[Sequence], plan: DraftPlan
     ) -> None:
-        """Drafts for some sequences while the rest are verified. The next round swaps them."""
+        """Drafts for some sequences while others are verified. The next round swaps them."""
         self.num_overlapped_rounds += 1
-        proposing, waiting = asyncio.create_task(self.drafting.propose(ahead, plan)), set(ahead)
+        proposing = asyncio.create_task(self.drafting.propose(ahead, plan))
         try:
-            await self._verify([work for work in batch if work.sequence not in waiting], plan)
+            await self._verify(ready, plan)
         except asyncio.CancelledError:
             proposing.cancel()
             raise

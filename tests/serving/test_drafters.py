@@ -108,9 +108,8 @@ def test_a_drafter_stays_in_step_while_batches_overlap(services, target):
     front.follow(DraftPlan(3, overlapped=True))
     replies = together(front.client, requests)
     assert list(map(bits, replies)) == alone
-    accepted, rejected = draft_counts(replies)
-    assert rejected == 0
-    assert accepted > 250
+    # No round goes without its draft: after the first token, 24 have three, and the last has two.
+    assert draft_counts(replies) == (5 * (24 * 3 + 2), 0)
     assert front.num_overlapped_rounds > 20
 
 
