@@ -5,9 +5,15 @@ from seedspec.model_files import ModelFiles
 from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.models.description import Family, Model, require_option
 from seedspec_engine.models.gpt2 import Gpt2
-from seedspec_engine.models.llama import Llama
+from seedspec_engine.models.llama import Llama, Mistral, Qwen2, Qwen3
 
-FAMILIES: dict[str, type[Family]] = {"gpt2": Gpt2, "llama": Llama}
+FAMILIES: dict[str, type[Family]] = {
+    "gpt2": Gpt2,
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}
 
 
 def open_model(files: ModelFiles, vocab_size: int) -> Model:

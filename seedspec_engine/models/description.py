@@ -4,7 +4,7 @@ Every family is one pre-norm decoder:
 
     x = embedding[token] (+ positions[position])
     for each layer:
-        x += attention_out(attention(rope(qkv(attention_norm(x)))))
+        x += attention_out(attention(rope(head_norms(qkv(attention_norm(x))))))
         x += mlp_out(activation(mlp_in(mlp_norm(x))))
     logits = head(final_norm(x))
 """
@@ -62,6 +62,8 @@ class Architecture:
     norm_eps: float
     rope: Rope | None  # None where positions are learned
     tied_head: bool
+    windows: tuple[int | None, ...] = ()  # by layer, if any has one
+    biased: frozenset[str] = frozenset()  # for a family that leaves it open: the layers with biases
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -71,6 +73,8 @@ class Architecture:
             raise UnsupportedConfigError(
                 f"{self.num_heads} heads do not divide into {self.num_kv_heads} groups"
             )
+        if not all(type(size) is int and 0 < size < 2**31 for size in {*self.windows} - {None}):
+            raise UnsupportedConfigError("sliding_window is not a positive number of tokens")
         if self.rope and self.head_dim % 2:
             raise UnsupportedConfigError(f"rope needs an even head_dim, not {self.head_dim}")
 
@@ -98,7 +102,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    weight: torch.Tensor  # [hidden], fp32
+    weight: torch.Tensor  # fp32
     bias: torch.Tensor | None = None
 
 
@@ -110,6 +114,9 @@ class Layer:
     mlp_norm: Norm
     mlp_in: Linear
     mlp_out: Linear
+    query_norm: Norm | None = None  # RMS norms of each head: both, or neither
+    key_norm: Norm | None = None
+    window: int | None = None  # the most tokens that a query sees, itself included
 
 
 class Model(ABC):

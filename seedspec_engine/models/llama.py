@@ -1,9 +1,10 @@
-"""Llama 2 and 3, and models that share their layout, such as SmolLM2."""
+"""Llama 2 and 3, which SmolLM2 follows too, and three small variations: Mistral, Qwen2, Qwen3."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from transformers import LlamaConfig
+from transformers import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
 
 from seedspec_engine.models.description import (
     Activation,
@@ -17,6 +18,10 @@ from seedspec_engine.models.description import (
     UnsupportedConfigError,
     require_option,
 )
+
+_QKV = frozenset({"q_proj", "k_proj", "v_proj"})
+_ATTENTION = _QKV | {"o_proj"}
+_MLP = frozenset({"gate_proj", "up_proj", "down_proj"})
 
 
 def _describe_rope(options: Mapping[str, Any]) -> Rope:
@@ -39,27 +44,53 @@ def _describe_rope(options: Mapping[str, Any]) -> Rope:
     return Rope(options["rope_theta"], scaling)
 
 
+def _describe_windows(full: Mapping[str, Any]) -> tuple[int | None, ...]:
+    """Without `layer_types`, every layer has the window."""
+    num_layers, window = full["num_hidden_layers"], full["sliding_window"]
+    if not (kinds := full.get("layer_types")):
+        return (window,) * num_layers
+    for kind in kinds:
+        require_option({"layer_types": kind}, "layer_types", "full_attention", "sliding_attention")
+    if len(kinds) != num_layers:
+        raise UnsupportedConfigError(f"layer_types has {len(kinds)} of {num_layers} layers")
+    if window is None and "sliding_attention" in kinds:
+        raise UnsupportedConfigError("layer_types has sliding_attention, but there is no window")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def _describe(
+    full: Mapping[str, Any], biased: frozenset[str], windows: tuple[int | None, ...] = ()
+) -> Architecture:
+    """`full` is a config with its family's defaults filled in."""
+    require_option(full, "hidden_act", "silu")
+    require_option(full, "rope_interleaved", False)
+    require_option(full, "is_causal", True)
+    require_option(full, "dual_chunk_attention_config", None)
+    return Architecture(
+        num_layers=full["num_hidden_layers"],
+        hidden_size=full["hidden_size"],
+        mlp_size=full["intermediate_size"],
+        num_heads=full["num_attention_heads"],
+        num_kv_heads=full["num_key_value_heads"],
+        head_dim=full.get("head_dim") or full["hidden_size"] // full["num_attention_heads"],
+        embedding_rows=full["vocab_size"],
+        context_length=full["max_position_embeddings"],
+        activation=Activation.SILU_GATED,
+        layer_norm=False,
+        norm_eps=full["rms_norm_eps"],
+        rope=_describe_rope(full["rope_parameters"]),
+        tied_head=full["tie_word_embeddings"],
+        windows=windows,
+        biased=biased,
+    )
+
+
 class Llama(Family):
     @staticmethod
     def describe(config: Mapping[str, Any]) -> Architecture:
         full = LlamaConfig(**config).to_dict()
-        require_option(full, "hidden_act", "silu")
-        require_option(full, "rope_interleaved", False)
-        return Architecture(
-            num_layers=full["num_hidden_layers"],
-            hidden_size=full["hidden_size"],
-            mlp_size=full["intermediate_size"],
-            num_heads=full["num_attention_heads"],
-            num_kv_heads=full["num_key_value_heads"],
-            head_dim=full["head_dim"],
-            embedding_rows=full["vocab_size"],
-            context_length=full["max_position_embeddings"],
-            activation=Activation.SILU_GATED,
-            layer_norm=False,
-            norm_eps=full["rms_norm_eps"],
-            rope=_describe_rope(full["rope_parameters"]),
-            tied_head=full["tie_word_embeddings"],
-        )
+        attention = _ATTENTION if full["attention_bias"] else frozenset()
+        return _describe(full, attention | _MLP if full["mlp_bias"] else attention)
 
     def embedding(self) -> Linear:
         return self._token_matrix("model.embed_tokens.weight")
@@ -82,6 +113,7 @@ class Llama(Family):
                 self._linear(f"{prefix}.mlp.up_proj", mlp, hidden),
             ),
             mlp_out=self._linear(f"{prefix}.mlp.down_proj", hidden, mlp),
+            window=shape.windows[index] if shape.windows else None,
         )
 
     def final_norm(self) -> Norm:
@@ -91,6 +123,43 @@ class Llama(Family):
         return Norm(self.checkpoint.read(f"{name}.weight", self.architecture.hidden_size))
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Linear:
-        read, bias = self.checkpoint.read, f"{name}.bias"
+        read = self.checkpoint.read
         weight = read(f"{name}.weight", outputs, inputs)
-        return Linear(weight, read(bias, outputs) if bias in self.checkpoint else None)
+        is_biased = name.rpartition(".")[2] in self.architecture.biased
+        return Linear(weight, read(f"{name}.bias", outputs) if is_biased else None)
+
+
+class Mistral(Llama):
+    """A sliding window."""
+
+    @staticmethod
+    def describe(config: Mapping[str, Any]) -> Architecture:
+        full = MistralConfig(**config).to_dict()
+        return _describe(full, frozenset(), _describe_windows(full))
+
+
+class Qwen2(Llama):
+    """Biases on the queries, keys and values, and perhaps a window in the later layers."""
+
+    @staticmethod
+    def describe(config: Mapping[str, Any]) -> Architecture:
+        full = Qwen2Config(**config).to_dict()
+        return _describe(full, _QKV, _describe_windows(full))
+
+
+class Qwen3(Llama):
+    """A norm on each head's queries and keys, and Qwen2's windows."""
+
+    @staticmethod
+    def describe(config: Mapping[str, Any]) -> Architecture:
+        full = Qwen3Config(**config).to_dict()
+        biased = _ATTENTION if full["attention_bias"] else frozenset()
+        return _describe(full, biased, _describe_windows(full))
+
+    def layer(self, index: int) -> Layer:
+        prefix, size = f"model.layers.{index}.self_attn", self.architecture.head_dim
+        return replace(
+            super().layer(index),
+            query_norm=Norm(self.checkpoint.read(f"{prefix}.q_norm.weight", size)),
+            key_norm=Norm(self.checkpoint.read(f"{prefix}.k_norm.weight", size)),
+        )

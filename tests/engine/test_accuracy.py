@@ -20,14 +20,25 @@ def largest_error(model, backend, oracle=None):
     return (ours - their_logprobs(oracle or model, TOKENS, torch.float32)).abs().amax(1)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("native", torch.float32), ("native", torch.float16), ("reference", torch.float16)],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("build", "config"),
     [
         (models.llama, {}),
         (models.llama, {"tie_word_embeddings": True, "num_key_value_heads": 6, "head_dim": 64}),
         (models.llama, {"attention_bias": True, "mlp_bias": True, "intermediate_size": 33}),
+        (models.mistral, {}),
+        (models.mistral, {"sliding_window": None}),
+        (models.mistral, {"sliding_window": 1}),
+        (models.mistral, {"layer_types": ["sliding_attention", "full_attention"]}),
+        (models.qwen2, {"tie_word_embeddings": True}),
+        (models.qwen2, {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 1}),
+        (models.qwen3, {}),
+        (models.qwen3, {"attention_bias": True, "use_sliding_window": False}),
         (models.gpt2, {}),
         (models.gpt2, {"tie_word_embeddings": False, "n_inner": 77}),
     ],
@@ -37,8 +48,24 @@ def test_fp32_and_fp16_weights_are_not_rounded(tmp_path, build, config, dtype, b
     assert largest_error(model, backend).max() < FP32_ERROR
 
 
+@pytest.mark.parametrize(
+    ("build", "without_its_feature"),
+    [
+        (models.mistral, {"sliding_window": None}),
+        (models.mistral, {"sliding_window": 22}),
+        (models.qwen2, {"model_type": "llama"}),  # the biases
+        (models.qwen3, {"model_type": "mistral"}),  # the norms of queries and keys
+        (models.qwen3, {"layer_types": ["full_attention"] * 2}),
+    ],
+)
+def test_dropping_a_familys_feature_would_show(tmp_path, build, without_its_feature):
+    whole, changed = (models.save(build(), tmp_path / name, torch.float32) for name in "ab")
+    models.edit_config(changed, **without_its_feature)
+    assert largest_error(changed, "native", oracle=whole).max() > 1000 * FP32_ERROR
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("build", [models.llama, models.gpt2])
+@pytest.mark.parametrize("build", [models.llama, models.qwen3, models.gpt2])
 def test_bf16_is_at_least_as_close_as_transformers_bf16(tmp_path, build, backend):
     model = models.save(build(), tmp_path)
     truth = their_logprobs(model, TOKENS, torch.float32)

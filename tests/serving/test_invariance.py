@@ -19,9 +19,9 @@ from tests.support.tokenizers import EOS, VOCAB_SIZE
 CONTEXT = 96
 FAMILIES = {
     "llama-bf16": (models.llama, torch.bfloat16),
-    "llama-fp16": (models.llama, torch.float16),
+    "qwen3-fp16": (models.qwen3, torch.float16),
     "gpt2-fp32": (models.gpt2, torch.float32),
-    "llama-int8": (models.llama, torch.bfloat16),
+    "mistral-int8": (models.mistral, torch.bfloat16),
 }
 ENDINGS_AND_FORMATS = [
     {},

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 from tests.support import tokenizers
 from tests.support.tokenizers import BOS, EOS, VOCAB_SIZE
@@ -29,8 +29,23 @@ LONG = 20_000  # tokens: no test lets a reply of this length finish
 _SPECIAL_IDS = {"bos_token_id": BOS, "eos_token_id": EOS}
 
 
-def llama(**config):
-    return _randomize(LlamaForCausalLM(LlamaConfig(**{**LLAMA, **_SPECIAL_IDS, **config})))
+def llama(model_type="llama", **config):
+    config = AutoConfig.for_model(model_type, **{**LLAMA, **_SPECIAL_IDS, **config})
+    return _randomize(AutoModelForCausalLM.from_config(config))
+
+
+def mistral(**config):
+    return llama("mistral", **{"sliding_window": 21, **config})
+
+
+def qwen2(**config):
+    return llama("qwen2", **config)
+
+
+def qwen3(**config):
+    """Its second layer has a window."""
+    window = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+    return llama("qwen3", **{**window, **config})
 
 
 def gpt2(**config):

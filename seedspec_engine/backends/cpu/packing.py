@@ -23,6 +23,9 @@ def pack_model(model: Model) -> _native.Model:
         return _native.Layer(
             attention_norm=_norm(weights.attention_norm),
             qkv=matrix(weights.qkv),
+            query_norm=_norm(weights.query_norm),
+            key_norm=_norm(weights.key_norm),
+            window=weights.window or 0,
             attention_out=matrix(weights.attention_out),
             mlp_norm=_norm(weights.mlp_norm),
             mlp_in=matrix(weights.mlp_in),
@@ -60,8 +63,8 @@ def _floats(vector: torch.Tensor | None) -> list[float]:
     return [] if vector is None else vector.tolist()
 
 
-def _norm(norm: Norm) -> _native.Norm:
-    return _native.Norm(_floats(norm.weight), _floats(norm.bias))
+def _norm(norm: Norm | None) -> _native.Norm:
+    return _native.Norm(_floats(norm.weight), _floats(norm.bias)) if norm else _native.Norm([], [])
 
 
 def _rope(architecture: Architecture) -> _native.Rope | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from seedspec_engine.backends.interface import Backend, Segment, SegmentOutput
 from seedspec_engine.backends.reference import ops
 from seedspec_engine.backends.reference.sampler import pick, score
-from seedspec_engine.models.description import Activation, Linear, Model, Norm, Rope
+from seedspec_engine.models.description import Activation, Layer, Linear, Model, Norm, Rope
 
 
 class ReferenceBackend(Backend):
@@ -53,7 +53,8 @@ class ReferenceBackend(Backend):
             x = x + self._positions.rows(positions)
         for index, layer in enumerate(self._layers):
             qkv = _apply(layer.qkv, self._normalize(layer.attention_norm, x))
-            heads = self._rotate(qkv.view(len(x), -1, self._shape.head_dim), positions)
+            heads = self._normalize_heads(layer, qkv.view(len(x), -1, self._shape.head_dim))
+            heads = self._rotate(heads, positions)
             parts = zip(segments, heads.split(lengths), strict=True)
             attended = torch.cat([self._attend(index, segment, own) for segment, own in parts])
             x = x + _apply(layer.attention_out, attended)
@@ -76,11 +77,19 @@ class ReferenceBackend(Backend):
         return SegmentOutput(picks, scores, states[num_scored:] if hidden_states else None)
 
     def _normalize(self, norm: Norm, x: Tensor) -> Tensor:
-        size = self._shape.hidden_size
         if self._shape.layer_norm:
-            x = x - ops.total(x)[:, None] / size
-        x = x * ops.rsqrt(ops.total(x * x)[:, None] / size + self._shape.norm_eps) * norm.weight
+            x = x - ops.total(x)[:, None] / x.shape[1]
+        x = ops.unit_rms(x, self._shape.norm_eps) * norm.weight
         return x if norm.bias is None else x + norm.bias
+
+    def _normalize_heads(self, layer: Layer, heads: Tensor) -> Tensor:
+        if not (layer.query_norm and layer.key_norm):
+            return heads
+        shape = self._shape
+        queries, keys, values = heads.split([shape.num_heads, *[shape.num_kv_heads] * 2], dim=1)
+        queries = ops.unit_rms(queries, shape.norm_eps) * layer.query_norm.weight
+        keys = ops.unit_rms(keys, shape.norm_eps) * layer.key_norm.weight
+        return torch.cat([queries, keys, values], dim=1)
 
     def _activate(self, x: Tensor) -> Tensor:
         match self._shape.activation:
@@ -112,10 +121,10 @@ class ReferenceBackend(Backend):
             pages[position // self.page_size][position % self.page_size] = entry
         cache = torch.cat(pages).repeat_interleave(shape.num_heads // shape.num_kv_heads, dim=2)
 
-        results = []
+        results, window = [], self._layers[layer].window or len(cache)
         for length, query in enumerate(heads[:, : shape.num_heads], segment.start + 1):
-            keys, values = cache[:length].unbind(1)  # [length, heads, head_dim]
-            scores = ops.total(keys * query).T / math.sqrt(shape.head_dim)  # [heads, length]
+            keys, values = cache[max(length - window, 0) : length].unbind(1)  # [seen, heads, dim]
+            scores = ops.total(keys * query).T / math.sqrt(shape.head_dim)  # [heads, seen]
             weights = ops.exp(scores - scores.amax(1, keepdim=True)).float()
             mixed = ops.total(values.permute(1, 2, 0) * weights[:, None])
             results.append((mixed / ops.total(weights)[:, None]).flatten())

@@ -62,6 +62,11 @@ def rsqrt(x: Tensor) -> Tensor:
     return exp(-0.5 * log(x)).float()
 
 
+def unit_rms(x: Tensor, eps: float) -> Tensor:
+    """Scales the last dimension to a root mean square of 1."""
+    return x * rsqrt(total(x * x)[..., None] / x.shape[-1] + eps)
+
+
 def cos_sin(turns: Tensor) -> tuple[Tensor, Tensor]:
     """Of 2 pi `turns`, from fp64 to fp32."""
     x = (turns - turns.round()) * math.tau

@@ -77,7 +77,8 @@ void bind_model(nb::module_& m) {
       .def("pack", pack, "dtype"_a, "weight"_a, "scales"_a.none(), "bias"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<Floats, Floats>(), "weight"_a, "bias"_a);
   nb::class_<Layer>(m, "Layer")
-      .def(nb::init<Norm, Matrix, Matrix, Norm, Matrix, Matrix>(), "attention_norm"_a, "qkv"_a,
+      .def(nb::init<Norm, Matrix, Norm, Norm, int, Matrix, Norm, Matrix, Matrix>(),
+           "attention_norm"_a, "qkv"_a, "query_norm"_a, "key_norm"_a, "window"_a,
            "attention_out"_a, "mlp_norm"_a, "mlp_in"_a, "mlp_out"_a);
   nb::class_<RopeScaling>(m, "RopeScaling")
       .def(nb::init<double, double, double, int>(), "factor"_a, "low_freq_factor"_a,

@@ -183,10 +183,15 @@ void Decoder::store_keys_and_values(const Layer& layer, int index) {
   project(layer.qkv, wide_);
   for_each_row([&](int row) {
     const auto& [segment, token, position] = rows_[row];
-    if (model_.rope) {
-      for (int head = 0; head < shape().num_heads + shape().num_kv_heads; ++head) {
-        model_.rope->rotate(angles_[row], wide_[row] + head * shape().head_dim);
+    for (int head = 0; head < shape().num_heads + shape().num_kv_heads; ++head) {
+      float* values = wide_[row] + head * shape().head_dim;
+      const Norm& norm = head < shape().num_heads ? layer.query_norm : layer.key_norm;
+      if (!norm.weight.empty()) {
+        std::copy_n(values, shape().head_dim, operand_[row]);  // free until the next matmul
+        kernels_.normalize(operand_[row], shape().head_dim, false, shape().norm_eps,
+                           norm.weight.data(), nullptr, values);
       }
+      if (model_.rope) model_.rope->rotate(angles_[row], values);
     }
     const float* keys = wide_[row] + shape().query_size();
     kv_.write(segment->block_table[position / kLanes], position % kLanes, index, keys,
@@ -211,6 +216,7 @@ void Decoder::run_attention(const Layer& layer, int index) {
 // Each query in wide_ is replaced by its result.
 void Decoder::attend(const QueryTile& tile, int layer, int thread) {
   const int group = shape().num_heads / shape().num_kv_heads, head_dim = shape().head_dim;
+  const int window = model_.layers[layer].window;
   Attention job{};
   job.type = kv_.layout().type;
   job.head_dim = head_dim;
@@ -225,6 +231,7 @@ void Decoder::attend(const QueryTile& tile, int layer, int thread) {
     const int head = tile.kv_head * group + (tile.first + q) % group;
     job.queries[q] = wide_[row] + head * head_dim;
     job.lengths[q] = rows_[row].position + 1;
+    job.starts[q] = window ? std::max(job.lengths[q] - window, 0) : 0;
   }
   kernels_.attend(job);
 }

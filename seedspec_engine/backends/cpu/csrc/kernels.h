@@ -87,7 +87,8 @@ struct Attention {
   const int32_t* block_table;
   int num_queries;
   float* queries[kMaxQueries];  // [head_dim] each, replaced by the results
-  int lengths[kMaxQueries];     // tokens that each query sees, in ascending order
+  int starts[kMaxQueries];      // a query sees the tokens [start, length), which is never empty
+  int lengths[kMaxQueries];     // both ascend
   float* scratch;               // attention_scratch_size() floats
 };
 

@@ -12,9 +12,7 @@ void Model::validate() const {
             "a matrix has the wrong shape");
   };
   const auto check_norm = [&](const Norm& norm) {
-    require(static_cast<int>(norm.weight.size()) == hidden &&
-                (norm.bias.empty() || norm.bias.size() == norm.weight.size()),
-            "a norm has the wrong size");
+    require(norm.has_size(hidden), "a norm has the wrong size");
   };
 
   require(shape.num_heads > 0 && shape.num_kv_heads > 0 && shape.head_dim > 0 &&
@@ -31,6 +29,10 @@ void Model::validate() const {
   for (const Layer& layer : layers) {
     check_norm(layer.attention_norm);
     check_matrix(layer.qkv, shape.qkv_size(), hidden);
+    const size_t head_norm = layer.query_norm.weight.empty() ? 0 : shape.head_dim;
+    require(layer.query_norm.has_size(head_norm) && layer.key_norm.has_size(head_norm),
+            "a head's norm has the wrong size");
+    require(layer.window >= 0, "a window is negative");
     check_matrix(layer.attention_out, hidden, shape.query_size());
     check_norm(layer.mlp_norm);
     check_matrix(layer.mlp_in, shape.mlp_in_size(), hidden);

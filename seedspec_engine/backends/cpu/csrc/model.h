@@ -30,11 +30,18 @@ struct Shape {
 struct Norm {
   std::vector<float> weight;
   std::vector<float> bias;  // may be empty
+
+  bool has_size(size_t size) const {
+    return weight.size() == size && (bias.empty() || bias.size() == size);
+  }
 };
 
 struct Layer {
   Norm attention_norm;
   Matrix qkv;  // queries, then keys, then values
+  Norm query_norm;  // RMS norms of each head, before rope; they may be empty
+  Norm key_norm;
+  int window;  // the most tokens that a query sees, itself included; 0 is all
   Matrix attention_out;
   Norm mlp_norm;
   Matrix mlp_in;  // when gated, the gate and then the up projection

@@ -75,9 +75,10 @@ class Probe {
     float* out = output(num_queries * kHeadDim);
     std::memcpy(out, queries.data(), queries.size() * sizeof(float));
     Attention job{type, kHeadDim, 0.2f, pool.data(), page_bytes, kTable, num_queries,
-                  {}, {}, scratch.data()};
+                  {}, {}, {}, scratch.data()};
     for (int q = 0; q < num_queries; ++q) {
       job.queries[q] = out + q * kHeadDim;
+      job.starts[q] = num_queries % 2 ? 0 : 13 + q;
       job.lengths[q] = kShortest + q;
     }
     path_.attend(job);

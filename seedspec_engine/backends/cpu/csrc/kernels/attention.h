@@ -46,18 +46,25 @@ inline void sum_values(const Attention& job, int column, const float* weights,
     }
   };
 
-  Vec sums[Queries][Width], values[Width];
+  // Every query sees the tokens [shared, shared_end). Each has a few of its own on either side.
+  const int shared = job.starts[Queries - 1];
+  const int shared_end = job.lengths[0] > shared ? job.lengths[0] : shared;
+  Vec sums[Queries][Width], values[Width], own[1][Width];
   SEEDSPEC_UNROLL for (int q = 0; q < Queries; ++q) {
-    SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) sums[q][v] = broadcast(0.0f);
+    SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) own[0][v] = broadcast(0.0f);
+    for (int token = job.starts[q]; token < shared && token < job.lengths[q]; ++token) {
+      load_values(token, values);
+      add_products(own, weights + q * weight_stride + token, 0, values);
+    }
+    SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) sums[q][v] = own[0][v];
   }
-  for (int token = 0; token < job.lengths[0]; ++token) {  // the tokens that every query sees
+  for (int token = shared; token < shared_end; ++token) {
     load_values(token, values);
     add_products(sums, weights + token, weight_stride, values);
   }
   SEEDSPEC_UNROLL for (int q = 0; q < Queries; ++q) {
-    Vec own[1][Width];
     SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) own[0][v] = sums[q][v];
-    for (int token = job.lengths[0]; token < job.lengths[q]; ++token) {
+    for (int token = shared_end; token < job.lengths[q]; ++token) {
       load_values(token, values);
       add_products(own, weights + q * weight_stride + token, 0, values);
     }
@@ -80,7 +87,7 @@ void attend_as(const Attention& job) {
   for (int q = 0; q < Queries; ++q) {
     to_operand(Type, job.queries[q], job.head_dim, queries + q * width);
   }
-  int page = 0;
+  int page = job.starts[0] / kLanes;
   for (; page + kWidth <= pages; page += kWidth) {
     fetch_keys<Type>(job, page + kWidth, page + 2 * kWidth < pages ? page + 2 * kWidth : pages);
     score_pages<Type, Queries, kWidth>(job, page, queries, width, scores, stride);
@@ -91,9 +98,9 @@ void attend_as(const Attention& job) {
 
   float totals[Queries];
   for (int q = 0; q < Queries; ++q) {
-    float* row = scores + q * stride;
-    const float top = peak(row, job.lengths[q]);
-    totals[q] = static_cast<float>(exp_sum(row, job.lengths[q], top, job.scale, row));
+    float* row = scores + q * stride + job.starts[q];
+    const int seen = job.lengths[q] - job.starts[q];
+    totals[q] = static_cast<float>(exp_sum(row, seen, peak(row, seen), job.scale, row));
   }
 
   int column = 0;
