@@ -28,6 +28,7 @@ nanobind_add_module(_native NOMINSIZE
   ${SRC}/probe.cpp
   ${SRC}/rope.cpp
   ${SRC}/sampler.cpp
+  ${SRC}/speculator.cpp
   ${SRC}/thread_pool.cpp
   ${SRC}/paths/generic.cpp)
 target_compile_features(_native PRIVATE cxx_std_17)

@@ -16,19 +16,16 @@ from seedspec.model_files import ModelFiles
 from seedspec.v1 import verify_pb2, verify_pb2_grpc
 from seedspec_cli.launcher import Launcher
 from seedspec_cli.options import DEFAULT_MODEL
-from seedspec_engine.backends import select_backend
+from seedspec_engine.backends.cpu.backend import CpuPlatform
 from seedspec_engine.models import open_model
 
 
 def main(model: str = DEFAULT_MODEL, streams: int = 4, prompt_tokens: int = 1000) -> None:
     described = open_model(ModelFiles.locate(model), vocab_size=1)
-    weights, page_bytes = (
-        described.num_bytes,
-        select_backend("native").page_bytes(described),
-    )
+    weights, page_bytes = described.num_bytes, CpuPlatform(threads=1).page_bytes(described)
 
     with Launcher() as launcher:
-        verifier = launcher.start("verify", model=model, port=0)
+        verifier = launcher.start("verify", model=model, port=0, device="cpu")
         address = launcher.address_of(verifier)
         front = launcher.start("gateway", model=model, verifier=address, grpc_port=0, http_port=0)
         client = Client(launcher.address_of(front))

@@ -1,11 +1,12 @@
 """Drafts with a small model that has the target's vocabulary."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
+from draft_service.drafts import NO_ROOM, DraftBuilder, sampling_for, stream_for
 from draft_service.suffix_index import SuffixLookup
 from seedspec.grammar import GrammarError
-from seedspec.protocol import Draft, Leaf, ProposeEntry, Refusal, RefusalReason
+from seedspec.protocol import Draft, ProposeEntry, Refusal, RefusalReason
 from seedspec_engine.backends.interface import NO_TOKEN, Pick
 from seedspec_engine.engine import Engine, Extension
 from seedspec_engine.sequences import CachedSequence
@@ -15,29 +16,19 @@ from seedspec_engine.sequences import CachedSequence
 class _Growing:
     """A draft, and the step that will add to it."""
 
+    draft: DraftBuilder
     next_step: Extension
-    limit: int
+    limit: int = 0
     min_confidence: float = 0.0
-    tokens: list[int] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)
-    leaves: list[Leaf] = field(default_factory=list)
 
     def add(self, pick: Pick) -> bool:
         """Returns whether the draft goes on."""
-        token = pick.token
+        token, draft, sequence = pick.token, self.draft, self.next_step.sequence
         if token == NO_TOKEN:
             return False
-        self.tokens.append(token)
-        if self.next_step.with_confidence:
-            reached = self.chances[-1] if self.chances else 1.0
-            if pick.runner_up != NO_TOKEN and self.next_step.masks is None:
-                chance = reached * pick.runner_up_confidence
-                self.leaves.append(Leaf(len(self.chances), pick.runner_up, chance))
-            self.chances.append(reached * pick.confidence)
-            if self.chances[-1] < self.min_confidence:
-                return False
-        sequence = self.next_step.sequence
-        if len(self.tokens) == self.limit or token in sequence.setup.constraints.end_token_ids:
+        draft.add(pick, with_leaf=self.next_step.masks is None)
+        is_end = token in sequence.setup.constraints.end_token_ids
+        if is_end or len(draft.tokens) == self.limit or draft.chance < self.min_confidence:
             return False
         try:
             masks = sequence.masks_after([token])
@@ -48,7 +39,7 @@ class _Growing:
 
 
 class ModelDrafter:
-    """It samples as the request asks, with the request's noise and masks, as the target will."""
+    """It samples as the request asks, and with the request's masks, as the target will."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -63,36 +54,42 @@ class ModelDrafter:
         active = [draft for draft in drafts if isinstance(draft, _Growing)]
         while active:
             active = self._step(active)
-        return [
-            it if isinstance(it, Refusal) else Draft(it.tokens, it.chances, it.leaves)
-            for it in drafts
-        ]
+        return [it if isinstance(it, Refusal) else it.draft.build() for it in drafts]
 
     def _begin(self, entry: ProposeEntry, sequence: CachedSequence) -> _Growing | Refusal:
         update, wanted = entry.update, entry.num_draft_tokens
-        sampling = replace(sequence.setup.sampling, logprobs=None)
+        sampling = sampling_for(entry, sequence.setup.sampling)
         if not wanted:
-            return _Growing(Extension(sequence, update.tokens, 0, sampling), 0)
+            return _Growing(DraftBuilder(), Extension(sequence, update.tokens, 0, sampling))
         # The last drafted token is never fed back, so it needs no room.
         length = update.offset + len(update.tokens)
         limit = self._engine.cache.reserve_lookahead(sequence, length, wanted - 1) + 1
-        is_free = entry.min_confidence > 0  # to choose the draft's length and source
-        if is_free and (copied := self._lookup.draft(sequence, entry, limit)).tokens:
+        if entry.with_proposals and limit < wanted:
+            return NO_ROOM
+        if entry.is_free and (copied := self._lookup.draft(sequence, entry, limit)).tokens:
             # One step, with no picks, brings the model's cache along.
             catching_up = Extension(sequence, [*update.tokens, *copied.tokens[:-1]], 0, sampling)
-            return _Growing(catching_up, limit, tokens=[*copied.tokens], chances=[*copied.chances])
+            return _Growing(DraftBuilder([*copied.tokens], [*copied.chances]), catching_up)
         try:
             masks = sequence.masks_after(update.tokens)
         except GrammarError as error:
             return Refusal(RefusalReason.GRAMMAR, str(error))
-        first_step = Extension(sequence, update.tokens, 1, sampling, masks, with_confidence=is_free)
-        return _Growing(first_step, limit, entry.min_confidence)
+        first_step = Extension(
+            sequence,
+            update.tokens,
+            1,
+            sampling,
+            masks,
+            with_confidence=entry.is_free,
+            stream=stream_for(entry),
+        )
+        return _Growing(DraftBuilder(), first_step, limit, entry.min_confidence)
 
     def _step(self, drafts: list[_Growing]) -> list[_Growing]:
         """Adds a token to each draft, and returns those that go on."""
         continuing = []
         outputs = self._engine.extend([draft.next_step for draft in drafts])
         for draft, output in zip(drafts, outputs, strict=True):
-            if output.picks and draft.add(output.picks[0]):
+            if output.own.picks and draft.add(output.own.picks[0]):
                 continuing.append(draft)
         return continuing

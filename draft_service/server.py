@@ -6,12 +6,16 @@ from typing import Any
 import grpc
 
 from draft_service.model_drafter import ModelDrafter
+from draft_service.speculator_drafter import SpeculatorDrafter
 from draft_service.suffix_drafter import SuffixDrafter
+from seedspec.model_files import ModelFiles
 from seedspec.protocol import ProposeEntry, Refusal
 from seedspec.rpc import Listener
 from seedspec.v1 import draft_pb2 as pb
 from seedspec.v1 import draft_pb2_grpc
 from seedspec_engine.engine import Engine
+from seedspec_engine.loading import EngineConfig, load_engine, load_speculator
+from seedspec_engine.models import is_speculator
 from seedspec_engine.worker import Worker
 
 # A drafter's tokens are small, and it often shares a machine with the verifier.
@@ -19,7 +23,9 @@ KV_MEMORY_SHARE = 0.15
 
 
 class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
-    def __init__(self, worker: Worker, drafter: ModelDrafter | SuffixDrafter) -> None:
+    def __init__(
+        self, worker: Worker, drafter: ModelDrafter | SpeculatorDrafter | SuffixDrafter
+    ) -> None:
         self._worker = worker
         self._drafter = drafter
 
@@ -44,8 +50,20 @@ class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
         return pb.ProposeResponse(results=results, load=self._worker.load())
 
 
+def load(config: EngineConfig) -> Engine | SpeculatorDrafter | SuffixDrafter:
+    """Whichever `config.model` names."""
+    if config.model == "suffix":
+        return SuffixDrafter()
+    if is_speculator(ModelFiles.locate(config.model)):
+        return SpeculatorDrafter(load_speculator(config))
+    return load_engine(config, KV_MEMORY_SHARE)
+
+
 async def serve(
-    engine: Engine | SuffixDrafter, host: str, port: int, on_ready: Callable[[str], None]
+    engine: Engine | SpeculatorDrafter | SuffixDrafter,
+    host: str,
+    port: int,
+    on_ready: Callable[[str], None],
 ) -> None:
     """Runs until it is cancelled. `on_ready` gets the bound address."""
     listener = Listener(host, port, pb.DESCRIPTOR.services_by_name["DraftService"].full_name)

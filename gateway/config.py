@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from seedspec.errors import StartupError
+from seedspec.sampling import Acceptance
+
+_RATIO_DRAFT_TOKENS = 4
+
 
 @dataclass(frozen=True)
 class BatchLimits:
@@ -15,6 +20,18 @@ class DraftSettings:
     num_draft_tokens: int | None = None  # None is "auto"
     overlap: bool = True  # where the workers have cores of their own, and it pays
     timeout_seconds: float = 10.0
+    acceptance: Acceptance = Acceptance.coupled
+
+    @property
+    def fixed_length(self) -> int | None:
+        """Under the ratio rule the length decides the reply, so it may not follow the load."""
+        if self.acceptance is Acceptance.ratio and self.num_draft_tokens is None:
+            return _RATIO_DRAFT_TOKENS
+        return self.num_draft_tokens
+
+    def check(self, has_drafter: bool) -> None:
+        if self.acceptance is Acceptance.ratio and not (has_drafter and self.fixed_length):
+            raise StartupError("--acceptance ratio needs a drafter, and drafts of at least 1 token")
 
 
 @dataclass(frozen=True)
@@ -32,4 +49,4 @@ class GatewayConfig:
     served_model_name: str | None = None
     batch: BatchLimits = BatchLimits()
     draft: DraftSettings = DraftSettings()
-    verifier_wait_seconds: float = 30.0  # how long requests wait for a lost verifier to return
+    verifier_wait_seconds: float = 30.0  # for a lost verifier, or a drafter that they need

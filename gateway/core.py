@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 
 import grpc
 
@@ -18,6 +18,7 @@ from gateway.validation.grammar_check import GrammarChecker
 from gateway.validation.request import DecodedPrompt, ValidRequest, validate
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.grammar import GrammarError
+from seedspec.sampling import Acceptance
 from seedspec.types import Completion, ModelInfo, Parameters
 
 logger = logging.getLogger(__name__)
@@ -27,9 +28,11 @@ _RECONNECT_SECONDS = 0.25
 
 class Gateway:
     def __init__(self, config: GatewayConfig, codec: TextCodec) -> None:
+        config.draft.check(has_drafter=bool(config.drafters))
         self.codec = codec
+        self._needs_drafter = config.draft.acceptance is Acceptance.ratio
         self._grammars = GrammarChecker(codec.tokenizer)
-        self._workers = Compatibility(codec, config.served_model_name or config.model)
+        self._workers = Compatibility(codec, config.served_model_name or config.model, config.draft)
         self._drafters = [DrafterLink(a, self._workers.check_drafter) for a in config.drafters]
         self.lanes = [
             Lane(VerifierLink(address, self._workers.check_verifier), self._drafters, config)
@@ -38,12 +41,14 @@ class Gateway:
 
     @property
     def ready(self) -> bool:
-        return any(lane.verifier.info for lane in self.lanes)
+        has_drafter = not self._needs_drafter or any(link.info for link in self._drafters)
+        return has_drafter and any(lane.verifier.info for lane in self.lanes)
 
     @property
     def model(self) -> ModelInfo:
         if self._workers.model is None:
-            raise RequestError(grpc.StatusCode.UNAVAILABLE, "no verifier has connected yet")
+            absent = "drafter" if any(lane.verifier.info for lane in self.lanes) else "verifier"
+            raise RequestError(grpc.StatusCode.UNAVAILABLE, f"no {absent} has connected yet")
         return self._workers.model
 
     async def validate(self, prompts: list[DecodedPrompt], parameters: Parameters) -> ValidRequest:
@@ -77,15 +82,13 @@ class Gateway:
                 sequence.ended = True
 
     async def connect(self) -> None:
-        """Waits for a verifier. Raises StartupError if a worker that answers is the wrong one."""
-        verifiers = [lane.verifier for lane in self.lanes]
-        for link, error in await _connect_all(verifiers):
-            logger.info("waiting for %s (%s)", link.name, error)
-        while not self.ready:
-            await asyncio.sleep(_RECONNECT_SECONDS)
-            await _connect_all(verifiers)
-        for link, error in await _connect_all(self._drafters):
-            logger.warning("starting without %s (%s)", link.name, error)
+        """Waits until it is ready. Raises StartupError if a worker that answers is a wrong one."""
+        await _wait_for_any([lane.verifier for lane in self.lanes])
+        if self._needs_drafter:
+            await _wait_for_any(self._drafters)
+        else:
+            for link, error in await _connect_all(self._drafters):
+                logger.warning("starting without %s (%s)", link.name, error)
 
     async def run(self, on_link_change: Callable[[], Awaitable[None]]) -> None:
         """Runs until it is cancelled. A crash in any part ends the whole."""
@@ -94,7 +97,7 @@ class Gateway:
                 for lane in self.lanes:
                     tasks.create_task(lane.run(on_link_change))
                 for drafter in self._drafters:
-                    tasks.create_task(_keep_connected(drafter))
+                    tasks.create_task(_keep_connected(drafter, on_link_change))
         finally:
             for lane in self.lanes:
                 lane.abandon("the gateway is shutting down")
@@ -125,8 +128,17 @@ async def _connect_all(links: Iterable[WorkerLink]) -> list[tuple[WorkerLink, Wo
     return absent
 
 
-async def _keep_connected(link: WorkerLink) -> None:
+async def _wait_for_any(links: Collection[WorkerLink]) -> None:
+    for link, error in await _connect_all(links):
+        logger.info("waiting for %s (%s)", link.name, error)
+    while not any(link.info for link in links):
+        await asyncio.sleep(_RECONNECT_SECONDS)
+        await _connect_all(links)
+
+
+async def _keep_connected(link: WorkerLink, on_link_change: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(_RECONNECT_SECONDS)
         if link.info is None:
             await link.try_connect()
+            await on_link_change()

@@ -1,4 +1,4 @@
-"""Gets drafts for a round. Nothing here can change a reply, or fail one."""
+"""Gets drafts for a round. Under the coupled rule, nothing here can change a reply or fail one."""
 
 import asyncio
 import logging
@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from gateway.budget import CallBudget
-from gateway.config import DraftSettings
+from gateway.config import GatewayConfig
 from gateway.links import DrafterLink, WorkerError
 from gateway.planning import DraftPlan, Planner
 from gateway.sequence import Sequence
-from seedspec.protocol import Draft, ProposeEntry, RefusalReason, Verdict
+from seedspec.protocol import Draft, ProposeEntry, Refusal, RefusalReason, SequenceUpdate, Verdict
 from seedspec.seat import Seat
 
 logger = logging.getLogger(__name__)
@@ -24,10 +24,11 @@ _USUAL_UPDATE = 2  # the most tokens that a round leaves a drafter behind: its l
 
 
 @dataclass
-class _Placement:
+class Placement:
     link: DrafterLink
     num_cached_tokens: int = 0  # how many committed tokens the drafter is believed to hold
     draft: Draft | None = None  # from when it is asked for until its verdict
+    is_whole: bool = False  # the drafter had caught up, and the draft is its answer
     given_up: bool = False
 
 
@@ -36,24 +37,46 @@ class Drafting:
     the drafter's prefill.
     """
 
-    def __init__(
-        self, links: list[DrafterLink], settings: DraftSettings, prefill_chunk_tokens: int
-    ) -> None:
+    def __init__(self, links: list[DrafterLink], config: GatewayConfig) -> None:
         self._links = links
-        self._settings = settings
-        self._chunk_tokens = _CHUNK_RATIO * prefill_chunk_tokens
-        self.planner = Planner(settings.num_draft_tokens)
-        self._placements: dict[Sequence, _Placement] = {}
+        self._settings = config.draft
+        self._chunk_tokens = _CHUNK_RATIO * config.batch.prefill_chunk_tokens
+        self.planner = Planner(config.draft.fixed_length)
+        self._placements: dict[Sequence, Placement] = {}
+
+    @property
+    def wants_hidden_state(self) -> bool:
+        return any(link.wants_hidden_state for link in self._links)
 
     def plan(self, streams: int, verifier: Seat) -> DraftPlan:
-        seats = [link.info.seat for link in self._links if link.info]
-        may_overlap = self._settings.overlap and all(map(verifier.is_apart_from, seats))
-        return self.planner.plan(streams, may_overlap)
+        drafters = [link.info for link in self._links if link.info]
+        if not drafters:
+            return DraftPlan(self._settings.fixed_length or 0)
+        are_apart = all(verifier.is_apart_from(drafter.seat) for drafter in drafters)
+        limits = [drafter.max_draft_tokens for drafter in drafters]
+        most = max(limits) if all(limits) else 0
+        return self.planner.plan(streams, self._settings.overlap and are_apart, most)
+
+    def lookahead(self, sequence: Sequence) -> int:
+        """The rows of a draft that the sequence can't do without."""
+        return 0
+
+    def awaits_draft(self, sequence: Sequence) -> bool:
+        """Whether it may not pick its next token yet."""
+        return False
+
+    def take_overflow(self) -> bool:
+        """Whether fewer sequences must run, for a drafter's sake."""
+        return False
 
     def undrafted(self, decoding: list[Sequence]) -> list[Sequence]:
         """Those that could have a draft, and have not been asked for one."""
         placed = ((it, self._place(it)) for it in decoding if it.reply.tokens_left > 1)
-        return [sequence for sequence, at in placed if at and at.draft is None]
+        return [
+            sequence
+            for sequence, at in placed
+            if at and at.draft is None and (sequence.hidden_state or not at.link.wants_hidden_state)
+        ]
 
     async def propose(self, undrafted: list[Sequence], plan: DraftPlan) -> None:
         """Gets drafts for some, all or none of the sequences, and passes on the releases."""
@@ -66,8 +89,9 @@ class Drafting:
             placement.draft, cached = Draft(), placement.num_cached_tokens
             unseen = len(sequence.tokens) - cached
             if count := budget.grant(cached, unseen, sequence.setup_size):
-                wanted = min(plan.length, sequence.reply.tokens_left - 1) if count == unseen else 0
-                entry = ProposeEntry(sequence.update(cached, count), wanted, plan.min_confidence)
+                entry = ProposeEntry(sequence.update(cached, count), 0)
+                if count == unseen:
+                    entry = self._ask(sequence, entry.update, plan)
                 batches.setdefault(placement.link, {})[sequence] = entry
         await asyncio.gather(*(self._call(*batch) for batch in batches.items()))
 
@@ -77,32 +101,39 @@ class Drafting:
 
     def note_verdict(self, sequence: Sequence, verdict: Verdict) -> None:
         if (placement := self._placements.get(sequence)) and placement.draft:
-            drafted, placement.draft = placement.draft.tokens, None
+            drafted, placement.draft, placement.is_whole = placement.draft.tokens, None, False
             # The verdict's last token judges a guess too, though the guess may have had no row.
             agreed = sum(takewhile(bool, map(operator.eq, drafted, verdict.tokens)))
             self.planner.observe_verdict(min(len(drafted), len(verdict.tokens)), agreed)
             placement.num_cached_tokens += min(agreed, verdict.num_accepted, len(drafted[:-1]))
 
-    def release(self, sequence: Sequence) -> None:
+    def forget(self, sequence: Sequence) -> None:
+        self._unplace(sequence)
+
+    def _unplace(self, sequence: Sequence) -> None:
         if placement := self._placements.pop(sequence, None):
             placement.link.release(sequence.id)
 
-    def _place(self, sequence: Sequence) -> _Placement | None:
+    def _ask(self, sequence: Sequence, update: SequenceUpdate, plan: DraftPlan) -> ProposeEntry:
+        wanted = min(plan.length, sequence.reply.tokens_left - 1)
+        return ProposeEntry(update, wanted, plan.min_confidence, hidden_state=sequence.hidden_state)
+
+    def _place(self, sequence: Sequence) -> Placement | None:
         """The sequence's drafter, if there is one that can draft for it now."""
         placement = self._placements.get(sequence)
         if placement is None or placement.link.info is None:
             if not (live := [link for link in self._links if link.info]):
                 return None
-            self.release(sequence)
+            self._unplace(sequence)
             load = Counter(other.link for other in self._placements.values())
-            placement = self._placements[sequence] = _Placement(min(live, key=lambda k: load[k]))
+            placement = self._placements[sequence] = Placement(min(live, key=lambda k: load[k]))
         info = placement.link.info
         fits = info is not None and len(sequence.tokens) <= info.context_length
         if not fits and not placement.given_up:
             self._give_up(sequence, placement)
         return None if placement.given_up else placement
 
-    def _give_up(self, sequence: Sequence, placement: _Placement) -> None:
+    def _give_up(self, sequence: Sequence, placement: Placement) -> None:
         placement.given_up = True
         placement.link.release(sequence.id)
 
@@ -111,19 +142,24 @@ class Drafting:
         try:
             outcomes = await link.propose(list(batch.values()), self._settings.timeout_seconds)
         except WorkerError as error:
-            logger.warning("carrying on without %s: %s", link.name, error)
+            logger.warning("lost %s: %s", link.name, error)
             return
         lengths = []
         for (sequence, entry), outcome in zip(batch.items(), outcomes, strict=False):
             placement = self._placements[sequence]
             if isinstance(outcome, Draft):
                 placement.draft = outcome.cut(entry.num_draft_tokens)
+                placement.is_whole = entry.num_draft_tokens > 0
                 placement.num_cached_tokens += len(entry.update.tokens)
                 lengths.append(max(len(placement.draft.tokens), 1))
             elif outcome.reason in (RefusalReason.UNKNOWN_SEQUENCE, RefusalReason.PREFIX_HELD):
                 placement.num_cached_tokens = outcome.num_held_tokens
-            elif outcome.reason in (RefusalReason.FAILED, RefusalReason.GRAMMAR):
-                self._give_up(sequence, placement)
+            else:
+                self._handle_refusal(sequence, outcome)
         if lengths and all(len(entry.update.tokens) <= _USUAL_UPDATE for entry in batch.values()):
             steps, seconds = max(lengths), time.perf_counter() - start
             self.planner.observe_draft_step(seconds / steps, round(sum(lengths) / steps))
+
+    def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
+        if refusal.reason in (RefusalReason.FAILED, RefusalReason.GRAMMAR):
+            self._give_up(sequence, self._placements[sequence])

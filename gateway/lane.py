@@ -12,17 +12,18 @@ from gateway.config import GatewayConfig
 from gateway.drafting import Drafting
 from gateway.links import DrafterLink, VerifierLink, WorkerError
 from gateway.planning import DraftPlan
+from gateway.ratio_drafting import RatioDrafting
 from gateway.scheduler import Scheduler, Work
-from gateway.sequence import Sequence
+from gateway.sequence import RETRY_SECONDS, Sequence
 from seedspec.errors import RequestError
 from seedspec.protocol import Draft, Refusal, RefusalReason, Verdict, VerifyEntry, WorkerInfo
+from seedspec.sampling import Acceptance
 from seedspec.seat import Seat
 
 logger = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 1.0  # an idle lane sends empty rounds, so that health tells the truth
 _RECONNECT_SECONDS = 0.1
-_RETRY_SECONDS = 0.01  # for pages that other gateways hold, or a grammar that is being compiled
 
 
 class Lane:
@@ -32,8 +33,9 @@ class Lane:
         self, verifier: VerifierLink, drafters: list[DrafterLink], config: GatewayConfig
     ) -> None:
         self.verifier = verifier
-        self.scheduler = Scheduler(config.batch, self._release)
-        self.drafting = Drafting(drafters, config.draft, config.batch.prefill_chunk_tokens)
+        is_ratio = config.draft.acceptance is Acceptance.ratio
+        self.drafting = (RatioDrafting if is_ratio else Drafting)(drafters, config)
+        self.scheduler = Scheduler(config.batch, self._release, self.drafting.lookahead)
         self.num_overlapped_rounds = 0
         self._wait_seconds = config.verifier_wait_seconds
         self._arrived = asyncio.Event()
@@ -72,6 +74,8 @@ class Lane:
         else:
             await self.drafting.propose(undrafted, plan)
             await self._verify(batch, plan)
+        if self.drafting.take_overflow():
+            self.scheduler.shed()
         if not batch:
             await self._rest()
 
@@ -90,12 +94,13 @@ class Lane:
             await proposing
 
     async def _verify(self, batch: list[Work[Sequence]], plan: DraftPlan) -> None:
+        batch = [w for w in batch if not (w.samples and self.drafting.awaits_draft(w.sequence))]
         drafts = self.drafting.planner.prune(
             [self.drafting.draft_of(work.sequence) if work.samples else Draft() for work in batch],
             sum(work.num_tokens for work in batch),
             plan,
         )
-        entries = list(map(_entry, batch, drafts))
+        entries = list(map(self._entry, batch, drafts))
         start = time.perf_counter()
         try:
             outcomes = await self.verifier.verify(entries)
@@ -111,11 +116,23 @@ class Lane:
             self.drafting.planner.observe_verify(time.perf_counter() - start, rows)
 
         # Youngest first, so that preempted sequences keep their order in the queue.
-        for work, draft, outcome in reversed(list(zip(batch, drafts, outcomes, strict=True))):
+        for work, entry, outcome in reversed(list(zip(batch, entries, outcomes, strict=True))):
             if isinstance(outcome, Refusal):
                 self._handle_refusal(work.sequence, outcome)
             else:
-                self._commit(work, outcome, len(draft.tokens))
+                self._commit(work, outcome, len(entry.draft))
+
+    def _entry(self, work: Work[Sequence], draft: Draft) -> VerifyEntry:
+        sequence, start = work.sequence, work.sequence.num_cached_tokens
+        return VerifyEntry(
+            sequence.update(start, work.num_tokens),
+            draft.tokens[: max(sequence.reply.tokens_left - 1, 0)],  # nothing follows the last
+            prefill_only=not work.samples,
+            scored_tokens=sequence.reply.unscored(start, start + work.num_tokens),
+            leaves=draft.leaves,
+            proposals=draft.proposals,
+            wants_hidden_state=work.samples and self.drafting.wants_hidden_state,
+        )
 
     def _commit(self, work: Work[Sequence], verdict: Verdict, num_drafted: int) -> None:
         sequence = work.sequence
@@ -134,7 +151,7 @@ class Lane:
             case RefusalReason.NO_ROOM:
                 self.scheduler.preempt(sequence)
             case RefusalReason.NOT_READY:
-                sequence.park(_RETRY_SECONDS)
+                sequence.park()
             case RefusalReason.GRAMMAR:
                 sequence.fail_by_grammar(refusal.message)
             case RefusalReason.FAILED:
@@ -146,11 +163,11 @@ class Lane:
 
     def _release(self, sequence: Sequence) -> None:
         self.verifier.release(sequence.id)
-        self.drafting.release(sequence)
+        self.drafting.forget(sequence)
 
     async def _rest(self) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_RETRY_SECONDS if self.scheduler else _HEARTBEAT_SECONDS):
+            async with asyncio.timeout(RETRY_SECONDS if self.scheduler else _HEARTBEAT_SECONDS):
                 await self._arrived.wait()
 
     async def _reconnect(self) -> WorkerInfo:
@@ -163,14 +180,3 @@ class Lane:
             await self.drafting.propose([], DraftPlan(0))  # passes on the releases
             await asyncio.sleep(_RECONNECT_SECONDS)
         return info
-
-
-def _entry(work: Work[Sequence], draft: Draft) -> VerifyEntry:
-    sequence, start = work.sequence, work.sequence.num_cached_tokens
-    return VerifyEntry(
-        sequence.update(start, work.num_tokens),
-        draft.tokens,
-        prefill_only=not work.samples,
-        scored_tokens=sequence.reply.unscored(start, start + work.num_tokens),
-        leaves=draft.leaves,
-    )

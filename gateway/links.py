@@ -42,6 +42,7 @@ class WorkerLink(ABC):
         self.name = f"the {self.role} at {address}"
         self.info: WorkerInfo | None = None  # None while the link is down
         self.free_pages = 0
+        self.wants_hidden_state = False  # by its last handshake, so also while it is down
         self._check = check
         self._complaint: str | None = None  # the last that was logged
         self._released: list[str] = []
@@ -53,6 +54,7 @@ class WorkerLink(ABC):
         info = WorkerInfo.decode(reply)
         self._check(self.name, info)
         self.info, self.free_pages = info, reply.load.free_pages
+        self.wants_hidden_state = info.wants_hidden_state
         self._complaint = None
         logger.info("connected to %s", self.name)
         return info

@@ -69,15 +69,18 @@ class Planner:
         for index in range(min(num_accepted + 1, num_drafted)):
             self._acceptance += 0.02 * ((index < num_accepted) - self._acceptance)
 
-    def plan(self, streams: int, may_overlap: bool = False) -> DraftPlan:
-        """The plan that should commit the most tokens a second. Call it once a round."""
-        fixed = self._fixed_length
+    def plan(self, streams: int, may_overlap: bool = False, most: int = 0) -> DraftPlan:
+        """The plan that should commit the most tokens a second. Call it once a round.
+
+        `most` is the drafter's longest draft, if it has a limit.
+        """
+        fixed, most = self._fixed_length, min(most or _LONGEST, _LONGEST)
         if not (verify := self._verify) or not streams:
             return DraftPlan(fixed or 0)
 
         rates = {
             (length, overlapped): self._rate(verify, streams, length, overlapped)
-            for length in (range(1, _LONGEST + 1) if fixed is None else [fixed])
+            for length in (range(1, most + 1) if fixed is None else [fixed])
             for overlapped in ([False, True] if may_overlap and streams > 1 else [False])
         }
         (length, overlapped), rate = max(rates.items(), key=lambda item: item[1])
@@ -90,7 +93,7 @@ class Planner:
         # One more token pays if its chance beats what its row and its step would otherwise commit.
         batch = streams / 2 if overlapped else streams
         rows, step = batch * (length + 1), self._draft_step(verify, batch)
-        cost, longest = verify.row_seconds(rows), min(3 * length, _LONGEST)
+        cost, longest = verify.row_seconds(rows), min(3 * length, most)
         if overlapped:  # steps are free, for as long as the verifier is busy
             longest = max(length, min(longest, int(verify.seconds(rows) / step)))
         else:

@@ -41,10 +41,19 @@ class Scheduler(Generic[S]):
     the oldest always makes progress.
     """
 
-    def __init__(self, limits: BatchLimits, release: Callable[[S], None]) -> None:
-        """`release` is called when the workers should forget a sequence."""
+    def __init__(
+        self,
+        limits: BatchLimits,
+        release: Callable[[S], None],
+        lookahead: Callable[[S], int] = lambda _: 0,
+    ) -> None:
+        """`release` is called when the workers should forget a sequence. `lookahead` gives the
+        drafted tokens that it can't do without, and so needs pages for.
+        """
         self._limits = limits
         self._release = release
+        self._lookahead = lookahead
+        self._most_running = limits.max_batch_size
         self._page_size = 1
         self._free_pages = 0
         self.waiting: deque[S] = deque()
@@ -65,12 +74,21 @@ class Scheduler(Generic[S]):
         self.waiting = deque(sequence for sequence in self.waiting if not condition(sequence))
         for sequence in list(filter(condition, self.running)):
             self._evict(sequence)
+            self._most_running = min(self._most_running + 1, self._limits.max_batch_size)
+        if not self:
+            self._most_running = self._limits.max_batch_size
 
     def preempt(self, sequence: S) -> None:
         """It will be prefilled again, ahead of those that have not started."""
         self._evict(sequence)
         self.waiting.appendleft(sequence)
         self.num_preemptions += 1
+
+    def shed(self) -> None:
+        """For a drafter that they all need and that is out of room: fewer run, until some end."""
+        if self.running:
+            self.preempt(self.running[-1])
+            self._most_running = max(len(self.running), 1)
 
     def schedule(self) -> list[Work[S]]:
         while (spare := self._free_pages - sum(map(self._pages_owed, self.running))) < 0:
@@ -93,7 +111,7 @@ class Scheduler(Generic[S]):
         return batch
 
     def _admit(self, spare: int) -> None:
-        while self.waiting and len(self.running) < self._limits.max_batch_size:
+        while self.waiting and len(self.running) < self._most_running:
             spare -= self._pages_owed(self.waiting[0])
             # Each running sequence keeps a page to grow into, or the newcomer's prefill would
             # soon be thrown away.
@@ -102,8 +120,8 @@ class Scheduler(Generic[S]):
             self.running.append(self.waiting.popleft())
 
     def _pages_owed(self, sequence: S) -> int:
-        """The further pages that its committed tokens need."""
-        needed = pages_for(len(sequence.tokens), self._page_size)
+        """The further pages that it needs for its next round."""
+        needed = pages_for(len(sequence.tokens) + self._lookahead(sequence), self._page_size)
         return needed - pages_for(sequence.num_cached_tokens, self._page_size)
 
     def _evict(self, sequence: S) -> None:

@@ -12,6 +12,8 @@ from seedspec.protocol import SequenceUpdate, Verdict
 from seedspec.token_log import TokenLog
 from seedspec.types import Completion
 
+RETRY_SECONDS = 0.01  # for pages that other gateways hold, or a grammar that is being compiled
+
 Outbox: TypeAlias = asyncio.Queue[Completion | RequestError]  # one for all of a request's replies
 
 
@@ -26,6 +28,7 @@ class Sequence:
         self.tokens = TokenLog(self._prompt.token_ids)
         self.reply = reply
         self.num_cached_tokens = 0  # how many of `tokens` the verifier is believed to hold
+        self.hidden_state = b""  # the one that produced the last token, if a drafter wants it
         self.leader: Sequence | None = None  # an older one, whose prompt's pages it will share
         self.ended = False  # finished, failed or cancelled
         self._setup = request.setup_of(index)
@@ -37,9 +40,9 @@ class Sequence:
     def parked(self) -> bool:
         return time.monotonic() < self._parked_until
 
-    def park(self, seconds: float) -> None:
-        """It sits out the rounds meanwhile."""
-        self._parked_until = time.monotonic() + seconds
+    def park(self) -> None:
+        """It sits out the rounds for a moment."""
+        self._parked_until = time.monotonic() + RETRY_SECONDS
 
     def update(self, offset: int, count: int) -> SequenceUpdate:
         """For a worker that holds `offset` tokens: the next `count`."""
@@ -58,6 +61,7 @@ class Sequence:
     def commit(self, verdict: Verdict, num_drafted: int) -> None:
         piece = self.reply.commit(verdict, num_drafted)
         self.tokens.extend(piece.token_ids)
+        self.hidden_state = verdict.hidden_state
         self.ended = piece.finish_reason is not None
         self._outbox.put_nowait(piece)
 

@@ -7,48 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import Enum
 
+from seedspec.sampling import Constraints, Proposal, Sampling
 from seedspec.seat import Seat
 from seedspec.types import TokenLogprobs
 from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
 from seedspec.wire import decode_logprobs, encode_logprobs
 
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """All that decides a token besides the logits, the tokens before it, and masks."""
-
-    seed: int
-    choice: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    logprobs: int | None = None
-    sampled_logprobs: bool = False
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # in order of token id
-
-    @property
-    def has_penalties(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
-
-
-@dataclass(frozen=True, slots=True)
-class Constraints:
-    """All that masks tokens."""
-
-    end_token_ids: tuple[int, ...] = ()
-    min_tokens: int = 0
-    grammar: str | None = None
+_UNCONSTRAINED = Constraints()
 
 
 @dataclass(frozen=True, slots=True)
 class SequenceSetup:
     prompt_length: int
     sampling: Sampling
-    constraints: Constraints = Constraints()
+    constraints: Constraints = _UNCONSTRAINED
     cache_salt: str = ""
 
     @property
@@ -149,18 +121,33 @@ class ProposeEntry:
     update: SequenceUpdate
     num_draft_tokens: int
     min_confidence: float = 0.0
+    with_proposals: bool = False
+    hidden_state: bytes = b""
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the drafter may choose the draft's length and source, and add leaves."""
+        return self.min_confidence > 0 and not self.with_proposals
 
     def encode(self) -> draft_pb2.ProposeEntry:
         return draft_pb2.ProposeEntry(
             update=self.update.encode(),
             num_draft_tokens=self.num_draft_tokens,
             min_confidence=self.min_confidence,
+            with_proposals=self.with_proposals,
+            hidden_state=self.hidden_state,
         )
 
     @staticmethod
     def decode(entry: draft_pb2.ProposeEntry) -> "ProposeEntry":
         update = SequenceUpdate.decode(entry.update)
-        return ProposeEntry(update, entry.num_draft_tokens, entry.min_confidence)
+        return ProposeEntry(
+            update,
+            entry.num_draft_tokens,
+            entry.min_confidence,
+            entry.with_proposals,
+            entry.hidden_state,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,11 +164,22 @@ class Leaf:
         return Leaf(leaf.index, leaf.token, leaf.chance)
 
 
+def _encode_proposal(proposal: Proposal) -> worker_pb2.Proposal:
+    return worker_pb2.Proposal(
+        token=proposal.token, support=proposal.support, logprobs=proposal.logprobs
+    )
+
+
+def _decode_proposal(proposal: worker_pb2.Proposal) -> Proposal:
+    return Proposal(proposal.token, list(proposal.support), list(proposal.logprobs))
+
+
 @dataclass(frozen=True, slots=True)
 class Draft:
     tokens: Sequence[int] = ()
     chances: Sequence[float] = ()
     leaves: Sequence[Leaf] = ()
+    proposals: Sequence[Proposal] = ()
 
     def cut(self, length: int, min_leaf_chance: float = 0.0) -> "Draft":
         tokens = self.tokens[:length]
@@ -190,15 +188,26 @@ class Draft:
             for leaf in self.leaves
             if leaf.index < len(tokens) and leaf.chance >= min_leaf_chance
         ]
-        return Draft(tokens, self.chances[: len(tokens)], leaves[: len(tokens)])
+        return Draft(
+            tokens, self.chances[: len(tokens)], leaves[: len(tokens)], self.proposals[:length]
+        )
 
     def encode(self) -> draft_pb2.Draft:
-        leaves = map(Leaf.encode, self.leaves)
-        return draft_pb2.Draft(tokens=self.tokens, chances=self.chances, leaves=leaves)
+        return draft_pb2.Draft(
+            tokens=self.tokens,
+            chances=self.chances,
+            leaves=map(Leaf.encode, self.leaves),
+            proposals=map(_encode_proposal, self.proposals),
+        )
 
     @staticmethod
     def decode(draft: draft_pb2.Draft) -> "Draft":
-        return Draft(list(draft.tokens), list(draft.chances), list(map(Leaf.decode, draft.leaves)))
+        return Draft(
+            list(draft.tokens),
+            list(draft.chances),
+            list(map(Leaf.decode, draft.leaves)),
+            list(map(_decode_proposal, draft.proposals)),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +217,8 @@ class VerifyEntry:
     prefill_only: bool = False
     scored_tokens: Sequence[int] = ()
     leaves: Sequence[Leaf] = ()
+    proposals: Sequence[Proposal] = ()
+    wants_hidden_state: bool = False
 
     @property
     def num_rows(self) -> int:
@@ -220,6 +231,8 @@ class VerifyEntry:
             prefill_only=self.prefill_only,
             scored_tokens=self.scored_tokens,
             leaves=map(Leaf.encode, self.leaves),
+            proposals=map(_encode_proposal, self.proposals),
+            wants_hidden_state=self.wants_hidden_state,
         )
 
     @staticmethod
@@ -230,6 +243,8 @@ class VerifyEntry:
             entry.prefill_only,
             list(entry.scored_tokens),
             list(map(Leaf.decode, entry.leaves)),
+            list(map(_decode_proposal, entry.proposals)),
+            entry.wants_hidden_state,
         )
 
 
@@ -240,6 +255,7 @@ class Verdict:
     tokens: Sequence[int]
     logprobs: Sequence[TokenLogprobs] = ()
     prompt_logprobs: Sequence[TokenLogprobs] = ()
+    hidden_state: bytes = b""
 
     @property
     def num_accepted(self) -> int:
@@ -250,6 +266,7 @@ class Verdict:
             tokens=self.tokens,
             logprobs=map(encode_logprobs, self.logprobs),
             prompt_logprobs=map(encode_logprobs, self.prompt_logprobs),
+            hidden_state=self.hidden_state,
         )
 
     @staticmethod
@@ -258,6 +275,7 @@ class Verdict:
             list(verdict.tokens),
             list(map(decode_logprobs, verdict.logprobs)),
             list(map(decode_logprobs, verdict.prompt_logprobs)),
+            verdict.hidden_state,
         )
 
 
@@ -272,6 +290,10 @@ class WorkerInfo:
     page_size: int
     num_pages: int
     seat: Seat
+    hidden_size: int = 0
+    embedding_rows: int = 0
+    wants_hidden_state: bool = False
+    max_draft_tokens: int = 0
 
     def encode(self, load: worker_pb2.WorkerLoad) -> worker_pb2.WorkerInfo:
         flat = {**vars(self), "seat": worker_pb2.Seat(**vars(self.seat))}
@@ -279,17 +301,11 @@ class WorkerInfo:
 
     @staticmethod
     def decode(info: worker_pb2.WorkerInfo) -> "WorkerInfo":
-        return WorkerInfo(
-            worker_id=info.worker_id,
-            model=info.model,
-            fingerprint_parts=dict(info.fingerprint_parts),
-            tokenizer_hash=info.tokenizer_hash,
-            vocab_size=info.vocab_size,
-            context_length=info.context_length,
-            page_size=info.page_size,
-            num_pages=info.num_pages,
-            seat=Seat(info.seat.machine, list(info.seat.cpus), info.seat.cores, info.seat.threads),
-        )
+        flat = {field.name: getattr(info, field.name) for field in fields(WorkerInfo)}
+        seat = info.seat
+        flat["seat"] = Seat(seat.machine, list(seat.cpus), seat.cores, seat.threads, seat.gpu)
+        flat["fingerprint_parts"] = dict(info.fingerprint_parts)
+        return WorkerInfo(**flat)
 
 
 def pages_for(num_tokens: int, page_size: int) -> int:

@@ -12,8 +12,11 @@ class Seat:
     cpus: Sequence[int] = ()
     cores: int = 0
     threads: int = 0
+    gpu: str = ""
 
     def is_apart_from(self, other: "Seat") -> bool:
+        if self.gpu or other.gpu:
+            return self.gpu != other.gpu
         return (
             self.machine != other.machine
             or set(self.cpus).isdisjoint(other.cpus)

@@ -1,11 +1,13 @@
 """The flags, each declared once. Every flag also reads SEEDSPEC_<FLAG>."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from seedspec import sampling
 from seedspec.errors import StartupError
 from seedspec_cli.text_files import read_text_file
 
@@ -17,6 +19,8 @@ DEFAULT_HTTP_PORT = 8000
 DEFAULT_DRAFT_PORT = 50052
 DEFAULT_VERIFY_PORT = 50053
 MAX_DRAFT_TOKENS = 64
+VERIFY_GPU_MEMORY_FRACTION = 0.85
+DRAFT_GPU_MEMORY_FRACTION = 0.15
 
 
 def flag(name: str, text: str, *aliases: str, **settings: Any) -> Any:
@@ -29,6 +33,8 @@ class BackendName(StrEnum):
     auto = "auto"
     native = "native"
     reference = "reference"
+    triton = "triton"
+    flash = "flash"
 
 
 class Quantization(StrEnum):
@@ -36,9 +42,16 @@ class Quantization(StrEnum):
     int8 = "int8"
 
 
-class DeviceName(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
+def _check_device(name: str | None) -> str | None:
+    if name is not None and not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", name):
+        raise typer.BadParameter(f"{name!r} is not auto, cpu, cuda or cuda:N")
+    return name
+
+
+def _check_fraction(value: float) -> float:
+    if not 0 < value <= 1:
+        raise typer.BadParameter(f"{value} is not above 0 and at most 1")
+    return value
 
 
 # Addresses.
@@ -55,16 +68,39 @@ Draft = Annotated[
     str | None,
     flag(
         "draft",
-        "A hub name, a folder, suffix for lookup alone, or none.",
+        "A draft model or MLP speculator (a hub name or a folder), suffix for lookup, or none.",
         show_default="SmolLM2-135M-Instruct for the default model, else none",
     ),
 ]
 DraftModel = Annotated[str, flag("draft", "A hub name, a folder, or suffix.", "model")]
-Backend = Annotated[BackendName, flag("backend", "auto is the native kernels, if they were built.")]
-Device = Annotated[DeviceName, flag("device", "Where the model runs.")]
+Backend = Annotated[
+    BackendName, flag("backend", "auto is the fastest kernels that the device has.")
+]
+Device = Annotated[
+    str,
+    flag(
+        "device",
+        "auto is the first GPU, if there is one.",
+        metavar="auto|cpu|cuda:N",
+        callback=_check_device,
+    ),
+]
+DraftDevice = Annotated[
+    str | None,
+    flag("draft-device", "The drafter's.", show_default="--device", callback=_check_device),
+]
+GpuMemoryFraction = Annotated[
+    float,
+    flag(
+        "gpu-memory-fraction",
+        "Of the GPU memory that the weights leave, the KV pool's share.",
+        callback=_check_fraction,
+    ),
+]
 Quantize = Annotated[Quantization, flag("quantize", "The target's weights. It changes replies.")]
 DraftQuantize = Annotated[
-    Quantization, flag("draft-quantize", "The draft model's weights. It changes only speed.")
+    Quantization,
+    flag("draft-quantize", "The drafter's weights. Under the coupled rule it changes only speed."),
 ]
 Threads = Annotated[
     int | None, flag("threads", "A worker's threads.", min=1, max=1024, show_default="the cores")
@@ -93,6 +129,10 @@ NumDraftTokens = Annotated[
         "Tokens to draft in a round; auto drafts less under load.",
         metavar="auto|N",
     ),
+]
+Acceptance = Annotated[
+    sampling.Acceptance,
+    flag("acceptance", "Under ratio, replies also depend on the drafter and the draft length."),
 ]
 NoOverlap = Annotated[bool, flag("no-overlap", "Never draft and verify at the same time.")]
 MaxBatchSize = Annotated[int, flag("max-batch-size", "Requests that run at once.", min=1)]

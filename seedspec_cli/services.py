@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import shutil
 import signal
 from collections.abc import Callable, Coroutine
 
@@ -11,6 +12,7 @@ import typer
 
 from gateway.config import BatchLimits, DraftSettings, GatewayConfig, Ports
 from seedspec.rpc import bind
+from seedspec.sampling import Acceptance
 from seedspec_cli import options as opt
 from seedspec_cli.launcher import Launcher
 
@@ -23,6 +25,7 @@ def serve(
     model: opt.Model = opt.DEFAULT_MODEL,
     draft: opt.Draft = None,
     num_draft_tokens: opt.NumDraftTokens = "auto",
+    acceptance: opt.Acceptance = Acceptance.coupled,
     no_overlap: opt.NoOverlap = False,
     quantize: opt.Quantize = opt.Quantization.none,
     draft_quantize: opt.DraftQuantize = opt.Quantization.int8,
@@ -32,7 +35,9 @@ def serve(
     served_model_name: opt.ServedModelName = None,
     chat_template: opt.ChatTemplate = None,
     backend: opt.Backend = opt.BackendName.auto,
-    device: opt.Device = opt.DeviceName.auto,
+    device: opt.Device = "auto",
+    draft_device: opt.DraftDevice = None,
+    gpu_memory_fraction: opt.GpuMemoryFraction = opt.VERIFY_GPU_MEMORY_FRACTION,
     threads: opt.Threads = None,
     kv_cache_tokens: opt.KvCacheTokens = None,
     no_prefix_cache: opt.NoPrefixCache = False,
@@ -43,7 +48,9 @@ def serve(
     """Run the gateway, the draft service and the verifier as three child processes."""
     _set_up("serve", host, grpc_port, http_port)
     # These fail now, and not after the models load.
-    opt.parse_num_draft_tokens(num_draft_tokens)
+    draft = opt.draft_for(model, draft)
+    settings = DraftSettings(opt.parse_num_draft_tokens(num_draft_tokens), acceptance=acceptance)
+    settings.check(has_drafter=draft is not None)
     opt.read_chat_template(chat_template)
     for number in (signal.SIGINT, signal.SIGTERM):  # a script's `&` leaves SIGINT ignored
         signal.signal(number, signal.default_int_handler)
@@ -51,24 +58,37 @@ def serve(
         worker = {
             "port": 0,
             "backend": backend,
-            "device": device,
             "threads": threads,
             "kv_cache_tokens": kv_cache_tokens,
             "no_prefix_cache": no_prefix_cache,
         }
-        verifier = launcher.start(
-            "verify", model=model, max_model_len=max_model_len, quantize=quantize, **worker
-        )
-        draft = opt.draft_for(model, draft)
         drafter = None
         if draft:
-            drafter = launcher.start("draft", draft=draft, draft_quantize=draft_quantize, **worker)
+            drafter = launcher.start(
+                "draft",
+                draft=draft,
+                draft_quantize=draft_quantize,
+                device=draft_device or device,
+                **worker,
+            )
+            if _may_use_gpu(device):  # the verifier sizes its pool from what the drafter leaves
+                launcher.address_of(drafter)
+        verifier = launcher.start(
+            "verify",
+            model=model,
+            max_model_len=max_model_len,
+            quantize=quantize,
+            device=device,
+            gpu_memory_fraction=gpu_memory_fraction,
+            **worker,
+        )
         front = launcher.start(
             "gateway",
             model=model,
             verifier=launcher.address_of(verifier),
             drafter=launcher.address_of(drafter) if drafter else None,
             num_draft_tokens=num_draft_tokens,
+            acceptance=acceptance,
             no_overlap=no_overlap,
             host=host,
             grpc_port=grpc_port,
@@ -90,6 +110,7 @@ def gateway(
     drafter: opt.Drafters = None,
     model: opt.Model = opt.DEFAULT_MODEL,
     num_draft_tokens: opt.NumDraftTokens = "auto",
+    acceptance: opt.Acceptance = Acceptance.coupled,
     no_overlap: opt.NoOverlap = False,
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
@@ -112,7 +133,11 @@ def gateway(
         drafters=drafter or (),
         served_model_name=served_model_name,
         batch=BatchLimits(max_batch_size, prefill_chunk_tokens),
-        draft=DraftSettings(opt.parse_num_draft_tokens(num_draft_tokens), overlap=not no_overlap),
+        draft=DraftSettings(
+            opt.parse_num_draft_tokens(num_draft_tokens),
+            overlap=not no_overlap,
+            acceptance=acceptance,
+        ),
     )
     codec = TextCodec(ModelFiles.locate(model), opt.read_chat_template(chat_template))
     ports = Ports(host, grpc_port, http_port)
@@ -126,7 +151,8 @@ def draft(
     host: opt.Host = opt.DEFAULT_HOST,
     port: opt.Port = opt.DEFAULT_DRAFT_PORT,
     backend: opt.Backend = opt.BackendName.auto,
-    device: opt.Device = opt.DeviceName.auto,
+    device: opt.Device = "auto",
+    gpu_memory_fraction: opt.GpuMemoryFraction = opt.DRAFT_GPU_MEMORY_FRACTION,
     threads: opt.Threads = None,
     kv_cache_tokens: opt.KvCacheTokens = None,
     no_prefix_cache: opt.NoPrefixCache = False,
@@ -135,13 +161,20 @@ def draft(
     """Run a draft service."""
     _set_up("draft", host, port)
     from draft_service import server
-    from draft_service.suffix_drafter import SuffixDrafter
-    from seedspec_engine.loading import EngineConfig, load_engine
+    from seedspec_engine.loading import EngineConfig
 
     config = EngineConfig(
-        draft, backend, threads, kv_cache_tokens, max_model_len, draft_quantize, not no_prefix_cache
+        draft,
+        backend,
+        threads,
+        kv_cache_tokens,
+        max_model_len,
+        draft_quantize,
+        not no_prefix_cache,
+        device=device,
+        gpu_memory_fraction=gpu_memory_fraction,
     )
-    engine = SuffixDrafter() if draft == "suffix" else load_engine(config, server.KV_MEMORY_SHARE)
+    engine = server.load(config)
     _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
 
 
@@ -152,7 +185,8 @@ def verify(
     host: opt.Host = opt.DEFAULT_HOST,
     port: opt.Port = opt.DEFAULT_VERIFY_PORT,
     backend: opt.Backend = opt.BackendName.auto,
-    device: opt.Device = opt.DeviceName.auto,
+    device: opt.Device = "auto",
+    gpu_memory_fraction: opt.GpuMemoryFraction = opt.VERIFY_GPU_MEMORY_FRACTION,
     threads: opt.Threads = None,
     kv_cache_tokens: opt.KvCacheTokens = None,
     no_prefix_cache: opt.NoPrefixCache = False,
@@ -164,10 +198,23 @@ def verify(
     from verify_service import server
 
     config = EngineConfig(
-        model, backend, threads, kv_cache_tokens, max_model_len, quantize, not no_prefix_cache
+        model,
+        backend,
+        threads,
+        kv_cache_tokens,
+        max_model_len,
+        quantize,
+        not no_prefix_cache,
+        device=device,
+        gpu_memory_fraction=gpu_memory_fraction,
     )
     engine = load_engine(config, server.KV_MEMORY_SHARE)
     _run(context, lambda on_ready: server.serve(engine, host, port, on_ready))
+
+
+def _may_use_gpu(device: str) -> bool:
+    """A guess that does not import torch."""
+    return device.startswith("cuda") or (device == "auto" and bool(shutil.which("nvidia-smi")))
 
 
 def _set_up(name: str, host: str, *ports: int) -> None:

@@ -68,8 +68,9 @@ class Checkpoint:
         self._dtype_of(name)
         with safe_open(stored.path, "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
-        content = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
-        self._hashes[name] = [stored.dtype, shape, content]
+        if name not in self._hashes:
+            content = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
+            self._hashes[name] = [stored.dtype, shape, content]
         return tensor.to(self.dtype if len(shape) == 2 else torch.float32)
 
     def digest(self) -> str:

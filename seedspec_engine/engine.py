@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from seedspec.protocol import Sampling, WorkerInfo
-from seedspec_engine.backends.interface import Backend, Masks, Pick, PickContext, Segment
+from seedspec.protocol import WorkerInfo
+from seedspec.sampling import Proposal, Sampling, Stream
+from seedspec_engine.backends.interface import Backend, Masks, PickContext, Segment, SegmentOutput
 from seedspec_engine.sequences import CachedSequence, SequenceCache
 
 
@@ -20,6 +21,8 @@ class Extension:
     masks: Masks | None = None
     scored_tokens: Sequence[int] = ()
     with_confidence: bool = False
+    stream: Stream = Stream.PICK
+    proposals: Sequence[Proposal] = ()
 
     def segments(self, page_size: int) -> Iterator[Segment]:
         """Its own, and then one for each of the sequence's branches, which can have no masks."""
@@ -33,7 +36,14 @@ class Extension:
             block_table=held.block_table,
             num_picks=self.num_picks,
             sampling=self.sampling,
-            context=PickContext(history, prompt_length, self.masks, self.with_confidence),
+            context=PickContext(
+                history,
+                prompt_length,
+                self.masks,
+                self.with_confidence,
+                self.stream,
+                self.proposals,
+            ),
             scored_tokens=self.scored_tokens,
         )
         for branch in held.branches:
@@ -52,9 +62,8 @@ class Extension:
 
 @dataclass(frozen=True, slots=True)
 class Extended:
-    picks: Sequence[Pick]
-    scores: Sequence[Pick]
-    branch_picks: Sequence[Pick]  # what follows each branch
+    own: SegmentOutput
+    branches: Sequence[SegmentOutput]
 
 
 @dataclass
@@ -67,18 +76,19 @@ class Engine:
     warm_pages: int  # free pages that keep their memory, to save faulting it in again
     model_seconds: float = 0.0
 
-    def extend(self, extensions: Sequence[Extension]) -> list[Extended]:
+    def extend(
+        self, extensions: Sequence[Extension], *, hidden_states: bool = False
+    ) -> list[Extended]:
         """Runs one step of the model."""
-        segments = [each for it in extensions for each in it.segments(self.backend.page_size)]
+        segments = [each for it in extensions for each in it.segments(self.info.page_size)]
         start = time.perf_counter()
-        outputs = iter(self.backend.step(segments))
+        outputs = iter(self.backend.step(segments, hidden_states=hidden_states))
         self.model_seconds += time.perf_counter() - start
 
         results = []
         for extension in extensions:
-            sequence, own = extension.sequence, next(outputs)
-            branch_picks = [next(outputs).picks[0] for _ in sequence.branches]
-            results.append(Extended(own.picks, own.scores, branch_picks))
+            sequence = extension.sequence
+            results.append(Extended(next(outputs), [next(outputs) for _ in sequence.branches]))
             sequence.tokens.extend(extension.tokens)
             self.cache.publish(sequence)
         return results

@@ -2,7 +2,11 @@
 may get that far.
 """
 
-from seedspec.protocol import Sampling, SequenceUpdate
+import math
+from collections.abc import Sequence
+
+from seedspec.protocol import SequenceUpdate
+from seedspec.sampling import Proposal, Sampling
 
 _FLOAT32_MAX = 3.4028234663852886e38
 
@@ -23,6 +27,19 @@ def problem_with(update: SequenceUpdate, vocab_size: int, context_length: int) -
     named = [*constraints.end_token_ids, *(token for token, _ in sampling.logit_bias)]
     if not _in_range(sampling) or max(named, default=0) >= vocab_size:
         return "a sampling parameter is out of range"
+    return None
+
+
+def problem_with_proposals(draft: Sequence[int], proposals: Sequence[Proposal]) -> str | None:
+    proposed = [proposal.token for proposal in proposals]
+    if proposals and list(draft) not in (proposed, proposed[:-1]):
+        return "its proposals are not of its draft"
+    for proposal in proposals:
+        support, logprobs = proposal.support, proposal.logprobs
+        if not len({*support}) == len(support) == len(logprobs) or proposal.token not in support:
+            return "a proposal's support is not a set that holds its token, with a logprob for each"
+        if not all(each <= 0 for each in logprobs) or abs(sum(map(math.exp, logprobs)) - 1) > 1e-3:
+            return "a proposal's probabilities do not add up to 1"
     return None
 
 

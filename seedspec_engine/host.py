@@ -22,9 +22,9 @@ def default_threads() -> int:
     return min(limits)
 
 
-def seat(threads: int) -> Seat:
+def seat(threads: int, gpu: str) -> Seat:
     machine = _words(_BOOT_ID) or [socket.gethostname()]
-    return Seat(machine[0], _cpus(), default_threads(), threads)
+    return Seat(machine[0], _cpus(), default_threads(), threads, gpu)
 
 
 def available_memory() -> int:

@@ -2,28 +2,33 @@
 
 import logging
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+import torch
 
 from seedspec.errors import StartupError
 from seedspec.fingerprint import config_digest
 from seedspec.grammar import GrammarCompiler
 from seedspec.model_files import ModelFiles
 from seedspec.protocol import WorkerInfo, pages_for
+from seedspec.seat import Seat
 from seedspec.token_bytes import TokenBytes
 from seedspec.vocabulary import Vocabulary, load_tokenizer
-from seedspec_engine import host
-from seedspec_engine.backends import select_backend
-from seedspec_engine.backends.interface import NUMERICS_VERSION, Backend
-from seedspec_engine.checkpoint import dtype_name
+from seedspec_engine import host, self_check
+from seedspec_engine.backends import select_platforms
+from seedspec_engine.backends.interface import NUMERICS_VERSION, Platform, SpeculatorBackend
+from seedspec_engine.checkpoint import Checkpoint, dtype_name
 from seedspec_engine.engine import Engine
-from seedspec_engine.models import open_model
+from seedspec_engine.models import open_model, open_speculator
 from seedspec_engine.models.description import Model
 from seedspec_engine.models.int8 import Int8Model
+from seedspec_engine.models.speculator import SpeculatorShape
 from seedspec_engine.sequences import CacheLimits, SequenceCache
 
 logger = logging.getLogger(__name__)
 
-_WORKING_BYTES = 256 << 20  # a step's activations, and the tensor in flight while loading
 _WARM_BYTES = 32 << 20
 _MAX_DEFAULT_KV_TOKENS = 1 << 20
 
@@ -38,82 +43,148 @@ class EngineConfig:
     quantize: str = "none"  # or "int8"
     prefix_cache: bool = True
     lease_seconds: float = 60.0
+    device: str = "auto"
+    gpu_memory_fraction: float | None = None  # it takes the place of `memory_share` on a GPU
+    self_check: bool = True
+
+
+@dataclass(frozen=True)
+class LoadedSpeculator:
+    name: str
+    shape: SpeculatorShape
+    backend: SpeculatorBackend
+    fingerprint_parts: dict[str, str]
+    seat: Seat
 
 
 def load_engine(config: EngineConfig, memory_share: float) -> Engine:
     """Unless its size is given, the KV pool gets `memory_share` of what the weights leave."""
-    try:
+    with _enough_memory(config):
         return _load(config, memory_share)
-    except MemoryError as error:
-        raise StartupError(f"not enough memory to load model {config.model!r}") from error
+
+
+def load_speculator(config: EngineConfig) -> LoadedSpeculator:
+    files = ModelFiles.locate(config.model)
+    speculator = open_speculator(files, int8=config.quantize == "int8")
+    threads = config.threads or host.default_threads()
+    platform = select_platforms(config.backend, config.device, threads, attention=False)[0]
+    _spare_memory(config, platform, speculator.num_bytes)
+    with _enough_memory(config), self_check.reporting(platform):
+        backend = platform.load_speculator(speculator)
+        if config.self_check:
+            self_check.check_speculator(platform, backend, speculator)
+    logger.info(
+        "loaded %s: %s of %s on %s; it drafts up to %d tokens",
+        *(config.model, _size(speculator.num_bytes), dtype_name(speculator.dtype)),
+        *(platform.description, speculator.num_stages),
+    )
+    parts = _fingerprint_parts(config, files, speculator.checkpoint, platform)
+    seat = host.seat(threads, platform.gpu)
+    return LoadedSpeculator(config.model, speculator.shape, backend, parts, seat)
 
 
 def _load(config: EngineConfig, memory_share: float) -> Engine:
     files = ModelFiles.locate(config.model)
     tokenizer = load_tokenizer(files)
     vocabulary = Vocabulary.of(tokenizer)
+    threads = config.threads or host.default_threads()
+    platforms = select_platforms(config.backend, config.device, threads)
     model = open_model(files, vocabulary.size)
     if config.quantize == "int8":
         model = Int8Model(model)
-    backend_type = select_backend(config.backend)
-    num_pages = _size_pool(config, model, backend_type, memory_share)
-    kv_tokens = num_pages * backend_type.page_size
+    _spare_memory(config, platforms[0], model.num_bytes)  # before any weights are read
+
+    platform = self_check.first_sound(platforms, model) if config.self_check else platforms[0]
+    num_pages = _size_pool(config, model, platform, memory_share)
+    kv_tokens = num_pages * platform.page_size
     context_length = _context_length(config, model, kv_tokens)
-    threads = config.threads or host.default_threads()
-    backend = backend_type(model, num_pages, threads)
+    backend = platform.load(model, num_pages)
+    if config.self_check:
+        self_check.check_backend(platform, backend, model, num_pages)
 
     logger.info(
         "loaded %s: %s of %s on %s; threads: %d, context: %d tokens, KV pool: %d tokens",
-        *(config.model, _size(model.num_bytes), dtype_name(model.dtype), backend.description),
+        *(config.model, _size(model.num_bytes), dtype_name(model.dtype), platform.description),
         *(threads, context_length, kv_tokens),
     )
     info = WorkerInfo(
         worker_id=uuid.uuid4().hex,
         model=config.model,
-        fingerprint_parts={
-            "weights": model.checkpoint.digest(),
-            "config": config_digest(files.read_json("config.json")),
-            "dtype": dtype_name(model.checkpoint.dtype),
-            "quantization": config.quantize,
-            "numerics": str(NUMERICS_VERSION),
-            "kernels": backend.family,
-        },
+        fingerprint_parts=_fingerprint_parts(config, files, model.checkpoint, platform),
         tokenizer_hash=vocabulary.hash,
         vocab_size=model.vocab_size,
         context_length=context_length,
-        page_size=backend.page_size,
+        page_size=platform.page_size,
         num_pages=num_pages,
-        seat=host.seat(threads),
+        seat=host.seat(threads, platform.gpu),
+        hidden_size=model.architecture.hidden_size,
+        embedding_rows=model.architecture.embedding_rows,
     )
     limits = CacheLimits(
         model.vocab_size,
         context_length,
-        backend.page_size,
+        platform.page_size,
         num_pages,
         config.lease_seconds,
         config.prefix_cache,
     )
     cache = SequenceCache(limits, GrammarCompiler(TokenBytes(tokenizer), model.vocab_size))
-    return Engine(info, backend, cache, _WARM_BYTES // backend.page_bytes(model))
+    return Engine(info, backend, cache, _WARM_BYTES // platform.page_bytes(model))
 
 
-def _size_pool(config: EngineConfig, model: Model, backend: type[Backend], share: float) -> int:
-    """The number of KV pages."""
-    page_bytes, available = backend.page_bytes(model), host.available_memory()
-    spare = available - model.num_bytes - _WORKING_BYTES
-    if config.kv_cache_tokens:
-        num_pages = pages_for(config.kv_cache_tokens, backend.page_size)
-    else:
-        most = _MAX_DEFAULT_KV_TOKENS // backend.page_size
-        num_pages = max(1, min(int(spare * share) // page_bytes, most))
-    if num_pages * page_bytes > spare:
-        pool = f", {_size(num_pages * page_bytes)} for --kv-cache-tokens {config.kv_cache_tokens}"
+def _fingerprint_parts(
+    config: EngineConfig, files: ModelFiles, checkpoint: Checkpoint, platform: Platform
+) -> dict[str, str]:
+    """Once all the weights have been read."""
+    return {
+        "weights": checkpoint.digest(),
+        "config": config_digest(files.read_json("config.json")),
+        "dtype": dtype_name(checkpoint.dtype),
+        "quantization": config.quantize,
+        "numerics": str(NUMERICS_VERSION),
+        "kernels": platform.family,
+    }
+
+
+@contextmanager
+def _enough_memory(config: EngineConfig) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise StartupError(f"not enough memory to load model {config.model!r}") from error
+    except torch.OutOfMemoryError as error:
         raise StartupError(
-            f"not enough memory for model {config.model!r}: it needs "
-            f"{_size(model.num_bytes)} for weights"
-            f"{pool if config.kv_cache_tokens else ''} and {_size(_WORKING_BYTES)} to work in, "
-            f"and {_size(available)} is available"
+            f"not enough GPU memory to load model {config.model!r}; if another worker shares the "
+            "card, start it first, or lower --gpu-memory-fraction"
+        ) from error
+
+
+def _spare_memory(config: EngineConfig, platform: Platform, weights: int, pool: int = 0) -> int:
+    """The bytes that these leave."""
+    available = platform.available_memory()
+    spare = available - weights - pool - platform.working_bytes
+    if spare < 0:
+        asked = config.kv_cache_tokens
+        for_pool = f", {_size(pool)} for {f'--kv-cache-tokens {asked}' if asked else 'a KV page'}"
+        raise StartupError(
+            f"not enough {'GPU ' if platform.gpu else ''}memory for model {config.model!r}: it "
+            f"needs {_size(weights)} for weights{for_pool if pool else ''} and "
+            f"{_size(platform.working_bytes)} to work in, and {_size(available)} is available"
         )
+    return spare
+
+
+def _size_pool(config: EngineConfig, model: Model, platform: Platform, share: float) -> int:
+    """The number of KV pages."""
+    page_bytes = platform.page_bytes(model)
+    if config.kv_cache_tokens:
+        num_pages = pages_for(config.kv_cache_tokens, platform.page_size)
+    else:
+        if platform.gpu and config.gpu_memory_fraction is not None:
+            share = config.gpu_memory_fraction
+        fitting = int(share * _spare_memory(config, platform, model.num_bytes)) // page_bytes
+        num_pages = max(1, min(fitting, _MAX_DEFAULT_KV_TOKENS // platform.page_size))
+    _spare_memory(config, platform, model.num_bytes, num_pages * page_bytes)
     return num_pages
 
 

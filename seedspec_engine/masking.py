@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seedspec.grammar import GrammarCompiler, GrammarError
-from seedspec.protocol import Constraints
+from seedspec.sampling import Constraints
 from seedspec_engine.backends.interface import Masks
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from seedspec.errors import InvalidRequestError, one_line
-from seedspec.protocol import Sampling
+from seedspec.sampling import Sampling
 from seedspec.types import Parameters
 
 MAX_TOP_LOGPROBS = 20

@@ -17,7 +17,8 @@ from gateway.validation.parameters import (
     require,
 )
 from seedspec.errors import InvalidRequestError
-from seedspec.protocol import Constraints, Sampling, SequenceSetup
+from seedspec.protocol import SequenceSetup
+from seedspec.sampling import Constraints, Sampling
 from seedspec.types import Chat, ModelInfo, Parameters
 
 MAX_N = 128

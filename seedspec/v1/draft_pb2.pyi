@@ -103,12 +103,20 @@ class ProposeEntry(_message.Message):
     UPDATE_FIELD_NUMBER: _builtins.int
     NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     MIN_CONFIDENCE_FIELD_NUMBER: _builtins.int
+    WITH_PROPOSALS_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATE_FIELD_NUMBER: _builtins.int
     num_draft_tokens: _builtins.int
     """The most tokens to draft. 0 only fills the cache."""
     min_confidence: _builtins.float
     """The draft ends once the drafter's own estimate that all of it is right falls below this. If it
     is above 0, a draft model may also draft by lookup, where the sequence repeats itself.
     """
+    with_proposals: _builtins.bool
+    """Set under the ratio rule. Tokens are then drawn with the drafting stream's noise, and a lack
+    of room refuses the entry where it would have shortened the draft.
+    """
+    hidden_state: _builtins.bytes
+    """For a drafter that wants it: from the verdict whose last token ends the sequence."""
     @_builtins.property
     def update(self) -> _worker_pb2.SequenceUpdate:
         """The committed tokens that the drafter has not seen."""
@@ -119,10 +127,12 @@ class ProposeEntry(_message.Message):
         update: _worker_pb2.SequenceUpdate | None = ...,
         num_draft_tokens: _builtins.int = ...,
         min_confidence: _builtins.float = ...,
+        with_proposals: _builtins.bool = ...,
+        hidden_state: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["min_confidence", b"min_confidence", "num_draft_tokens", b"num_draft_tokens", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_state", b"hidden_state", "min_confidence", b"min_confidence", "num_draft_tokens", b"num_draft_tokens", "update", b"update", "with_proposals", b"with_proposals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -192,13 +202,14 @@ Global___ProposeResult: _TypeAlias = ProposeResult  # noqa: Y015
 
 @_typing.final
 class Draft(_message.Message):
-    """Guesses for one sequence, picked with the noise that the verifier will use."""
+    """Guesses for one sequence. Under the coupled rule they are picked with the verifier's noise."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
     CHANCES_FIELD_NUMBER: _builtins.int
     LEAVES_FIELD_NUMBER: _builtins.int
+    PROPOSALS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Perhaps fewer than were asked for. The drafter's cache holds all but the last of them."""
@@ -213,16 +224,21 @@ class Draft(_message.Message):
     def leaves(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.Leaf]:
         """If `min_confidence` was above 0: runners-up, at most one for each token."""
 
+    @_builtins.property
+    def proposals(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.Proposal]:
+        """If `with_proposals` was set: one for each token."""
+
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         chances: _abc.Iterable[_builtins.float] | None = ...,
         leaves: _abc.Iterable[_worker_pb2.Leaf] | None = ...,
+        proposals: _abc.Iterable[_worker_pb2.Proposal] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chances", b"chances", "leaves", b"leaves", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chances", b"chances", "leaves", b"leaves", "proposals", b"proposals", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

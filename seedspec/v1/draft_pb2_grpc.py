@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class DraftServiceStub:
-    """Guesses the target's next tokens. Guesses affect speed only, so the gateway gives each call a
-    deadline and carries on without them.
+    """Guesses the target's next tokens. Under the coupled rule guesses affect speed only, so the
+    gateway gives each call a deadline and carries on without them. Under the ratio rule it waits.
     """
 
     def __init__(self, channel):
@@ -49,8 +49,8 @@ class DraftServiceStub:
 
 
 class DraftServiceServicer:
-    """Guesses the target's next tokens. Guesses affect speed only, so the gateway gives each call a
-    deadline and carries on without them.
+    """Guesses the target's next tokens. Under the coupled rule guesses affect speed only, so the
+    gateway gives each call a deadline and carries on without them. Under the ratio rule it waits.
     """
 
     def Handshake(self, request, context):
@@ -89,8 +89,8 @@ def add_DraftServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class DraftService:
-    """Guesses the target's next tokens. Guesses affect speed only, so the gateway gives each call a
-    deadline and carries on without them.
+    """Guesses the target's next tokens. Under the coupled rule guesses affect speed only, so the
+    gateway gives each call a deadline and carries on without them. Under the ratio rule it waits.
     """
 
     @staticmethod

@@ -27,8 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class DraftServiceStub:
-    """Guesses the target's next tokens. Guesses affect speed only, so the gateway gives each call a
-    deadline and carries on without them.
+    """Guesses the target's next tokens. Under the coupled rule guesses affect speed only, so the
+    gateway gives each call a deadline and carries on without them. Under the ratio rule it waits.
     """
 
     @_typing.overload
@@ -42,8 +42,8 @@ class DraftServiceStub:
 
 @_typing.type_check_only
 class DraftServiceAsyncStub(DraftServiceStub):
-    """Guesses the target's next tokens. Guesses affect speed only, so the gateway gives each call a
-    deadline and carries on without them.
+    """Guesses the target's next tokens. Under the coupled rule guesses affect speed only, so the
+    gateway gives each call a deadline and carries on without them. Under the ratio rule it waits.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -53,8 +53,8 @@ class DraftServiceAsyncStub(DraftServiceStub):
     """Drafts for a batch of sequences."""
 
 class DraftServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Guesses the target's next tokens. Guesses affect speed only, so the gateway gives each call a
-    deadline and carries on without them.
+    """Guesses the target's next tokens. Under the coupled rule guesses affect speed only, so the
+    gateway gives each call a deadline and carries on without them. Under the ratio rule it waits.
     """
 
     @_abc_1.abstractmethod

@@ -26,7 +26,7 @@ from seedspec.v1 import logprobs_pb2 as seedspec_dot_v1_dot_logprobs__pb2
 from seedspec.v1 import worker_pb2 as seedspec_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18seedspec/v1/verify.proto\x12\x0bseedspec.v1\x1a\x1aseedspec/v1/logprobs.proto\x1a\x18seedspec/v1/worker.proto\"\x1f\n\x1dVerifyServiceHandshakeRequest\"G\n\x1eVerifyServiceHandshakeResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.seedspec.v1.WorkerInfo\"_\n\rVerifyRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08released\x18\x02 \x03(\t\x12)\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x18.seedspec.v1.VerifyEntry\"\x99\x01\n\x0bVerifyEntry\x12+\n\x06update\x18\x01 \x01(\x0b\x32\x1b.seedspec.v1.SequenceUpdate\x12\r\n\x05\x64raft\x18\x02 \x03(\r\x12\x14\n\x0cprefill_only\x18\x03 \x01(\x08\x12\x15\n\rscored_tokens\x18\x04 \x03(\r\x12!\n\x06leaves\x18\x05 \x03(\x0b\x32\x11.seedspec.v1.Leaf\"c\n\x0eVerifyResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.seedspec.v1.VerifyResult\x12%\n\x04load\x18\x02 \x01(\x0b\x32\x17.seedspec.v1.WorkerLoad\"k\n\x0cVerifyResult\x12\'\n\x07verdict\x18\x01 \x01(\x0b\x32\x14.seedspec.v1.VerdictH\x00\x12\'\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.seedspec.v1.RefusalH\x00\x42\t\n\x07outcome\"|\n\x07Verdict\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12,\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs\x12\x33\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs2\xb8\x01\n\rVerifyService\x12\x64\n\tHandshake\x12*.seedspec.v1.VerifyServiceHandshakeRequest\x1a+.seedspec.v1.VerifyServiceHandshakeResponse\x12\x41\n\x06Verify\x12\x1a.seedspec.v1.VerifyRequest\x1a\x1b.seedspec.v1.VerifyResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18seedspec/v1/verify.proto\x12\x0bseedspec.v1\x1a\x1aseedspec/v1/logprobs.proto\x1a\x18seedspec/v1/worker.proto\"\x1f\n\x1dVerifyServiceHandshakeRequest\"G\n\x1eVerifyServiceHandshakeResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.seedspec.v1.WorkerInfo\"_\n\rVerifyRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08released\x18\x02 \x03(\t\x12)\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x18.seedspec.v1.VerifyEntry\"\xdf\x01\n\x0bVerifyEntry\x12+\n\x06update\x18\x01 \x01(\x0b\x32\x1b.seedspec.v1.SequenceUpdate\x12\r\n\x05\x64raft\x18\x02 \x03(\r\x12\x14\n\x0cprefill_only\x18\x03 \x01(\x08\x12\x15\n\rscored_tokens\x18\x04 \x03(\r\x12!\n\x06leaves\x18\x05 \x03(\x0b\x32\x11.seedspec.v1.Leaf\x12(\n\tproposals\x18\x06 \x03(\x0b\x32\x15.seedspec.v1.Proposal\x12\x1a\n\x12wants_hidden_state\x18\x07 \x01(\x08\"c\n\x0eVerifyResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.seedspec.v1.VerifyResult\x12%\n\x04load\x18\x02 \x01(\x0b\x32\x17.seedspec.v1.WorkerLoad\"k\n\x0cVerifyResult\x12\'\n\x07verdict\x18\x01 \x01(\x0b\x32\x14.seedspec.v1.VerdictH\x00\x12\'\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.seedspec.v1.RefusalH\x00\x42\t\n\x07outcome\"\x92\x01\n\x07Verdict\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12,\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs\x12\x33\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs\x12\x14\n\x0chidden_state\x18\x04 \x01(\x0c\x32\xb8\x01\n\rVerifyService\x12\x64\n\tHandshake\x12*.seedspec.v1.VerifyServiceHandshakeRequest\x1a+.seedspec.v1.VerifyServiceHandshakeResponse\x12\x41\n\x06Verify\x12\x1a.seedspec.v1.VerifyRequest\x1a\x1b.seedspec.v1.VerifyResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,13 +40,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VERIFYREQUEST']._serialized_start=201
   _globals['_VERIFYREQUEST']._serialized_end=296
   _globals['_VERIFYENTRY']._serialized_start=299
-  _globals['_VERIFYENTRY']._serialized_end=452
-  _globals['_VERIFYRESPONSE']._serialized_start=454
-  _globals['_VERIFYRESPONSE']._serialized_end=553
-  _globals['_VERIFYRESULT']._serialized_start=555
-  _globals['_VERIFYRESULT']._serialized_end=662
-  _globals['_VERDICT']._serialized_start=664
-  _globals['_VERDICT']._serialized_end=788
-  _globals['_VERIFYSERVICE']._serialized_start=791
-  _globals['_VERIFYSERVICE']._serialized_end=975
+  _globals['_VERIFYENTRY']._serialized_end=522
+  _globals['_VERIFYRESPONSE']._serialized_start=524
+  _globals['_VERIFYRESPONSE']._serialized_end=623
+  _globals['_VERIFYRESULT']._serialized_start=625
+  _globals['_VERIFYRESULT']._serialized_end=732
+  _globals['_VERDICT']._serialized_start=735
+  _globals['_VERDICT']._serialized_end=881
+  _globals['_VERIFYSERVICE']._serialized_start=884
+  _globals['_VERIFYSERVICE']._serialized_end=1068
 # @@protoc_insertion_point(module_scope)

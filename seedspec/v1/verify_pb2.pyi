@@ -106,8 +106,12 @@ class VerifyEntry(_message.Message):
     PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     SCORED_TOKENS_FIELD_NUMBER: _builtins.int
     LEAVES_FIELD_NUMBER: _builtins.int
+    PROPOSALS_FIELD_NUMBER: _builtins.int
+    WANTS_HIDDEN_STATE_FIELD_NUMBER: _builtins.int
     prefill_only: _builtins.bool
     """Set for each chunk of a prefill but the last: the cache is filled, and no token is picked."""
+    wants_hidden_state: _builtins.bool
+    """Asks for the verdict's `hidden_state`."""
     @_builtins.property
     def update(self) -> _worker_pb2.SequenceUpdate:
         """The committed tokens that the verifier has not seen."""
@@ -126,6 +130,12 @@ class VerifyEntry(_message.Message):
     def leaves(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.Leaf]:
         """Second guesses, which take a row each. The verifier may leave out any."""
 
+    @_builtins.property
+    def proposals(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.Proposal]:
+        """Asks for the ratio rule: one for each token of the draft, and perhaps one more, which is judged
+        but takes no row. A lack of room then refuses the entry, and leaves are ignored.
+        """
+
     def __init__(
         self,
         *,
@@ -134,10 +144,12 @@ class VerifyEntry(_message.Message):
         prefill_only: _builtins.bool = ...,
         scored_tokens: _abc.Iterable[_builtins.int] | None = ...,
         leaves: _abc.Iterable[_worker_pb2.Leaf] | None = ...,
+        proposals: _abc.Iterable[_worker_pb2.Proposal] | None = ...,
+        wants_hidden_state: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "leaves", b"leaves", "prefill_only", b"prefill_only", "scored_tokens", b"scored_tokens", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "leaves", b"leaves", "prefill_only", b"prefill_only", "proposals", b"proposals", "scored_tokens", b"scored_tokens", "update", b"update", "wants_hidden_state", b"wants_hidden_state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,6 +226,11 @@ class Verdict(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATE_FIELD_NUMBER: _builtins.int
+    hidden_state: _builtins.bytes
+    """If it was asked for: the output layer's input that produced the last token, in little-endian
+    bfloat16.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The accepted part of the draft, which may end in a leaf, then one more token: the correction,
@@ -234,10 +251,11 @@ class Verdict(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_logprobs_pb2.TokenLogprobs] | None = ...,
         prompt_logprobs: _abc.Iterable[_logprobs_pb2.TokenLogprobs] | None = ...,
+        hidden_state: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_state", b"hidden_state", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

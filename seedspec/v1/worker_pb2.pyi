@@ -100,6 +100,10 @@ class WorkerInfo(_message.Message):
     NUM_PAGES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     SEAT_FIELD_NUMBER: _builtins.int
+    HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
+    EMBEDDING_ROWS_FIELD_NUMBER: _builtins.int
+    WANTS_HIDDEN_STATE_FIELD_NUMBER: _builtins.int
+    MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """New at each start. Calls carry it, and a worker answers another's with FAILED_PRECONDITION,
     so that a replaced worker is never used unchecked.
@@ -116,6 +120,14 @@ class WorkerInfo(_message.Message):
     """Tokens in a KV page."""
     num_pages: _builtins.int
     """Pages in the KV pool."""
+    hidden_size: _builtins.int
+    """The width of its model's hidden state, or for a speculator that of its target's."""
+    embedding_rows: _builtins.int
+    """The rows of its model's embedding, padding included."""
+    wants_hidden_state: _builtins.bool
+    """Set by a speculator, which drafts from the target's hidden state."""
+    max_draft_tokens: _builtins.int
+    """The longest draft that it can make. 0 is no limit."""
     @_builtins.property
     def fingerprint_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The worker's share of the fingerprint."""
@@ -141,10 +153,14 @@ class WorkerInfo(_message.Message):
         num_pages: _builtins.int = ...,
         load: Global___WorkerLoad | None = ...,
         seat: Global___Seat | None = ...,
+        hidden_size: _builtins.int = ...,
+        embedding_rows: _builtins.int = ...,
+        wants_hidden_state: _builtins.bool = ...,
+        max_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "seat", b"seat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "fingerprint_parts", b"fingerprint_parts", "load", b"load", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "seat", b"seat", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "fingerprint_parts", b"fingerprint_parts", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "seat", b"seat", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -160,12 +176,15 @@ class Seat(_message.Message):
     CPUS_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
     machine: _builtins.str
     """The same for all workers under one running kernel, in containers or not."""
     cores: _builtins.int
     """How many physical cores it may use."""
     threads: _builtins.int
     """How many a step keeps busy."""
+    gpu: _builtins.str
+    """The UUID of its GPU, if its model runs on one."""
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The CPUs that it may be scheduled on."""
@@ -177,10 +196,11 @@ class Seat(_message.Message):
         cpus: _abc.Iterable[_builtins.int] | None = ...,
         cores: _builtins.int = ...,
         threads: _builtins.int = ...,
+        gpu: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "cpus", b"cpus", "machine", b"machine", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "cpus", b"cpus", "gpu", b"gpu", "machine", b"machine", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -249,6 +269,40 @@ class Leaf(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Leaf: _TypeAlias = Leaf  # noqa: Y015
+
+@_typing.final
+class Proposal(_message.Message):
+    """Under the ratio rule: a drafted token, and the whole distribution that it was drawn from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    SUPPORT_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    token: _builtins.int
+    """The drafted token."""
+    @_builtins.property
+    def support(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that could have been drawn, each once."""
+
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each of those."""
+
+    def __init__(
+        self,
+        *,
+        token: _builtins.int = ...,
+        support: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "support", b"support", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Proposal: _TypeAlias = Proposal  # noqa: Y015
 
 @_typing.final
 class SequenceUpdate(_message.Message):

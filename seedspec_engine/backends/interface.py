@@ -1,17 +1,19 @@
-"""What a backend does: one step of a model over a ragged batch."""
+"""What a backend does: one step of a model over a ragged batch, or a speculator's stages."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seedspec.protocol import Sampling
+from seedspec.sampling import Proposal, Sampling, Stream
 from seedspec.types import TokenLogprobs
+from seedspec_engine import host
 from seedspec_engine.models.description import Model
+from seedspec_engine.models.speculator import Speculator
 
 # Raise it with any change that alters an output bit. It is part of the fingerprint.
 NUMERICS_VERSION = 1
@@ -31,6 +33,8 @@ class PickContext:
     prompt_length: int = 0
     masks: Masks | None = None
     with_confidence: bool = False
+    stream: Stream = Stream.PICK
+    proposals: Sequence[Proposal] = ()  # the first picks judge one each, by the ratio rule
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +67,7 @@ class Pick:
 class SegmentOutput:
     picks: list[Pick]
     scores: list[Pick]  # of the scored tokens, with raw logprobs
-    hidden_states: torch.Tensor | None = None  # [picks, hidden]: the head's input, in fp32
+    hidden_states: torch.Tensor | None = None  # [picks, hidden]: the head's input
 
 
 class Backend(ABC):
@@ -71,18 +75,6 @@ class Backend(ABC):
     never on the other rows, on how the sequence was cut into segments, on which pages it has, or
     on the thread count.
     """
-
-    family: ClassVar[str]  # backends of one family give the same bits
-    page_size: ClassVar[int]
-    description: str  # for the log
-
-    @abstractmethod
-    def __init__(self, model: Model, num_pages: int, threads: int) -> None:
-        """Loads the weights, and reserves a KV pool whose pages cost nothing until used."""
-
-    @classmethod
-    @abstractmethod
-    def page_bytes(cls, model: Model) -> int: ...
 
     @abstractmethod
     def step(
@@ -96,3 +88,44 @@ class Backend(ABC):
     @abstractmethod
     def discard_pages(self, pages: Sequence[int]) -> None:
         """Frees the memory behind pages that hold nothing of use. They may be used again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stem:
+    """The end of a sequence, for a speculator to go on from."""
+
+    hidden_state: torch.Tensor  # [hidden], fp32: the target's, where it produced `token`
+    token: int
+    position: int  # of the token that follows it
+    sampling: Sampling
+    context: PickContext = PickContext()  # it has no masks, and guesses don't join its history
+
+
+class SpeculatorBackend(ABC):
+    """A stem's picks depend on that stem alone."""
+
+    @abstractmethod
+    def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]:
+        """One pick for each stem and stage. Those after a NO_TOKEN mean nothing."""
+
+
+class Platform(ABC):
+    """A set of kernels on a device. It makes backends."""
+
+    family: str  # platforms of one family give the same bits
+    description: str  # for the log
+    page_size: int
+    gpu = ""  # its UUID
+    working_bytes = 256 << 20  # a step's activations, and the tensor in flight while loading
+
+    def available_memory(self) -> int:
+        return host.available_memory()
+
+    @abstractmethod
+    def page_bytes(self, model: Model) -> int: ...
+
+    @abstractmethod
+    def load(self, model: Model, num_pages: int) -> Backend: ...
+
+    @abstractmethod
+    def load_speculator(self, speculator: Speculator) -> SpeculatorBackend: ...

@@ -78,6 +78,10 @@ class Architecture:
         if self.rope and self.head_dim % 2:
             raise UnsupportedConfigError(f"rope needs an even head_dim, not {self.head_dim}")
 
+    @property
+    def kv_values_per_token(self) -> int:
+        return self.num_layers * 2 * self.num_kv_heads * self.head_dim
+
 
 @dataclass(frozen=True)
 class Linear:

@@ -30,6 +30,10 @@ def quantize(linear: Linear) -> Linear:
     return Linear(integers, linear.bias, scales)
 
 
+def quantized_bytes(num_weights: int) -> int:
+    return num_weights * (INT8_GROUP + 2) // INT8_GROUP
+
+
 class Int8Model(Model):
     def __init__(self, exact: Model) -> None:
         super().__init__(exact.architecture, exact.checkpoint, exact.vocab_size)
@@ -37,7 +41,7 @@ class Int8Model(Model):
 
     @property
     def num_bytes(self) -> int:
-        return super().num_bytes * (INT8_GROUP + 2) // INT8_GROUP
+        return quantized_bytes(self.checkpoint.num_weights)
 
     @property
     def dtype(self) -> torch.dtype:

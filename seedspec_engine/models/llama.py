@@ -48,7 +48,7 @@ def _describe_windows(full: Mapping[str, Any]) -> tuple[int | None, ...]:
     """Without `layer_types`, every layer has the window."""
     num_layers, window = full["num_hidden_layers"], full["sliding_window"]
     if not (kinds := full.get("layer_types")):
-        return (window,) * num_layers
+        return tuple([window] * num_layers)
     for kind in kinds:
         require_option({"layer_types": kind}, "layer_types", "full_attention", "sliding_attention")
     if len(kinds) != num_layers:

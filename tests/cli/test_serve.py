@@ -126,3 +126,14 @@ def test_a_drafter_with_another_tokenizer(target, tmp_path):
     other = models.save(models.llama(), tmp_path, tokenizer=tokenizers.byte_level(["other"]))
     line = complaint("--model", target, "--draft", other)
     assert f"'{other}' has another tokenizer than '{target}'" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--acceptance", "ratio"], "--acceptance ratio needs a drafter"),
+        (["--device", "cuda:99"], "cuda:99"),
+    ],
+)
+def test_flags_that_cannot_be_met(target, flags, cause):
+    assert cause in complaint("--model", target, *flags)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.accuracy import mean_kl, measure, our_logprobs, their_logprobs
-from seedspec.protocol import Sampling
+from seedspec.sampling import Sampling
 from seedspec_engine.backends.interface import Segment
 from tests.support import models
 from tests.support.services import engine

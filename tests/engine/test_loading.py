@@ -11,6 +11,7 @@ from seedspec.errors import StartupError
 from seedspec.fingerprint import differing_parts
 from seedspec_engine import host
 from seedspec_engine.backends.cpu import _native
+from seedspec_engine.backends.cpu.backend import CpuPlatform
 from tests.support import models
 from tests.support.cpu import NATIVE_PATHS
 from tests.support.services import ask, bits, engine
@@ -125,9 +126,9 @@ def test_without_the_extension_the_reference_serves_with_a_warning(model, monkey
 
 
 @pytest.mark.parametrize("path", NATIVE_PATHS)
-def test_a_cpu_path_can_be_forced(model, monkeypatch, path):
+def test_a_cpu_path_can_be_forced(monkeypatch, path):
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
-    assert engine(model).backend.description == f"native {path} kernels"
+    assert CpuPlatform(threads=1).description == f"native {path} kernels"
 
 
 def test_an_unknown_cpu_path_is_refused(model, monkeypatch):

@@ -6,14 +6,19 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from seedspec.protocol import Sampling
+from seedspec.sampling import Sampling
 from seedspec_engine.backends.cpu import _native
-from seedspec_engine.backends.cpu.backend import native_edits, native_sampling, read_pick
+from seedspec_engine.backends.cpu.backend import (
+    native_edits,
+    native_proposal,
+    native_sampling,
+    read_pick,
+)
 from seedspec_engine.backends.interface import NO_TOKEN, PickContext
 from seedspec_engine.backends.reference import noise, sampler
 from tests.support.cpu import NATIVE_PATHS
+from tests.support.picks import cases
 
 ONES = 0xFFFFFFFF
 SAMPLERS = [*NATIVE_PATHS, "reference"]
@@ -35,8 +40,9 @@ def pick(which, logits, sampling, position=0, context=None):
     if which == "reference":
         return sampler.pick(logits, sampling, context, 0, position)
     edits = native_edits(sampling, context)
+    proposal = native_proposal(context.proposals[0]) if context.proposals else None
     picked = _native.pick(
-        which, logits.numpy(), native_sampling(sampling, context), edits, position
+        which, logits.numpy(), native_sampling(sampling, context), edits, position, proposal
     )
     return read_pick(picked, sampling)
 
@@ -45,9 +51,9 @@ def gumbel(word):
     return -math.log(-math.log((word + 0.5) / 2**32))
 
 
-def word_of(sampling, position, token):
+def word_of(sampling, position, token, stream):
     key = sampling.seed % 2**32, sampling.seed % 2**64 >> 32
-    return _native.philox([token // 4, position, sampling.choice, 0], *key)[token % 4]
+    return _native.philox([token // 4, position, sampling.choice, stream], *key)[token % 4]
 
 
 def edited(raw, sampling, context, allowed):
@@ -93,7 +99,7 @@ def test_noise_is_finite_and_right_at_the_extremes(word):
 
 def test_a_masked_token_with_the_best_noise_loses_to_one_with_the_worst(monkeypatch):
     words = torch.tensor([ONES, 0, ONES, ONES])
-    monkeypatch.setattr(sampler, "noise", lambda *_: noise.gumbel(words))
+    monkeypatch.setattr(sampler, "words", lambda *_: words)
     assert pick("reference", [-math.inf, -1e30, -math.inf, -math.inf], Sampling(0)).token == 1
 
 
@@ -113,32 +119,20 @@ def test_unusable_logits_give_no_token(which, logits):
         assert pick(which, logits, Sampling(0, temperature=temperature)).token == NO_TOKEN
 
 
-@st.composite
-def cases(draw):
-    eighths = st.integers(-60, 20).map(lambda n: n / 8)  # so that ties are common
-    raw = draw(st.lists(eighths, min_size=1, max_size=70))
-    tokens = st.integers(0, len(raw) - 1)
-    sampling = Sampling(
-        seed=draw(st.integers(-(2**63), 2**63 - 1)),
-        choice=draw(st.integers(0, 3)),
-        temperature=draw(st.sampled_from([0, 0.25, 1, 4])),
-        top_k=draw(st.sampled_from([0, 0, 1, 3, 100])),
-        top_p=draw(st.sampled_from([1, 1, 0.5, 0.875, 2**-20])),
-        min_p=draw(st.sampled_from([0, 0, 0.125, 1])),
-        logprobs=draw(st.integers(0, 4)),
-        sampled_logprobs=draw(st.booleans()),
-        presence_penalty=draw(st.sampled_from([0, 0.75, -1])),
-        frequency_penalty=draw(st.sampled_from([0, 0.5, -0.25])),
-        repetition_penalty=draw(st.sampled_from([1, 1.5, 0.75])),
-        logit_bias=tuple(sorted(draw(st.dictionaries(tokens, eighths, max_size=3)).items())),
-    )
-    history = draw(st.lists(tokens, max_size=12))
-    masked = draw(st.sets(tokens, max_size=len(raw) - 1))
-    allowed = [token not in masked for token in range(len(raw))]
-    bits = np.array([allowed + [False] * (-len(raw) % 32)])
-    masks = np.packbits(bits, axis=1, bitorder="little").view(np.uint32) if masked else None
-    context = PickContext(history, draw(st.integers(0, len(history))), masks)
-    return raw, sampling, context, allowed, len(history) or draw(st.integers(0, 2**20))
+def race(scaled, sampling, position, stream):
+    scores = {t: x + gumbel(word_of(sampling, position, t, stream)) for t, x in scaled.items()}
+    return max(scores, key=lambda token: (scores[token], -token))
+
+
+def judged(kept, proposal, sampling, position):
+    total = sum(map(math.exp, kept.values()))
+    target_probs = {token: math.exp(scaled) / total for token, scaled in kept.items()}
+    draft_probs = dict(zip(proposal.support, map(math.exp, proposal.logprobs), strict=True))
+    chance = (word_of(sampling, position, 0, stream=2) + 0.5) / 2**32
+    if chance < target_probs.get(proposal.token, 0) / draft_probs[proposal.token]:
+        return proposal.token
+    residual = {token: prob - draft_probs.get(token, 0) for token, prob in target_probs.items()}
+    return race({t: math.log(x) for t, x in residual.items() if x > 0}, sampling, position, 3)
 
 
 @pytest.mark.parametrize("which", SAMPLERS)
@@ -148,8 +142,10 @@ def test_picks_follow_the_specification(which, case):
     raw, sampling, context, allowed, position = case
     picked = pick(which, raw, sampling, position, context)
     kept = survivors(edited(raw, sampling, context, allowed), sampling)
-    scores = {token: kept[token] + gumbel(word_of(sampling, position, token)) for token in kept}
-    assert picked.token == max(kept, key=lambda token: (scores[token], -token))
+    if context.proposals:
+        assert picked.token == judged(kept, context.proposals[0], sampling, position)
+    else:
+        assert picked.token == race(kept, sampling, position, context.stream)
 
     described = kept if sampling.sampled_logprobs else dict(enumerate(raw))
     log_total = math.log(sum(map(math.exp, described.values())))

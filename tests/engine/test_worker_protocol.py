@@ -9,11 +9,11 @@ from seedspec.protocol import (
     Leaf,
     ProposeEntry,
     RefusalReason,
-    Sampling,
     SequenceSetup,
     SequenceUpdate,
     VerifyEntry,
 )
+from seedspec.sampling import Proposal, Sampling
 from seedspec.token_log import TokenLog
 from seedspec_engine.backends.interface import Segment
 from tests.support.services import engine
@@ -159,3 +159,59 @@ def test_discarded_pages_can_be_used_again(loaded, verify):
     loaded.cache.release(["one"])
     replace(loaded, warm_pages=1).return_spare_memory()
     assert verify(update(PROMPT * 3)) == before
+
+
+@pytest.mark.parametrize(
+    "proposals",
+    [
+        [Proposal(6, [6], [0.0])],
+        [Proposal(5, [5], [0.0])] * 3,
+        [Proposal(5, [], [])],
+        [Proposal(5, [6], [0.0])],
+        [Proposal(5, [5, 5], [-0.693, -0.693])],
+        [Proposal(5, [5, 6], [0.0])],
+        [Proposal(5, [5], [-1.0])],
+        [Proposal(5, [5], [float("nan")])],
+        [Proposal(5, [5], [1e30])],
+    ],
+)
+def test_malformed_proposals_fail_their_entry_alone(loaded, proposals):
+    bad = VerifyEntry(update(PROMPT), [5], proposals=proposals)
+    good = VerifyEntry(update(PROMPT[:9], name="other"), [5], proposals=[Proposal(5, [5], [0.0])])
+    refusal, verdict = Verifier(loaded).verify([bad, good])
+    assert refusal.reason is RefusalReason.FAILED
+    assert verdict.tokens
+
+
+def test_under_the_ratio_rule_a_draft_is_never_cut_for_room(target, loaded):
+    other = update(list(range(30)), name="other")  # it leaves 12 places after PROMPT
+    drafter = ModelDrafter(engine(target, kv_cache_tokens=64))
+    for length, fits in [(12, True), (14, False)]:
+        draft, _ = drafter.propose(
+            [ProposeEntry(update(PROMPT), length, 0, True), ProposeEntry(other, 0)]
+        )
+        entry = VerifyEntry(
+            update(PROMPT), [5] * length, proposals=[Proposal(5, [5], [0.0])] * length
+        )
+        verdict, _ = Verifier(loaded).verify([entry, VerifyEntry(other)])
+        if fits:
+            assert (len(draft.proposals), bool(verdict.tokens)) == (length, True)
+        else:
+            assert draft.reason is verdict.reason is RefusalReason.NO_ROOM
+
+
+def test_a_verdict_has_the_hidden_state_of_its_last_token_only_if_asked(target, loaded):
+    def verify(tokens, draft=(), leaves=(), asked=True):
+        entry = VerifyEntry(update(tokens), draft, leaves=leaves, wants_hidden_state=asked)
+        loaded.cache.release(["one", "asking"])
+        asking = VerifyEntry(update([5], name="asking"), wants_hidden_state=True)
+        return Verifier(loaded).verify([entry, asking])[0]
+
+    assert verify(PROMPT, asked=False).hidden_state == b""
+    first = verify(PROMPT)
+    (right,) = first.tokens
+    second = verify([*PROMPT, right])
+    assert len(first.hidden_state) == 2 * loaded.info.hidden_size
+    assert verify(PROMPT, [right ^ 1]).hidden_state == first.hidden_state != second.hidden_state
+    assert verify(PROMPT, [right]).hidden_state == second.hidden_state
+    assert verify(PROMPT, [right ^ 1], [Leaf(0, right)]).hidden_state == second.hidden_state

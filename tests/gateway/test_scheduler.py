@@ -79,3 +79,25 @@ def test_every_job_finishes_within_the_pool(sizes, num_pages, limits):
         assert free_pages() >= 0
         scheduler.remove_if(lambda job: len(job.tokens) == job.final_length)
     assert free_pages() == num_pages
+
+
+def test_a_draft_that_is_needed_counts_against_the_pool():
+    for lookahead, admitted in [(0, 3), (2 * PAGE, 1)]:
+        scheduler = Scheduler(BatchLimits(), lambda _: None, lambda _, rows=lookahead: rows)
+        scheduler.observe(PAGE, 5)
+        for _ in range(4):
+            scheduler.add(Job([0] * PAGE, 99))
+        assert len(scheduler.schedule()) == admitted
+
+
+def test_after_shedding_fewer_run_until_one_ends():
+    scheduler, jobs = Scheduler(BatchLimits(), lambda _: None), [Job([0], 9) for _ in range(5)]
+    scheduler.observe(PAGE, 100)
+    for job in jobs:
+        scheduler.add(job)
+    scheduler.schedule()
+    for _ in range(3):
+        scheduler.shed()
+    assert [work.sequence for work in scheduler.schedule()] == jobs[:2]
+    scheduler.remove_if(lambda job: job is jobs[0])
+    assert [work.sequence for work in scheduler.schedule()] == jobs[1:4]

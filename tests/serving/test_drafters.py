@@ -5,7 +5,8 @@ import pytest
 from draft_service.model_drafter import ModelDrafter
 from draft_service.suffix_index import SuffixIndex
 from gateway.planning import DraftPlan
-from seedspec.protocol import ProposeEntry, Sampling
+from seedspec.protocol import ProposeEntry
+from seedspec.sampling import Sampling
 from tests.engine.test_worker_protocol import PROMPT, update
 from tests.support import models
 from tests.support.services import ask, bits, draft_counts, engine, together, wait_until

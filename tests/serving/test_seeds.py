@@ -8,9 +8,9 @@ import pytest
 from scipy.stats import chisquare
 
 from seedspec import Completion
-from tests.support import models
+from tests.support import models, speculators
 from tests.support.services import ask, bits, draft_counts, together
-from tests.support.tokenizers import ids
+from tests.support.tokenizers import EOS, VOCAB_SIZE, ids
 
 
 def tokens(client, **parameters):
@@ -80,18 +80,34 @@ def fit(counts, transitions, **parameters):
     return chisquare(observed, [expected[path] * counts.total() for path in possible]).pvalue
 
 
+def many_replies(client, **parameters):
+    """2,000 replies to the prompt A, and the counts of their first three tokens."""
+    replies = []
+    for seed in range(100):
+        replies += client.generate_many([[A]], seed=seed, n=20, max_tokens=4, **parameters)
+    return replies, Counter(reply.token_ids[:3] for reply in replies)
+
+
+@pytest.mark.parametrize("acceptance", ["coupled", "ratio"])
 @pytest.mark.parametrize("parameters", [{}, {"temperature": 0.7, "top_k": 2}])
-def test_tokens_are_distributed_as_the_targets(services, tmp_path, parameters):
+def test_tokens_are_distributed_as_the_targets(services, tmp_path, parameters, acceptance):
     target = models.bigram(tmp_path / "target", models.bigram_logits(TARGET))
     draft = models.bigram(tmp_path / "draft", models.bigram_logits(DRAFT))
-    client = services.serve(target, draft).client
-    replies = []
-    for first in range(0, 2000, 100):
-        seeds = range(first, first + 100)
-        replies += together(client, [ask([A], seed=s, max_tokens=4, **parameters) for s in seeds])
-    counts = Counter(reply.token_ids[:3] for reply in replies)
+    client = services.serve(target, draft, acceptance=acceptance).client
+    replies, counts = many_replies(client, **parameters)
     assert fit(counts, TARGET, **parameters) > 0.001
     assert fit(counts, DRAFT, **parameters) < 1e-9
+    assert min(draft_counts(replies)) > 500
+
+
+def test_the_ratio_rule_is_not_biased_by_drafts_that_cannot_be_verified(services, tmp_path):
+    """Half of them are masked, or are padding ids. Each must still give way to the residual."""
+    target = models.bigram(tmp_path / "target", models.bigram_logits(TARGET, VOCAB_SIZE + 3))
+    guesses = {A: 0.4, B: 0.1, EOS: 0.25, VOCAB_SIZE + 1: 0.25}
+    draft = speculators.constant(tmp_path / "draft", guesses, VOCAB_SIZE + 3)
+    client = services.serve(target, draft, acceptance="ratio").client
+    replies, counts = many_replies(client, min_tokens=4)
+    assert fit(counts, TARGET) > 0.001
     assert min(draft_counts(replies)) > 500
 
 

@@ -11,13 +11,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from draft_service import server as draft_server
-from draft_service.suffix_drafter import SuffixDrafter
 from gateway import server as gateway_server
 from gateway.config import BatchLimits, DraftSettings, GatewayConfig, Ports
 from gateway.core import Gateway
 from gateway.text.codec import TextCodec
 from seedspec import Client
 from seedspec.model_files import ModelFiles
+from seedspec.sampling import Acceptance
 from seedspec_engine.loading import EngineConfig, load_engine
 from verify_service import server as verify_server
 
@@ -113,18 +113,27 @@ class Services(contextlib.ExitStack):
         return self._own(Worker(verify_server, engine(model, **options), port))
 
     def drafter(self, model, port=0, **options):
-        drafter = SuffixDrafter() if model == "suffix" else engine(model, **options)
+        drafter = draft_server.load(_config(model, **options))
         return self._own(Worker(draft_server, drafter, port))
 
     def gateway(
-        self, model, verifier, drafter=None, num_draft_tokens=4, wait=30.0, http=False, **limits
+        self,
+        model,
+        verifier,
+        drafter=None,
+        num_draft_tokens=4,
+        wait=30.0,
+        http=False,
+        acceptance="coupled",
+        **limits,
     ):
+        drafters = drafter if isinstance(drafter, list) else [drafter]
         config = GatewayConfig(
             model=model,
             verifiers=[verifier.address],
-            drafters=[drafter.address] if drafter else [],
+            drafters=[each.address for each in drafters if each],
             batch=BatchLimits(**limits),
-            draft=DraftSettings(num_draft_tokens),
+            draft=DraftSettings(num_draft_tokens, acceptance=Acceptance(acceptance)),
             verifier_wait_seconds=wait,
         )
         return self._own(Front(config, http))
@@ -140,8 +149,13 @@ class Services(contextlib.ExitStack):
 
 
 def engine(model, **options):
-    config = EngineConfig(model, **{"threads": 1, "kv_cache_tokens": 8192, **options})
-    return load_engine(config, memory_share=0.1)
+    return load_engine(_config(model, **options), memory_share=0.1)
+
+
+def _config(model, **options):
+    """The tests start hundreds of workers. The commands, and test_self_check.py, check theirs."""
+    usual = {"threads": 1, "kv_cache_tokens": 8192, "device": "cpu", "self_check": False}
+    return EngineConfig(model, **{**usual, **options})
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,12 @@ def page_bytes(dtype: DType, num_layers: int, num_kv_heads: int, head_dim: int) 
 def philox(counter: Sequence[int], key0: int, key1: int) -> list[int]: ...
 def gumbel(word: int) -> float: ...
 def pick(
-    path: str, logits: NDArray[np.float32], sampling: Sampling, edits: LogitEdits, position: int
+    path: str,
+    logits: NDArray[np.float32],
+    sampling: Sampling,
+    edits: LogitEdits,
+    position: int,
+    proposal: Proposal | None,
 ) -> Pick: ...
 
 class DType(Enum):
@@ -107,7 +112,11 @@ class Sampling:
         num_top_logprobs: int,
         sampled_logprobs: bool,
         with_confidence: bool,
+        stream: int,
     ) -> None: ...
+
+class Proposal:
+    def __init__(self, token: int, support: Sequence[int], logprobs: Sequence[float]) -> None: ...
 
 class LogitEdits:
     def __init__(
@@ -138,6 +147,7 @@ class Segment:
         num_picks: int,
         sampling: Sampling,
         edits: LogitEdits,
+        proposals: Sequence[Proposal],
         scored_tokens: Sequence[int],
         forked_page: int | None,
     ) -> None: ...
@@ -150,3 +160,27 @@ class Decoder:
     def __init__(self, model: Model, path: str, threads: int, num_pages: int) -> None: ...
     def step(self, segments: Sequence[Segment], with_hidden_states: bool) -> StepOutput: ...
     def discard_pages(self, pages: Sequence[int]) -> None: ...
+
+class Stage:
+    def __init__(self, embedding: Matrix, projection: Matrix, norm: Norm, head: Matrix) -> None: ...
+
+class Mixing:
+    def __init__(
+        self, state_weight: float, token_weight: float, norm_eps: float, input_norm: Sequence[float]
+    ) -> None: ...
+
+class Stem:
+    def __init__(
+        self,
+        hidden_state: NDArray[np.float32],
+        token: int,
+        position: int,
+        sampling: Sampling,
+        edits: LogitEdits,
+    ) -> None: ...
+
+class Speculator:
+    def __init__(
+        self, stages: Sequence[Stage], mixing: Mixing, path: str, threads: int
+    ) -> None: ...
+    def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]: ...

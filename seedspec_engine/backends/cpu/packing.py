@@ -1,23 +1,21 @@
 """Hands a model's description and weights to the extension, which packs them for its matmul."""
 
+from functools import partial
+
 import torch
 
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.checkpoint import dtype_name
 from seedspec_engine.models.description import Architecture, Layer, Linear, Model, Norm
+from seedspec_engine.models.speculator import NORM_EPS, Speculator
 
 
-def native_dtype(model: Model) -> _native.DType:
-    return _native.DType[dtype_name(model.dtype)]
+def native_dtype(dtype: torch.dtype) -> _native.DType:
+    return _native.DType[dtype_name(dtype)]
 
 
 def pack_model(model: Model) -> _native.Model:
-    architecture, dtype, arena = model.architecture, native_dtype(model), _native.Arena()
-
-    def matrix(linear: Linear) -> _native.Matrix:
-        weight = linear.weight.view(torch.uint8).numpy()
-        scales = None if linear.scales is None else linear.scales.view(torch.uint16).numpy()
-        return arena.pack(dtype, weight, scales, _floats(linear.bias))
+    architecture, matrix = model.architecture, partial(_pack, _native.Arena())
 
     def layer(weights: Layer) -> _native.Layer:
         return _native.Layer(
@@ -39,7 +37,7 @@ def pack_model(model: Model) -> _native.Model:
     embedding = matrix(model.embedding())
     return _native.Model(
         shape=_native.Shape(
-            dtype=dtype,
+            dtype=native_dtype(model.dtype),
             vocab_size=model.vocab_size,
             hidden_size=architecture.hidden_size,
             mlp_size=architecture.mlp_size,
@@ -57,6 +55,25 @@ def pack_model(model: Model) -> _native.Model:
         layers=[layer(model.layer(index)) for index in range(architecture.num_layers)],
         final_norm=_norm(model.final_norm()),
     )
+
+
+def pack_stages(speculator: Speculator) -> list[_native.Stage]:
+    return [
+        _native.Stage(stage.embedding, stage.projection, _norm(stage.norm), stage.head)
+        for stage in speculator.stages(partial(_pack, _native.Arena()))
+    ]
+
+
+def native_mixing(speculator: Speculator) -> _native.Mixing:
+    shape = speculator.shape
+    input_norm = _floats(shape.input_norm.weight if shape.input_norm else None)
+    return _native.Mixing(shape.state_weight, shape.token_weight, NORM_EPS, input_norm)
+
+
+def _pack(arena: _native.Arena, linear: Linear) -> _native.Matrix:
+    weight = linear.weight.view(torch.uint8).numpy()
+    scales = None if linear.scales is None else linear.scales.view(torch.uint16).numpy()
+    return arena.pack(native_dtype(linear.weight.dtype), weight, scales, _floats(linear.bias))
 
 
 def _floats(vector: torch.Tensor | None) -> list[float]:

@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from seedspec_engine.backends.interface import Backend, Segment, SegmentOutput
 from seedspec_engine.backends.reference import ops
+from seedspec_engine.backends.reference.rope import turns_per_token
 from seedspec_engine.backends.reference.sampler import pick, score
-from seedspec_engine.models.description import Activation, Layer, Linear, Model, Norm, Rope
+from seedspec_engine.models.description import Activation, Layer, Model, Norm
+
+PAGE_SIZE = 16
+_HEAD_ROWS = 16  # whose logits exist at once
 
 
 class ReferenceBackend(Backend):
-    family = "reference"
-    page_size = 16
-    description = "the PyTorch reference backend"
-
-    def __init__(self, model: Model, num_pages: int, threads: int) -> None:
-        torch.set_num_threads(threads)
+    def __init__(self, model: Model, matmul: ops.Matmul) -> None:
+        self._apply = partial(ops.apply, matmul=matmul)
         self._shape = shape = model.architecture
         self._embedding = model.embedding()
         self._head = model.head() or self._embedding
@@ -26,14 +27,9 @@ class ReferenceBackend(Backend):
         self._positions = model.positions()
         self._layers = [model.layer(index) for index in range(shape.num_layers)]
         self._final_norm = model.final_norm()
-        self._turns = _turns_per_token(shape.rope, shape.head_dim) if shape.rope else None
+        self._turns = turns_per_token(shape.rope, shape.head_dim) if shape.rope else None
         # Each is [layers, page_size, keys and values, kv heads, head_dim], made on first use.
         self._pages: dict[int, Tensor] = {}
-
-    @classmethod
-    def page_bytes(cls, model: Model) -> int:
-        shape = model.architecture
-        return shape.num_layers * cls.page_size * 2 * shape.num_kv_heads * shape.head_dim * 4
 
     def discard_pages(self, pages: Sequence[int]) -> None:
         for page in pages:
@@ -52,14 +48,14 @@ class ReferenceBackend(Backend):
         if self._positions:
             x = x + self._positions.rows(positions)
         for index, layer in enumerate(self._layers):
-            qkv = _apply(layer.qkv, self._normalize(layer.attention_norm, x))
+            qkv = self._apply(layer.qkv, self._normalize(layer.attention_norm, x))
             heads = self._normalize_heads(layer, qkv.view(len(x), -1, self._shape.head_dim))
             heads = self._rotate(heads, positions)
             parts = zip(segments, heads.split(lengths), strict=True)
             attended = torch.cat([self._attend(index, segment, own) for segment, own in parts])
-            x = x + _apply(layer.attention_out, attended)
-            inner = self._activate(_apply(layer.mlp_in, self._normalize(layer.mlp_norm, x)))
-            x = x + _apply(layer.mlp_out, inner)
+            x = x + self._apply(layer.attention_out, attended)
+            inner = self._activate(self._apply(layer.mlp_in, self._normalize(layer.mlp_norm, x)))
+            x = x + self._apply(layer.mlp_out, inner)
 
         parts = zip(segments, x.split(lengths), strict=True)
         return [self._run_head(segment, rows, hidden_states) for segment, rows in parts]
@@ -68,7 +64,10 @@ class ReferenceBackend(Backend):
         sampling, num_scored = segment.sampling, len(segment.scored_tokens)
         first_pick = len(rows) - segment.num_picks
         states = self._normalize(self._final_norm, rows[first_pick - num_scored :])
-        logits = (_apply(self._head, state[None])[0, : self._vocab_size] for state in states)
+        blocks = (
+            self._apply(self._head, block) for block in states.split(_HEAD_ROWS) if len(block)
+        )
+        logits = (row[: self._vocab_size] for block in blocks for row in block)
         scores = [score(next(logits), token, sampling) for token in segment.scored_tokens]
         picks = [
             pick(row, sampling, segment.context, index, segment.start + first_pick + index + 1)
@@ -114,11 +113,11 @@ class ReferenceBackend(Backend):
         shape = self._shape
         pages = [self._page(page)[layer] for page in segment.block_table]
         if segment.forked_page is not None:
-            page, slots = divmod(segment.start, self.page_size)
+            page, slots = divmod(segment.start, PAGE_SIZE)
             pages[page][:slots] = self._page(segment.forked_page)[layer, :slots]
         new = heads[:, shape.num_heads :].unflatten(1, (2, shape.num_kv_heads))
         for position, entry in enumerate(new, segment.start):
-            pages[position // self.page_size][position % self.page_size] = entry
+            pages[position // PAGE_SIZE][position % PAGE_SIZE] = entry
         cache = torch.cat(pages).repeat_interleave(shape.num_heads // shape.num_kv_heads, dim=2)
 
         results, window = [], self._layers[layer].window or len(cache)
@@ -134,25 +133,6 @@ class ReferenceBackend(Backend):
         if page not in self._pages:
             shape = self._shape
             self._pages[page] = torch.empty(
-                shape.num_layers, self.page_size, 2, shape.num_kv_heads, shape.head_dim
+                shape.num_layers, PAGE_SIZE, 2, shape.num_kv_heads, shape.head_dim
             )
         return self._pages[page]
-
-
-def _apply(linear: Linear, x: Tensor) -> Tensor:
-    outputs, inputs = linear.weight.shape
-    step = max(1, ops.BLOCK_ELEMENTS // inputs)
-    blocks = (linear.rows(slice(first, first + step)) for first in range(0, outputs, step))
-    product = torch.cat([ops.linear(x, block) for block in blocks], dim=1)
-    return product if linear.bias is None else product + linear.bias
-
-
-def _turns_per_token(rope: Rope, head_dim: int) -> Tensor:
-    """[head_dim / 2] fp64."""
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float64) / head_dim
-    turns = ops.exp(-exponents * ops.log(torch.tensor(rope.theta, dtype=torch.float64))) / math.tau
-    if scaling := rope.scaling:
-        ramp = turns * scaling.original_context_length - scaling.low_freq_factor
-        kept = (ramp / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-        turns = turns * (kept + (1 - kept) / scaling.factor)
-    return turns

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from seedspec_engine.backends.reference import ops
 
-COUPLED_STREAM = 0
 _WORD = 0xFFFFFFFF
 
 
@@ -22,14 +21,18 @@ def philox(counter: Sequence[Tensor], key0: int, key1: int) -> list[Tensor]:
     return [c0, c1, c2, c3]
 
 
+def uniform(words: Tensor) -> Tensor:
+    """It is exact in fp64, and strictly inside (0, 1)."""
+    return (words.double() + 0.5) * 2.0**-32
+
+
 def gumbel(words: Tensor) -> Tensor:
-    """The uniform is exact in fp64, and strictly inside (0, 1)."""
-    return -ops.log(-ops.log((words.double() + 0.5) * 2.0**-32))
+    return -ops.log(-ops.log(uniform(words)))
 
 
-def noise(seed: int, choice: int, stream: int, position: int, vocab_size: int) -> Tensor:
-    """[vocab_size] fp64: the Gumbel noise of each token id."""
+def words(seed: int, choice: int, stream: int, position: int, vocab_size: int) -> Tensor:
+    """[vocab_size]: the word of each token id."""
     groups = torch.arange((vocab_size + 3) // 4)
     counter = [groups, *(torch.full_like(groups, word) for word in (position, choice, stream))]
-    words = philox(counter, seed & _WORD, seed >> 32 & _WORD)
-    return gumbel(torch.stack(words, dim=1).flatten()[:vocab_size])
+    blocks = philox(counter, seed & _WORD, seed >> 32 & _WORD)
+    return torch.stack(blocks, dim=1).flatten()[:vocab_size]

@@ -5,9 +5,15 @@ division are correctly rounded everywhere, so these are built from those alone.
 """
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+from seedspec_engine.models.description import Linear
+
+Matmul: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # `linear`, or a stand-in
 
 _LN2 = 0.6931471805599453
 BLOCK_ELEMENTS = 1 << 19  # weights or products held at once; it has no effect on the result
@@ -28,6 +34,15 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     """[rows, inputs] times [outputs, inputs], to [rows, outputs]."""
     groups = x.split(max(1, BLOCK_ELEMENTS // weight.numel()))
     return torch.cat([total(rows[:, None, :] * weight) for rows in groups])
+
+
+def apply(layer: Linear, x: Tensor, matmul: Matmul) -> Tensor:
+    """Only a block of the weights is widened to fp32 at once."""
+    outputs, inputs = layer.weight.shape
+    step = max(1, BLOCK_ELEMENTS // inputs)
+    blocks = (layer.rows(slice(first, first + step)) for first in range(0, outputs, step))
+    product = torch.cat([matmul(x, block) for block in blocks], dim=1)
+    return product if layer.bias is None else product + layer.bias
 
 
 def exp(x: Tensor) -> Tensor:
@@ -56,6 +71,16 @@ def log(x: Tensor) -> Tensor:
 
 def sigmoid(x: Tensor) -> Tensor:
     return (1 / (1 + exp(-x))).float()
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The exact one, with erf to within 2e-7: Abramowitz and Stegun's formula 7.1.26."""
+    z = x.abs().double() * math.sqrt(0.5)
+    t, series = 1 / (1 + 0.3275911 * z), torch.zeros_like(z)
+    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + coefficient) * t
+    tail = 0.5 * series * exp(-z * z)
+    return x * torch.where(x < 0, tail, 1 - tail).float()
 
 
 def rsqrt(x: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seedspec.protocol import Sampling
+from seedspec.sampling import Proposal, Sampling, Stream
 from seedspec.types import TokenLogprobs, TopLogprob
 from seedspec_engine.backends.interface import NO_TOKEN, Pick, PickContext
 from seedspec_engine.backends.reference import ops
-from seedspec_engine.backends.reference.noise import COUPLED_STREAM, noise
+from seedspec_engine.backends.reference.noise import gumbel, uniform, words
 
 
 def pick(raw: Tensor, sampling: Sampling, context: PickContext, index: int, position: int) -> Pick:
@@ -24,9 +24,12 @@ def pick(raw: Tensor, sampling: Sampling, context: PickContext, index: int, posi
     kept = _truncate(ranking, scaled, sampling) if sampling.temperature else ranking[:1]
     dropped = torch.ones_like(logits, dtype=torch.bool).index_fill(0, kept, False)
 
-    draws = noise(sampling.seed, sampling.choice, COUPLED_STREAM, position, len(logits))
+    draws = gumbel(words(sampling.seed, sampling.choice, context.stream, position, len(logits)))
     scores = (scaled + draws).masked_fill(dropped, -math.inf)
     token = int(scores.argmax())
+    if index < len(context.proposals):
+        weights = ops.exp(scaled).masked_fill(dropped, 0.0)
+        token = _judge(context.proposals[index], weights, sampling, position)
     if sampling.sampled_logprobs:
         picked = _report(logits.masked_fill(dropped, -math.inf), temperature, token, sampling)
     else:
@@ -42,6 +45,21 @@ def pick(raw: Tensor, sampling: Sampling, context: PickContext, index: int, posi
 
 def score(raw: Tensor, token: int, sampling: Sampling) -> Pick:
     return _report(raw, 1.0, token, sampling) if raw.max().isfinite() else Pick(NO_TOKEN)
+
+
+def _judge(proposal: Proposal, weights: Tensor, sampling: Sampling, position: int) -> int:
+    """The ratio rule: the proposed token, or else one from the residual distribution."""
+    seed, choice, token = sampling.seed, sampling.choice, proposal.token
+    target_probs, draft_probs = weights / ops.total(weights), torch.zeros_like(weights)
+    draft_probs[list(proposal.support)] = ops.exp(torch.tensor(proposal.logprobs))
+    chance = uniform(words(seed, choice, Stream.ACCEPT, position, 1))
+    if token in proposal.support and chance * draft_probs[token] < target_probs[token]:
+        return token
+    residual = target_probs - draft_probs
+    if not (residual > 0).any():  # the two distributions differ only by rounding
+        return int(weights.argmax())
+    draws = gumbel(words(seed, choice, Stream.RESAMPLE, position, len(weights)))
+    return int(torch.where(residual > 0, ops.log(residual) + draws, -math.inf).argmax())
 
 
 def _edit(

@@ -11,6 +11,7 @@
 #include "dispatch.h"
 #include "probe.h"
 #include "require.h"
+#include "speculator.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -39,13 +40,14 @@ Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight,
 }
 
 Pick pick(const std::string& path, Array<float, 1> logits, const Sampling& sampling,
-          const LogitEdits& edits, uint32_t position) {
+          const LogitEdits& edits, uint32_t position, const std::optional<Proposal>& proposal) {
   require(logits.size() > 0 && sampling.valid(), "no logits, or a parameter out of range");
   edits.validate(static_cast<int>(logits.size()), 1, position);
+  if (proposal) proposal->validate(static_cast<int>(logits.size()));
   const FloatMode mode;
   Sampler sampler(path_named(path), static_cast<int>(logits.size()));
   Pick out = sampler.blank_pick(sampling);
-  sampler.pick(logits.data(), sampling, edits, 0, position, out);
+  sampler.pick(logits.data(), sampling, edits, 0, position, proposal ? &*proposal : nullptr, out);
   return out;
 }
 
@@ -94,9 +96,11 @@ void bind_model(nb::module_& m) {
 
 void bind_sampling(nb::module_& m) {
   nb::class_<Sampling>(m, "Sampling")
-      .def(nb::init<int64_t, uint32_t, float, int, float, float, int, bool, bool>(), "seed"_a,
-           "choice"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "num_top_logprobs"_a,
-           "sampled_logprobs"_a, "with_confidence"_a);
+      .def(nb::init<int64_t, uint32_t, float, int, float, float, int, bool, bool, uint32_t>(),
+           "seed"_a, "choice"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
+           "num_top_logprobs"_a, "sampled_logprobs"_a, "with_confidence"_a, "stream"_a);
+  nb::class_<Proposal>(m, "Proposal")
+      .def(nb::init<int32_t, Ids, Floats>(), "token"_a, "support"_a, "logprobs"_a);
   nb::class_<LogitEdits>(m, "LogitEdits")
       .def("__init__", init_edits, "bias"_a, "repetition_penalty"_a, "frequency_penalty"_a,
            "presence_penalty"_a, "prompt_length"_a, "history"_a, "masks"_a.none());
@@ -108,16 +112,18 @@ void bind_sampling(nb::module_& m) {
       .def_ro("runner_up_confidence", &Pick::runner_up_confidence)
       .def_ro("top_logprobs", &Pick::top_logprobs);
   m.attr("NO_TOKEN") = kNoToken;
-  m.def("pick", pick, "path"_a, "logits"_a, "sampling"_a, "edits"_a, "position"_a);
+  m.def("pick", pick, "path"_a, "logits"_a, "sampling"_a, "edits"_a, "position"_a,
+        "proposal"_a.none());
   m.def("philox", philox, "counter"_a, "key0"_a, "key1"_a);
   m.def("gumbel", gumbel, "word"_a);
 }
 
 void bind_decoder(nb::module_& m) {
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<Ids, int, Ids, int, Sampling, LogitEdits, Ids, std::optional<int32_t>>(),
+      .def(nb::init<Ids, int, Ids, int, Sampling, LogitEdits, std::vector<Proposal>, Ids,
+                    std::optional<int32_t>>(),
            "tokens"_a, "start"_a, "block_table"_a, "num_picks"_a, "sampling"_a, "edits"_a,
-           "scored_tokens"_a, "forked_page"_a.none());
+           "proposals"_a, "scored_tokens"_a, "forked_page"_a.none());
   nb::class_<StepOutput>(m, "StepOutput")
       .def_ro("picks", &StepOutput::picks, nb::rv_policy::copy)
       .def_prop_ro("hidden_states", [](StepOutput& output) {
@@ -144,6 +150,34 @@ void bind_decoder(nb::module_& m) {
       "dtype"_a, "num_layers"_a, "num_kv_heads"_a, "head_dim"_a);
 }
 
+void bind_speculator(nb::module_& m) {
+  nb::class_<Stage>(m, "Stage")
+      .def(nb::init<Matrix, Matrix, Norm, Matrix>(), "embedding"_a, "projection"_a, "norm"_a,
+           "head"_a);
+  nb::class_<Stem>(m, "Stem")
+      .def(
+          "__init__",
+          [](Stem* self, Array<float, 1> state, int32_t token, int position, Sampling sampling,
+             LogitEdits edits) {
+            new (self) Stem{Floats(state.data(), state.data() + state.size()), token, position,
+                            sampling, std::move(edits)};
+          },
+          "hidden_state"_a, "token"_a, "position"_a, "sampling"_a, "edits"_a);
+  nb::class_<Speculator>(m, "Speculator")
+      .def(
+          "__init__",
+          [](Speculator* self, std::vector<Stage> stages, Mixing mixing, const std::string& path,
+             int threads) {
+            new (self) Speculator(std::move(stages), mixing, path_named(path), threads);
+          },
+          "stages"_a, "mixing"_a, "path"_a, "threads"_a)
+      .def("speculate", &Speculator::speculate, "stems"_a, "num_stages"_a,
+           nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<Mixing>(m, "Mixing")
+      .def(nb::init<float, float, float, Floats>(), "state_weight"_a, "token_weight"_a,
+           "norm_eps"_a, "input_norm"_a);
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -159,4 +193,5 @@ NB_MODULE(_native, m) {
   bind_model(m);
   bind_sampling(m);
   bind_decoder(m);
+  bind_speculator(m);
 }

@@ -7,9 +7,6 @@
 namespace seedspec {
 namespace {
 
-// Rows whose logits exist at once, so that memory doesn't grow as rows times vocabulary.
-constexpr int kHeadRows = 48;
-
 int end_of(const Segment& segment) {
   return segment.start + static_cast<int>(segment.tokens.size());
 }
@@ -83,6 +80,7 @@ void Decoder::validate(const Segment& segment) const {
           "a segment has more picks than rows");
   require(sampling.valid(), "a sampling parameter is out of range");
   segment.edits.validate(shape().vocab_size, segment.num_picks, end);
+  for (const Proposal& proposal : segment.proposals) proposal.validate(shape().vocab_size);
   for (const auto* tokens : {&segment.tokens, &segment.scored_tokens}) {
     for (int32_t token : *tokens) {
       require(token >= 0 && token < shape().vocab_size, "a token id is out of range");
@@ -272,7 +270,9 @@ void Decoder::sample(const Row& row, const float* logits, Sampler& sampler, Pick
   const Segment& segment = *row.segment;
   const int pick = row.position - (end_of(segment) - segment.num_picks);  // < 0 if it scores
   if (pick < 0) return sampler.score(logits, segment.scored_tokens.end()[pick], out);
-  sampler.pick(logits, segment.sampling, segment.edits, pick, row.position + 1, out);
+  const bool judges = pick < static_cast<int>(segment.proposals.size());
+  sampler.pick(logits, segment.sampling, segment.edits, pick, row.position + 1,
+               judges ? &segment.proposals[pick] : nullptr, out);
 }
 
 }  // namespace seedspec

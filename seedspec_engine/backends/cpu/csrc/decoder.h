@@ -21,6 +21,7 @@ struct Segment {
   int num_picks;
   Sampling sampling;
   LogitEdits edits;
+  std::vector<Proposal> proposals;  // for the first picks
   std::vector<int32_t> scored_tokens;
   // The page that holds, by the end of this step, the tokens before `start` in its first page.
   std::optional<int32_t> forked_page;

@@ -58,6 +58,18 @@ static inline float exp_f32(float x) {
   return x > -87.0f ? series * two_to_n : 0.0f;
 }
 
+// Within 3e-7, by Abramowitz and Stegun's formula 7.1.26 for erf.
+static inline float normal_cdf(float x) {
+  const float z = 0.707106781f * (x < 0.0f ? -x : x), t = 1.0f / (1.0f + 0.3275911f * z);
+  float series = 1.061405429f;
+  series = __builtin_fmaf(series, t, -1.453152027f);
+  series = __builtin_fmaf(series, t, 1.421413741f);
+  series = __builtin_fmaf(series, t, -0.284496736f);
+  series = __builtin_fmaf(series, t, 0.254829592f);
+  const float tail = 0.5f * series * t * exp_f32(-z * z);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
 static inline double nearest_integer(double x) { return (x + 0x1.8p52) - 0x1.8p52; }
 
 // For |x| < 700.

@@ -14,7 +14,7 @@
 namespace seedspec {
 
 enum class DType { kBFloat16, kFloat16, kFloat32, kInt8 };
-enum class Activation { kSiluGated, kGeluTanh };
+enum class Activation { kSiluGated, kGeluTanh, kGelu };
 
 // Columns in a panel, tokens in a KV page, and partial sums in a reduction. It is the same on
 // every path, and changing it changes output bits.

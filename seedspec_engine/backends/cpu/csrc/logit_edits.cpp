@@ -1,5 +1,7 @@
 #include "logit_edits.h"
 
+#include <algorithm>
+
 #include "exact_math.h"
 #include "require.h"
 
@@ -29,12 +31,13 @@ void LogitEditor::apply(const LogitEdits& edits, int pick, uint32_t position, fl
 }
 
 void LogitEditor::penalize(const LogitEdits& edits, uint32_t position, float* logits) {
+  const int64_t length = std::min<int64_t>(position, edits.history.size());
   // A token that has been seen holds one more than its count in the reply.
-  for (int64_t i = 0; i < position; ++i) {
+  for (int64_t i = 0; i < length; ++i) {
     int32_t& count = counts_[edits.history[i]];
     count += (count == 0) + (i >= edits.prompt_length);
   }
-  for (int64_t i = 0; i < position; ++i) {
+  for (int64_t i = 0; i < length; ++i) {
     const int32_t token = edits.history[i], count = std::exchange(counts_[token], 0) - 1;
     if (count < 0) continue;  // already done
     float& logit = logits[token];

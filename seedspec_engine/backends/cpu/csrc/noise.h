@@ -22,6 +22,8 @@ inline PhiloxBlock philox(PhiloxBlock counter, uint32_t key0, uint32_t key1) {
   return counter;
 }
 
+enum Stream : uint32_t { kPickStream, kDraftStream, kAcceptStream, kResampleStream };
+
 // Names the noise of one sampled position.
 struct NoiseKey {
   int64_t seed;
@@ -37,8 +39,10 @@ struct NoiseKey {
   }
 };
 
-// The uniform is exact in a double, and strictly inside (0, 1).
-inline double gumbel(uint32_t word) { return -log_f64(-log_f64((word + 0.5) * 0x1p-32)); }
+// It is exact in a double, and strictly inside (0, 1).
+inline double uniform(uint32_t word) { return (word + 0.5) * 0x1p-32; }
+
+inline double gumbel(uint32_t word) { return -log_f64(-log_f64(uniform(word))); }
 
 // An upper bound on gumbel(word) that takes no logarithm. With z leading ones in the word,
 // -ln u >= 1 - u >= 2^-(z + 1), so the noise is at most (z + 1) ln 2.

@@ -91,7 +91,7 @@ class Probe {
       path_.normalize(x.data(), kSize, center, 1e-5f, weight.data(), center ? &x[kSize] : nullptr,
                       output(kSize));
     }
-    for (Activation activation : {Activation::kSiluGated, Activation::kGeluTanh}) {
+    for (Activation activation : {Activation::kSiluGated, Activation::kGeluTanh, Activation::kGelu}) {
       float* out = output(x.size());
       std::memcpy(out, x.data(), x.size() * sizeof(float));
       path_.activate(activation, out, kSize);

@@ -4,10 +4,10 @@
 #include <cfloat>
 #include <functional>
 
+#include "require.h"
+
 namespace seedspec {
 namespace {
-
-constexpr uint32_t kCoupledStream = 0;
 
 // A key that orders tokens totally: the higher logit is greater, and of equals the lower id.
 uint64_t rank_of(float logit, int32_t token) {
@@ -20,11 +20,17 @@ int32_t token_of(uint64_t rank) { return static_cast<int32_t>(~static_cast<uint3
 
 }  // namespace
 
+void Proposal::validate(int vocab_size) const {
+  require(support.size() == logprobs.size(), "a proposal's logprobs do not match its support");
+  for (int32_t id : support) require(id >= 0 && id < vocab_size, "a token id is out of range");
+}
+
 Sampler::Sampler(const Kernels& kernels, int vocab_size)
     : kernels_(kernels),
       vocab_size_(vocab_size),
       editor_(vocab_size),
       edited_(vocab_size),
+      kept_(vocab_size),
       weights_(vocab_size),
       ranks_(vocab_size) {}
 
@@ -35,7 +41,7 @@ Pick Sampler::blank_pick(const Sampling& sampling) const {
 }
 
 void Sampler::pick(const float* raw, const Sampling& sampling, const LogitEdits& edits, int index,
-                   uint32_t position, Pick& out) {
+                   uint32_t position, const Proposal* proposal, Pick& out) {
   const float* logits = raw;
   if (!edits.empty()) {
     if (kernels_.peak(raw, vocab_size_) == kInfinity) return;  // a mask must not hide a NaN
@@ -48,18 +54,50 @@ void Sampler::pick(const float* raw, const Sampling& sampling, const LogitEdits&
   out.token = static_cast<int32_t>(std::find(logits, logits + vocab_size_, peak) - logits);
   const bool greedy = sampling.temperature == 0.0f;
   const uint64_t cutoff = greedy ? rank_of(peak, out.token) : truncate(logits, peak, sampling);
-  if (!greedy) out.token = race(logits, out.token, cutoff, sampling, position);
+  if (!greedy && proposal) {
+    keep_survivors(logits, cutoff, sampling.min_p);
+    out.token = judge(*proposal, peak, sampling, position);
+  } else if (!greedy) {
+    out.token = race(logits, out.token, cutoff, sampling, position);
+  }
   if (sampling.with_confidence) {
     greedy ? rate_greedy(logits, out) : rate_race(logits, peak, cutoff, sampling, position, out);
   }
 
   if (sampling.num_top_logprobs < 0) return;
   if (!sampling.sampled_logprobs) return report(raw, 1.0f, out);
+  keep_survivors(logits, cutoff, greedy ? 0.0f : sampling.min_p);
+  report(kept_.data(), greedy ? 1.0f : sampling.temperature, out);
+}
+
+void Sampler::keep_survivors(const float* logits, uint64_t cutoff, float min_p) {
   for (int32_t token = 0; token < vocab_size_; ++token) {
-    const bool kept = survives(logits, token, cutoff, greedy ? 0.0f : sampling.min_p);
-    edited_[token] = kept ? logits[token] : -kInfinity;
+    kept_[token] = survives(logits, token, cutoff, min_p) ? logits[token] : -kInfinity;
   }
-  report(edited_.data(), greedy ? 1.0f : sampling.temperature, out);
+}
+
+// The ratio rule over kept_, which it overwrites. Probabilities are counted as weights are, so
+// that all of them come to `total`.
+int32_t Sampler::judge(const Proposal& proposal, float peak, const Sampling& sampling,
+                       uint32_t position) {
+  const double total = kernels_.exp_sum(kept_.data(), vocab_size_, peak,
+                                        1.0f / sampling.temperature, weights_.data());
+  const NoiseKey key{sampling.seed, sampling.choice, kAcceptStream, position};
+  for (float& logit : kept_) logit = (logit - peak) / sampling.temperature;
+  for (size_t i = 0; i < proposal.support.size(); ++i) {
+    const int32_t token = proposal.support[i];
+    const double target = weights_[token], draft = exp_f32(proposal.logprobs[i]) * total;
+    if (token == proposal.token && uniform(key.words(0)[0]) * draft < target) return token;
+    kept_[token] = target > draft ? static_cast<float>(log_f64(target - draft)) : -kInfinity;
+  }
+  const auto favourite = std::max_element(kept_.begin(), kept_.end());
+  if (*favourite == -kInfinity) {  // the two distributions differ only by rounding
+    return static_cast<int32_t>(std::max_element(weights_.begin(), weights_.end()) -
+                                weights_.begin());
+  }
+  const Sampling plain{sampling.seed, sampling.choice, 1.0f, 0, 1.0f, 0.0f, -1, false, false,
+                       kResampleStream};
+  return race(kept_.data(), static_cast<int32_t>(favourite - kept_.begin()), 0, plain, position);
 }
 
 void Sampler::score(const float* raw, int32_t token, Pick& out) {
@@ -83,7 +121,7 @@ void Sampler::rate_greedy(const float* logits, Pick& out) {
 // Confidences reach no reply, so tokens too unlikely to matter are left out.
 void Sampler::rate_race(const float* logits, float peak, uint64_t cutoff, const Sampling& sampling,
                         uint32_t position, Pick& out) const {
-  const NoiseKey key{sampling.seed, sampling.choice, kCoupledStream, position};
+  const NoiseKey key{sampling.seed, sampling.choice, sampling.stream, position};
   const auto weight_of = [&](int32_t token) -> double {
     const double noise = gumbel(key.words(token / 4)[token % 4]);
     return exp_f32((logits[token] - peak) / sampling.temperature + noise);
@@ -190,7 +228,7 @@ uint64_t Sampler::nucleus_cutoff(size_t count, float top_p) {
 // tokens are shown to lose without drawing theirs; the result is that of trying them all.
 int32_t Sampler::race(const float* logits, int32_t favourite, uint64_t cutoff,
                       const Sampling& sampling, uint32_t position) const {
-  const NoiseKey key{sampling.seed, sampling.choice, kCoupledStream, position};
+  const NoiseKey key{sampling.seed, sampling.choice, sampling.stream, position};
   const double peak = logits[favourite], temperature = sampling.temperature;
   int32_t group = favourite / 4, winner = favourite;
   PhiloxBlock words = key.words(group);

@@ -20,12 +20,26 @@ struct Sampling {
   int num_top_logprobs;   // -1 asks for no logprobs at all
   bool sampled_logprobs;  // of the distribution that the token is drawn from, not the raw one
   bool with_confidence;
+  uint32_t stream;
 
   bool valid() const {
     return temperature >= 0.0f && temperature < kInfinity && top_k >= 0 && top_p >= 0.0f &&
            top_p <= 1.0f && min_p >= 0.0f && min_p <= 1.0f && num_top_logprobs >= -1;
   }
 };
+
+// A drafted token, and the distribution that it was drawn from. A token outside the support is
+// rejected.
+struct Proposal {
+  int32_t token;
+  std::vector<int32_t> support;
+  std::vector<float> logprobs;
+
+  void validate(int vocab_size) const;
+};
+
+// Rows whose logits exist at once, so that memory doesn't grow as rows times vocabulary.
+constexpr int kHeadRows = 48;
 
 constexpr int32_t kNoToken = -1;  // the logits held a NaN or +infinity, or nothing allowed
 
@@ -49,9 +63,10 @@ class Sampler {
 
   // These two fill in a blank pick. They allocate nothing, so they can't throw.
 
-  // Chooses the token at `position`. `index` says which of the edits' masks is its own.
+  // Chooses the token at `position`. `index` says which of the edits' masks is its own. With a
+  // proposal, the token is that one, or else one from the residual distribution.
   void pick(const float* raw, const Sampling& sampling, const LogitEdits& edits, int index,
-            uint32_t position, Pick& out);
+            uint32_t position, const Proposal* proposal, Pick& out);
   // Takes `token` as given, and reports its raw logprobs.
   void score(const float* raw, int32_t token, Pick& out);
 
@@ -61,6 +76,8 @@ class Sampler {
                  uint32_t position, Pick& out) const;
   void report(const float* logits, float temperature, Pick& out);
   bool survives(const float* logits, int32_t token, uint64_t cutoff, float min_p) const;
+  void keep_survivors(const float* logits, uint64_t cutoff, float min_p);
+  int32_t judge(const Proposal& proposal, float peak, const Sampling& sampling, uint32_t position);
   uint64_t truncate(const float* logits, float peak, const Sampling& sampling);
   uint64_t nucleus_cutoff(size_t count, float top_p);
   int32_t race(const float* logits, int32_t favourite, uint64_t cutoff, const Sampling& sampling,
@@ -72,6 +89,7 @@ class Sampler {
   int vocab_size_;
   LogitEditor editor_;
   std::vector<float> edited_;
+  std::vector<float> kept_;      // logits, or -infinity for a token that did not survive
   std::vector<float> weights_;   // by token: its probability over the likeliest token's
   std::vector<uint64_t> ranks_;  // candidates, as rank_of() gives them
 };

@@ -52,6 +52,9 @@ inline void activate(Activation activation, float* x, int n) {
         x[i] = x[i] / (1.0f + exp_f32(-inner));
       }
       return;
+    case Activation::kGelu:
+      for (int i = 0; i < n; ++i) x[i] *= normal_cdf(x[i]);
+      return;
   }
 }
 

@@ -1,0 +1,36 @@
+"""Makes reference backends."""
+
+import torch
+
+from seedspec_engine.backends.interface import Backend, Platform, SpeculatorBackend
+from seedspec_engine.backends.reference import ops
+from seedspec_engine.backends.reference.backend import PAGE_SIZE, ReferenceBackend
+from seedspec_engine.backends.reference.speculator import ReferenceSpeculator
+from seedspec_engine.models.description import Model
+from seedspec_engine.models.speculator import Speculator
+
+
+class ReferencePlatform(Platform):
+    family = "reference"
+    description = "the PyTorch reference backend"
+    page_size = PAGE_SIZE
+
+    def __init__(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._matmul: ops.Matmul = ops.linear
+
+    def page_bytes(self, model: Model) -> int:
+        return 4 * self.page_size * model.architecture.kv_values_per_token
+
+    def load(self, model: Model, num_pages: int) -> Backend:
+        return ReferenceBackend(model, self._matmul)
+
+    def load_speculator(self, speculator: Speculator) -> SpeculatorBackend:
+        return ReferenceSpeculator(speculator, self._matmul)
+
+
+class QuickReference(ReferencePlatform):
+    """With PyTorch's matmul: as accurate and far faster, but its bits depend on the batch."""
+
+    def __init__(self) -> None:
+        self._matmul = torch.nn.functional.linear
