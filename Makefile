@@ -12,13 +12,18 @@ generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	$(PROTOS)
 
-.PHONY: demo test lint install protos check-protos format clean
+.PHONY: demo test gpu-check lint install protos check-protos format clean
 
 demo: install  ## Stream a reply from the default models, then show the promise holding.
 	$(BIN)/seedspec demo
 
 test: lint  ## Run every check.
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+gpu-check:  ## The GPU tests and benchmark, with $(PYTHON) as it is. It installs and fetches nothing.
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
+	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu -m "not index and not gpu_less"; \
+	tested=$$?; $(PYTHON) -m benchmarks.gpu && exit $$tested
 
 lint: install check-protos
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""The CUDA backend: Triton kernels, replayed as CUDA graphs."""

@@ -1,0 +1,96 @@
+"""The two implementations of attention: our Triton kernel, and flash-attn's."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from seedspec.errors import StartupError, one_line
+from seedspec_engine.backends.cuda.batch import Batch, Layout
+from seedspec_engine.backends.cuda.kernels import attention as kernel
+from seedspec_engine.backends.cuda.kernels.kv import KvPages
+from seedspec_engine.models.description import Architecture
+
+# From a layer's queries, pages and window, to [rows, heads, head_dim].
+Attend: TypeAlias = Callable[[Tensor, KvPages, int | None], Tensor]
+
+
+class Attention(ABC):
+    name: str  # it is part of the fingerprint
+    page_size: int
+
+    @abstractmethod
+    def tile_rows(self, shape: Architecture, dtype: torch.dtype) -> int:
+        """Raises StartupError if it can't run such a model."""
+
+    @abstractmethod
+    def prepare(self, batch: Batch, layout: Layout) -> Attend:
+        """For all of a pass's layers. It is captured with them, so it reads no tensor's values."""
+
+
+class TritonAttention(Attention):
+    name = "Triton attention"
+    page_size = 16
+
+    def tile_rows(self, shape: Architecture, dtype: torch.dtype) -> int:
+        return kernel.tile_rows(shape.num_heads // shape.num_kv_heads, dtype)
+
+    def prepare(self, batch: Batch, layout: Layout) -> Attend:
+        return partial(kernel.attend, batch)
+
+
+class FlashAttention(Attention):
+    """FlashAttention-2's varlen call, with each tile as a sequence of its own.
+
+    That call splits the keys, by a rule that depends on the batch, only when `max_seqlen_q` is 1.
+    Here it is always a whole tile, which pins the splits at one.
+    """
+
+    page_size = 256  # it takes only multiples of this
+    _TILE_ROWS = 64  # its own tile, when keys are paged
+
+    def __init__(self) -> None:
+        try:
+            package = importlib.import_module("flash_attn")
+            self._varlen = package.flash_attn_varlen_func
+            self.name = f"flash-attn {package.__version__}"
+        except Exception as error:  # one that was built for another PyTorch fails in other ways
+            raise StartupError(f"flash-attn can't be imported ({one_line(error)})") from error
+
+    def tile_rows(self, shape: Architecture, dtype: torch.dtype) -> int:
+        if dtype == torch.float32:
+            raise StartupError("flash-attn takes only 16-bit models")
+        if shape.head_dim % 8 or shape.head_dim > 256:
+            raise StartupError(f"flash-attn can't take a head_dim of {shape.head_dim}")
+        return self._TILE_ROWS
+
+    def prepare(self, batch: Batch, layout: Layout) -> Attend:
+        query_offsets, key_offsets = _offsets(batch.tile_rows), _offsets(batch.tile_ends)
+        # Past a tile's own pages come others, which it does not read.
+        places = torch.arange(layout.table_pages, device=batch.pages.device)
+        block_table = batch.pages[batch.tile_tables[:, None] + places]
+
+        def attend(queries: Tensor, pages: KvPages, window: int | None) -> Tensor:
+            out: Tensor = self._varlen(
+                queries,
+                pages.keys,
+                pages.values,
+                cu_seqlens_q=query_offsets,
+                cu_seqlens_k=key_offsets,
+                max_seqlen_q=self._TILE_ROWS,
+                max_seqlen_k=layout.table_pages * self.page_size,
+                causal=True,
+                window_size=(window - 1, 0) if window else (-1, -1),
+                block_table=block_table,
+            )
+            return out
+
+        return attend
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))

@@ -1,0 +1,102 @@
+"""All that the backend asks of CUDA, apart from kernels. Nothing else in it names `torch.cuda`."""
+
+import gc
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from seedspec.errors import StartupError
+
+Program: TypeAlias = Callable[[], Tensor]
+
+
+class Device(ABC):
+    """Work is queued in order, and only `wait` makes the host wait for it."""
+
+    location: torch.device
+    name: str
+    architecture: str
+    uuid = ""
+
+    @abstractmethod
+    def current(self) -> AbstractContextManager[object]:
+        """Kernels may be launched within it, on any thread."""
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any]) -> Tensor: ...
+
+    @abstractmethod
+    def download(self, tensor: Tensor) -> Tensor:
+        """A tensor on the host, which may be read after `wait`."""
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    @abstractmethod
+    def capture(self, programs: Sequence[Program]) -> list[Program]:
+        """Programs that replay these, largest first. They read the same tensors again, and share
+        their memory: a result lasts until the next replay of any.
+        """
+
+
+class Gpu(Device):
+    def __init__(self, index: int) -> None:
+        if not torch.cuda.is_available():
+            cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+            raise StartupError(f"cannot use cuda:{index}: PyTorch {torch.__version__} {cause}")
+        if index >= (count := torch.cuda.device_count()):
+            raise StartupError(f"cannot use cuda:{index}: the last GPU is cuda:{count - 1}")
+        properties = torch.cuda.get_device_properties(index)
+        self.location = torch.device("cuda", index)
+        self.name = f"{properties.name} (cuda:{index})"
+        self.architecture = f"sm_{properties.major}{properties.minor}"
+        self.uuid = str(properties.uuid)
+        if torch.version.hip or properties.major < 8:
+            raise StartupError(f"{self.name} is not an NVIDIA GPU of compute capability 8 or later")
+
+    def current(self) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = torch.cuda.device(self.location)
+        return scope
+
+    def free_memory(self) -> int:
+        gc.collect()  # such as the self-check's backend
+        with self.current():
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info()[0]
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        # A copy from pageable memory would wait for the queue.
+        return torch.from_numpy(array).pin_memory().to(self.location, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        return pinned.copy_(tensor, non_blocking=True)
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.location).synchronize()
+
+    def capture(self, programs: Sequence[Program]) -> list[Program]:
+        gc.collect()  # an older graph must not be freed in the middle of a capture
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.location)
+
+        def capture(program: Program) -> Program:
+            program()  # compiles and loads its kernels, which a capture may not do
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                result = program()
+
+            def replay() -> Tensor:
+                graph.replay()
+                return result
+
+            return replay
+
+        return list(map(capture, programs))

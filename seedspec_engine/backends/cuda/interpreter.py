@@ -1,0 +1,75 @@
+"""Triton's interpreter as a device, so that the kernels can be tested with no GPU."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from seedspec_engine import host
+from seedspec_engine.backends.cuda.device import Device, Program
+
+_stock_cast = InterpreterBuilder.cast_impl
+
+
+class Interpreter(Device):
+    """It runs one program at a time, in NumPy, and only one thread may use it."""
+
+    location = torch.device("cpu")
+    name = "Triton's interpreter"
+    architecture = "interpreter"
+
+    def __init__(self) -> None:
+        InterpreterBuilder.cast_impl = _cast
+        InterpreterBuilder.create_dot = _dot
+
+    def current(self) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")  # as a GPU does
+
+    def free_memory(self) -> int:
+        return host.available_memory()
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).clone()
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def wait(self) -> None:
+        """Its work is done when it is queued."""
+
+    def capture(self, programs: Sequence[Program]) -> list[Program]:
+        return list(programs)
+
+
+def _values(handle: TensorHandle) -> Any:
+    """The interpreter holds a bf16 as its bits, and would compute with those."""
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data
+
+
+def _cast(builder: InterpreterBuilder, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
+    if dtype.scalar == tl.bfloat16:
+        rounded = torch.tensor(_values(source)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+    if source.dtype.scalar == tl.bfloat16:
+        source = TensorHandle(_values(source), tl.float32)
+    return _stock_cast(builder, source, dtype)
+
+
+def _dot(
+    builder: InterpreterBuilder,
+    left: TensorHandle,
+    right: TensorHandle,
+    total: TensorHandle,
+    *_: object,
+) -> TensorHandle:
+    """In fp64, because NumPy's BLAS adds in another order for some of a tile's rows."""
+    product = np.matmul(_values(left), _values(right), dtype=np.float64)
+    return TensorHandle((product + total.data).astype(np.float32), tl.float32)

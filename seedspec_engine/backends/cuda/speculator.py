@@ -1,0 +1,55 @@
+"""The stages of models/speculator.py on a GPU. Each takes its token from the last on the device,
+so a call waits once.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from seedspec_engine.backends.cuda.device import Device
+from seedspec_engine.backends.cuda.kernels.matmul import Matrix, operand_dtype
+from seedspec_engine.backends.cuda.kernels.rowwise import add_and_normalize, mix, norm_on
+from seedspec_engine.backends.cuda.sampler import HEAD_ROWS, Row, Sampled, Sampler
+from seedspec_engine.backends.interface import Pick, SpeculatorBackend, Stem
+from seedspec_engine.models.speculator import NORM_EPS, Speculator
+
+
+class CudaSpeculator(SpeculatorBackend):
+    def __init__(self, speculator: Speculator, device: Device) -> None:
+        self._shape, self._device, location = speculator.shape, device, device.location
+        self._dtype = operand_dtype(speculator.dtype)
+        self._stages = speculator.stages(partial(Matrix.of, device=location))
+        self._norms = [norm_on(location, stage.norm) for stage in self._stages]
+        input_norm = self._shape.input_norm
+        self._input_norm = norm_on(location, input_norm) if input_norm else None
+
+    def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]:
+        for stem in stems:
+            named = [stem.token, *stem.context.history, *dict(stem.sampling.logit_bias)]
+            if not 0 <= min(named) <= max(named) < self._shape.vocab_size:
+                raise ValueError("a token id is out of range")
+            if stem.hidden_state.shape != (self._shape.hidden_size,):
+                raise ValueError("a hidden state has the wrong size")
+        with self._device.current():
+            firsts = range(0, len(stems), HEAD_ROWS)
+            chunks = [self._queue(stems[first : first + HEAD_ROWS], num_stages) for first in firsts]
+            self._device.wait()
+        by_stage = ([stage.read() for stage in chunk] for chunk in chunks)
+        return [list(picks) for stages in by_stage for picks in zip(*stages, strict=True)]
+
+    def _queue(self, stems: Sequence[Stem], num_stages: int) -> list[Sampled]:
+        shape, upload = self._shape, self._device.upload
+        state = upload(torch.stack([stem.hidden_state for stem in stems]).numpy())
+        tokens = upload(torch.tensor([stem.token for stem in stems], dtype=torch.int32).numpy())
+        if self._input_norm:
+            state = add_and_normalize(state, None, self._input_norm, NORM_EPS, False, self._dtype)
+        state = state.to(self._dtype)
+        rows = [Row(stem.sampling, stem.context, 0, stem.position) for stem in stems]
+        sampler, sampled = Sampler(rows, shape.vocab_size, shape.vocab_size, self._device), []
+        for index, stage in enumerate(self._stages[:num_stages]):
+            projected, embedded = stage.projection.apply(state), stage.embedding.look_up(tokens)
+            state = mix(projected, embedded, self._norms[index], shape, self._dtype)
+            sampled.append(sampler.sample(stage.head.apply(state), ahead=index))
+            tokens = sampled[-1].tokens
+        return sampled

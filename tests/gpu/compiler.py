@@ -1,0 +1,140 @@
+"""Compiles, with no GPU, each kernel that serving Llama-3.1-8B and its speculator launches.
+
+python -m tests.gpu.compiler CAPABILITY
+
+The real backend makes the launches, so Triton specialises them as it would on a GPU. None runs.
+It prints each compilation's resources as JSON, and the kernels that other batches compiled again.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.generated import (
+    LLAMA_3_8B_ACCELERATOR,
+    LLAMA_31_8B,
+    MadeUp,
+    model_of,
+    speculator_of,
+)
+from seedspec.sampling import Proposal, Sampling
+from seedspec_engine.backends.cuda.attention import TritonAttention
+from seedspec_engine.backends.cuda.interpreter import Interpreter
+from seedspec_engine.backends.cuda.platform import CudaPlatform
+from seedspec_engine.backends.cuda.sampler import Sampled
+from seedspec_engine.backends.interface import Pick, PickContext, Segment, Stem
+from seedspec_engine.models import speculator as speculator_module
+from seedspec_engine.models.description import INT8_GROUP, Linear
+
+# The variations that Llama does not reach: windows, norms of heads, biases, layer norm, fp32.
+QWEN3 = {
+    **LLAMA_31_8B,
+    "model_type": "qwen3",
+    "layer_types": ["sliding_attention"],
+    "use_sliding_window": True,
+}
+GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_layer": 1, "tie_word_embeddings": False}
+
+
+class AbsentGpu:
+    """Triton's driver, for a card that is not there."""
+
+    def __init__(self, capability):
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self._target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def untouched(dtype):
+    return MadeUp(dtype, lambda _, shape: torch.empty(shape, dtype=dtype))
+
+
+def untouched_int8(linear):
+    outputs, inputs = linear.weight.shape
+    scales = torch.empty(outputs, inputs // INT8_GROUP, dtype=torch.bfloat16)
+    return Linear(torch.empty(outputs, inputs, dtype=torch.int8), None, scales)
+
+
+def step(backend, vocab_size, rows, logprobs):
+    masks = np.zeros((rows, -(-vocab_size // 32)), np.uint32)
+    context = PickContext(masks=masks, proposals=[Proposal(1, [1], [0.0])] * (rows > 1))
+    sampling = Sampling(0, logprobs=logprobs)
+    backend.step([Segment([1] * rows, 0, range(8), rows, sampling, context)])
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "name": kernel.name,
+        "registers": int(usage["REG"]),
+        "threads": 32 * kernel.metadata.num_warps,
+        "stack": int(usage["STACK"]) + int(usage["LOCAL"]),  # where spills go
+        "shared": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
+    }
+
+
+def main(capability):
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernel = run(function, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    Sampled.read = lambda self: [Pick(0)] * len(self.rows)
+    speculator_module.quantize = untouched_int8
+
+    platform = CudaPlatform(Interpreter(), TritonAttention())
+    llama = model_of({**LLAMA_31_8B, "num_hidden_layers": 1}, untouched(torch.bfloat16))
+    target = platform.load(llama, num_pages=8)
+    config = {**LLAMA_3_8B_ACCELERATOR, "n_predict": 2}
+    drafters = [
+        platform.load_speculator(speculator_of(config, untouched(torch.float16), int8))
+        for int8 in (False, True)
+    ]
+
+    def serve(rows, logprobs):
+        step(target, llama.vocab_size, rows, logprobs)
+        for drafter in drafters:
+            drafter.speculate([Stem(torch.zeros(4096), 1, 1, Sampling(0))] * rows, 2)
+
+    serve(rows=3, logprobs=3)
+    first = dict(compiled)
+    for rows, logprobs in [(1, 1), (16, 16), (17, 0), (70, 20)]:
+        serve(rows, logprobs)
+    again = [kernel.name for key, kernel in compiled.items() if key not in first]
+    for config, dtype in [
+        ({**QWEN3, "num_hidden_layers": 1}, torch.bfloat16),
+        (GPT2, torch.float32),
+    ]:
+        other = platform.load(model_of(config, untouched(dtype)), num_pages=8)
+        other.step([Segment([1], 0, [0], 0, Sampling(0))])
+    others = [resources(kernel) for key, kernel in compiled.items() if key not in first]
+    json.dump(
+        {"llama": [*map(resources, first.values())], "again": again, "others": others}, sys.stdout
+    )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

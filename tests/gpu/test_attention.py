@@ -1,0 +1,64 @@
+"""Both kinds of paged attention. Where flash-attn can't run, a stand-in takes its call."""
+
+import importlib.util
+import math
+
+import pytest
+import torch
+
+from seedspec_engine.backends.cuda.attention import FlashAttention, TritonAttention
+from seedspec_engine.backends.cuda.batch import Layout
+from seedspec_engine.backends.cuda.kernels.kv import KvPages
+from seedspec_engine.models.llama import Llama
+from tests.gpu import flash_stand_in
+from tests.gpu.support import DTYPES, assert_close, assert_same_bits, batch_of, normal, padded
+from tests.support.models import LLAMA
+
+HAS_FLASH = torch.cuda.is_available() and importlib.util.find_spec("flash_attn")
+
+
+def exact(queries, keys, values, window):
+    """For the last rows of a sequence."""
+    group, seen = queries.shape[1] // keys.shape[1], torch.arange(len(keys))
+    keys, values = (each.double().repeat_interleave(group, dim=1) for each in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) / math.sqrt(keys.shape[2])
+    behind = seen[-len(queries) :, None] - seen
+    scores[:, (behind < 0) | (behind >= (window or len(keys)))] = -math.inf
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
+
+
+def check(device, attention, dtype, heads, window):
+    shape = Llama.describe({**LLAMA, "num_attention_heads": heads, "hidden_size": heads * 24})
+    page, rows = attention.page_size, 70
+    length = max(150, page + 40)
+    table = [*range(1, math.ceil(length / page) + 1)][::-1]
+    layout = Layout(page, attention.tile_rows(shape, dtype), len(table) + 1)
+    keys, values = (normal(len(table) + 1, page, 2, 24, seed=seed).to(dtype) for seed in (1, 2))
+    in_order = [each[table].flatten(0, 1)[:length] for each in (keys, values)]
+    keys[table[-1], length % page :] = torch.nan  # stale, from a token that overflowed
+    pages = KvPages(keys.to(device.location), values.to(device.location))
+    queries = (2 * normal(rows, heads, 24)).to(dtype)
+
+    def attend(first, end):
+        """Those of the queries, behind a neighbour's three rows."""
+        batch = batch_of(device, layout, [(0, 3, [0]), (length - rows + first, end - first, table)])
+        own = padded(torch.cat([queries[:3], queries[first:end]]), batch)
+        return attention.prepare(batch, layout)(own, pages, window)[3 : 3 + end - first]
+
+    whole = attend(0, rows)
+    assert_close(whole, exact(queries, *in_order, window), dtype)
+    for first, end in [(0, 1), (47, 48), (46, 51), (69, 70)]:
+        assert_same_bits(attend(first, end), whole[first:end])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("heads", "window"), [(6, None), (2, 1), (8, 40)])
+def test_triton_attention(device, dtype, heads, window):
+    check(device, TritonAttention(), dtype, heads, window)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_flash_attention(device, window, monkeypatch):
+    if not HAS_FLASH:
+        flash_stand_in.install(monkeypatch)
+    check(device, FlashAttention(), torch.bfloat16, 6, window)

@@ -1,0 +1,141 @@
+"""Whole steps of the CUDA backend."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+
+from seedspec.sampling import Sampling
+from seedspec_engine import self_check
+from seedspec_engine.backends.cuda import backend as cuda_backend
+from seedspec_engine.backends.cuda import batch
+from seedspec_engine.backends.interface import NO_TOKEN, PickContext, Segment
+from seedspec_engine.models.int8 import Int8Model
+from tests.gpu.support import TOKENS, saved
+from tests.support import models, speculating
+from tests.support.speculators import Speculator
+
+SAMPLING = Sampling(seed=1, logprobs=1)
+
+
+@pytest.mark.parametrize(
+    "build", [models.llama, models.mistral, models.qwen2, models.qwen3, models.gpt2]
+)
+def test_each_family_matches_transformers(platform, tmp_path, build):
+    theirs, tokens = build(), TOKENS[:27]  # past the window
+    backend = platform.load(saved(theirs, tmp_path, torch.float32), num_pages=2)
+    segment = Segment(tokens, 0, [1, 0], 2, SAMPLING, scored_tokens=tokens[-3:-1])
+    (output,) = backend.step([segment], hidden_states=True)
+    expected = theirs(torch.tensor([tokens]), output_hidden_states=True)
+    picks, logprobs = [*output.scores, *output.picks], expected.logits[0, -4:].log_softmax(-1)
+    assert [pick.token for pick in output.scores] == tokens[-3:-1]
+    for pick, row in zip(picks, logprobs, strict=True):
+        assert pick.logprobs.logprob == pytest.approx(float(row[pick.token]), abs=2e-4)
+    torch.testing.assert_close(
+        output.hidden_states, expected.hidden_states[-1][0, -2:], atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("kind", ["bf16", "int8"])
+def test_the_self_check_passes(platform, tmp_path, kind):
+    model = saved(models.qwen3(max_position_embeddings=24), tmp_path, torch.bfloat16)
+    assert (
+        0 < self_check.check_kernels(platform, Int8Model(model) if kind == "int8" else model) < 0.02
+    )
+
+
+@pytest.fixture
+def backend(platform, tmp_path):
+    return platform.load(saved(models.llama(), tmp_path, torch.float16), num_pages=8)
+
+
+@contextmanager
+def one_wait(device, monkeypatch):
+    """On a GPU, PyTorch also raises if any of its operators waits."""
+    waits, wait = [], device.wait
+    watch = torch.cuda.set_sync_debug_mode if torch.cuda.is_available() else lambda _: None
+
+    def counted():
+        watch("default")
+        waits.append(wait())
+
+    monkeypatch.setattr(device, "wait", counted)
+    watch("error")
+    try:
+        yield
+    finally:
+        watch("default")
+    assert len(waits) == 1
+
+
+def test_passes_and_chunks_of_logits_change_no_bit_and_add_no_wait(device, backend, monkeypatch):
+    sampling = replace(SAMPLING, presence_penalty=1.0)
+    segments = [
+        Segment(TOKENS[:3], 0, [2], 0, SAMPLING),
+        Segment(TOKENS[:11], 0, [0], 4, sampling, PickContext(TOKENS[:11], 2), TOKENS[5:8]),
+        Segment([9], 9, [1], 1, SAMPLING, forked_page=0),
+    ]
+
+    def bits():
+        outputs = backend.step(segments, hidden_states=True)
+        return repr([(it.scores, it.picks, it.hidden_states.tolist()) for it in outputs])
+
+    expected = bits()
+    backend.step([Segment(TOKENS[50:61], 0, [page], 0, SAMPLING) for page in (0, 1)])
+    monkeypatch.setattr(batch, "BUCKETS", (4, 8))
+    monkeypatch.setattr(cuda_backend, "HEAD_ROWS", 3)
+    with one_wait(device, monkeypatch):
+        assert bits() == expected
+
+
+def test_a_leaf_has_the_bits_of_plain_decoding(backend):
+    (plain,) = backend.step([Segment([*TOKENS[:18], 9], 0, [0, 1], 1, SAMPLING)])
+    chain = Segment(TOKENS[16:20], 16, [0, 2], 0, SAMPLING)
+    _, leaf = backend.step([chain, Segment([9], 18, [0, 3], 1, SAMPLING, forked_page=2)])
+    assert repr(leaf.picks) == repr(plain.picks)
+
+
+def test_a_drafted_token_that_overflows_harms_no_row_before_it(platform, tmp_path):
+    built = models.llama()
+    built.model.embed_tokens.weight[9] = torch.nan
+    backend = platform.load(saved(built, tmp_path, torch.float16), num_pages=2)
+    (alone,) = backend.step([Segment([5, 6], 0, [0], 2, SAMPLING)])
+    (drafted,) = backend.step([Segment([5, 6, 9, 7], 0, [1], 4, SAMPLING)])
+    assert drafted.picks[:2] == alone.picks
+    assert [pick.token == NO_TOKEN for pick in drafted.picks] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tokens": []},
+        {"tokens": [10**6]},
+        {"start": 16},
+        {"start": -1},
+        {"start": 512, "block_table": [0] * 40},
+        {"block_table": [8]},
+        {"forked_page": -2},
+        {"num_picks": 2},
+        {"sampling": Sampling(0, logit_bias=((10**6, 1.0),))},
+    ],
+)
+def test_a_segment_out_of_bounds_reaches_no_kernel(backend, change):
+    with pytest.raises(ValueError, match=r"segment|range|page"):
+        backend.step([replace(Segment([5], 0, [0], 1, SAMPLING), **change)])
+
+
+@pytest.mark.parametrize("layout", speculating.LAYOUTS)
+def test_a_speculators_stages_are_the_formats(platform, tmp_path, layout):
+    module = Speculator(**layout)
+    backend = speculating.load(platform, module.save(tmp_path, torch.float32))
+    assert speculating.largest_error(backend, module) < 2e-5
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_speculator_waits_once_and_gives_lone_bits(device, platform, tmp_path, monkeypatch, int8):
+    backend = speculating.load(platform, Speculator().save(tmp_path), int8)
+    stems = speculating.some_stems(3)
+    alone = [backend.speculate([stem], 2)[0] for stem in stems]
+    with one_wait(device, monkeypatch):
+        assert repr(backend.speculate(stems, 2)) == repr(alone)

@@ -1,0 +1,42 @@
+"""Every kernel compiles for real GPUs at Llama-3.1-8B's shapes. It needs none."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from seedspec_engine.backends.cuda import kernels
+
+SHARED_BYTES = 99 << 10  # the least that a GPU since Ampere gives a block
+
+
+def launched_kernels():
+    """The names of all that the package defines and launches."""
+    sources = [path.read_text() for path in Path(kernels.__file__).parents[1].rglob("*.py")]
+    source = "\n".join(sources)
+    defined = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
+    return {name for name in defined if re.search(rf"^ +{name}\[", source, re.MULTILINE)}
+
+
+@pytest.mark.gpu_less
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile_once_and_the_matmul_does_not_spill(capability):
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "tests.gpu.compiler", str(capability)],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+        cwd=Path(__file__).parents[2],
+    )
+    report = json.loads(printed)
+    assert {kernel["name"] for kernel in report["llama"]} == launched_kernels()
+    assert report["again"] == [], "these were specialised on the batch"
+    for kernel in report["llama"] + report["others"]:
+        assert kernel["shared"] <= SHARED_BYTES
+        assert kernel["registers"] * kernel["threads"] <= 1 << 16
+        assert not kernel["atomics"]
+    for kernel in report["llama"]:
+        assert kernel["tensor_cores"] == (kernel["name"] in ("_matmul", "_attend"))
+        assert kernel["stack"] == 0 or kernel["name"] != "_matmul"

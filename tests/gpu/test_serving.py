@@ -1,0 +1,40 @@
+"""`seedspec serve` on the Triton kernels, as real processes."""
+
+import pytest
+import torch
+
+from tests.support import models, speculators
+from tests.support.processes import Server
+
+try:
+    from seedspec import Client
+    from tests.support.services import Services, ask, bits, draft_counts, together
+except Exception as error:  # the stubs raise errors of their own under an older gRPC
+    pytest.skip(f"the services can't run here: {error!r}", allow_module_level=True)
+
+
+@pytest.mark.timeout(600)
+def test_a_small_model_and_its_speculator_generate_end_to_end(tmp_path):
+    built = models.without_eos(models.llama(max_position_embeddings=24)).bfloat16().float()
+    prompt, greedy = [5, 6, 7], {"temperature": 0, "max_tokens": 14}
+    expected = built.generate(torch.tensor([prompt]), max_new_tokens=14, do_sample=False)[
+        0, 3:
+    ].tolist()
+    draft = speculators.trained(built, [(prompt, expected)], steps=30).save(tmp_path / "draft")
+    target = models.save(built, tmp_path / "target", torch.bfloat16)
+    requests = [ask(prompt, seed=0, **greedy), ask([9] * 14, seed=1, top_p=0.9, max_tokens=4)]
+    with Services() as services:
+        on_the_cpu = requests[1].send(services.serve(target).client)
+
+    flags = ["--model", target, "--draft", draft, "--draft-quantize", "none", "--device", "auto"]
+    flags += ["--backend", "triton", "--num-draft-tokens", 4, "--kv-cache-tokens", 256]
+    with (
+        Server("serve", *flags, "--grpc-port", 0, "--http-port", 0) as server,
+        Client(server.address) as client,
+    ):
+        assert "Triton attention" in client.model().fingerprint_parts["kernels"]
+        replies = together(client, requests)
+        assert bits(requests[1].send(client)) == bits(replies[1])
+    assert list(replies[0].token_ids) == expected
+    assert draft_counts(replies[:1])[0] >= 8
+    assert replies[1].token_ids == on_the_cpu.token_ids  # the same noise, and no near tie
