@@ -32,7 +32,7 @@ class GenerationServiceStub:
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
     """
 
     def __init__(self, channel):
@@ -65,7 +65,7 @@ class GenerationServiceServicer:
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
     """
 
     def Generate(self, request, context):
@@ -122,7 +122,7 @@ class GenerationService:
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
     """
 
     @staticmethod

@@ -33,7 +33,7 @@ class GenerationServiceStub:
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
     """
 
     @_typing.overload
@@ -55,7 +55,7 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -73,7 +73,7 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
     """
 
     @_abc_1.abstractmethod
