@@ -12,6 +12,7 @@ from gateway.budget import CallBudget
 from gateway.config import GatewayConfig
 from gateway.links import DrafterLink, WorkerError
 from gateway.planning import DraftPlan, Planner
+from gateway.scheduler import Scheduler
 from gateway.sequence import Sequence
 from seedspec.protocol import Draft, ProposeEntry, Refusal, RefusalReason, SequenceUpdate, Verdict
 from seedspec.seat import Seat
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 # A drafter is several times smaller than its target, so it prefills in larger chunks.
 _CHUNK_RATIO = 8
 _USUAL_UPDATE = 2  # the most tokens that a round leaves a drafter behind: its last, and the bonus
+_WRONG_RULE = Refusal(RefusalReason.FAILED, "its draft is for the other acceptance rule")
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Drafting:
     def __init__(self, links: list[DrafterLink], config: GatewayConfig) -> None:
         self._links = links
         self._settings = config.draft
-        self._chunk_tokens = _CHUNK_RATIO * config.batch.prefill_chunk_tokens
+        self._chunk_tokens = self._largest_chunk = _CHUNK_RATIO * config.batch.prefill_chunk_tokens
         self.planner = Planner(config.draft.fixed_length)
         self._placements: dict[Sequence, Placement] = {}
 
@@ -65,9 +67,8 @@ class Drafting:
         """Whether it may not pick its next token yet."""
         return False
 
-    def take_overflow(self) -> bool:
-        """Whether fewer sequences must run, for a drafter's sake."""
-        return False
+    def end_round(self, scheduler: Scheduler[Sequence]) -> None:
+        """Lets what the drafters did bear on what runs next."""
 
     def undrafted(self, decoding: list[Sequence]) -> list[Sequence]:
         """Those that could have a draft, and have not been asked for one."""
@@ -81,7 +82,7 @@ class Drafting:
     async def propose(self, undrafted: list[Sequence], plan: DraftPlan) -> None:
         """Gets drafts for some, all or none of the sequences, and passes on the releases."""
         batches: dict[DrafterLink, dict[Sequence, ProposeEntry]] = {
-            link: {} for link in self._links if link.info and link.has_releases
+            link: {} for link in self._links if link.info and self._is_due(link)
         }
         budget = CallBudget(self._chunk_tokens, _USUAL_UPDATE)
         for sequence in undrafted:
@@ -107,12 +108,13 @@ class Drafting:
             self.planner.observe_verdict(min(len(drafted), len(verdict.tokens)), agreed)
             placement.num_cached_tokens += min(agreed, verdict.num_accepted, len(drafted[:-1]))
 
-    def forget(self, sequence: Sequence) -> None:
-        self._unplace(sequence)
-
-    def _unplace(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence) -> None:
         if placement := self._placements.pop(sequence, None):
             placement.link.release(sequence.id)
+
+    def _is_due(self, link: DrafterLink) -> bool:
+        """Whether to call it even with no entries."""
+        return link.has_releases
 
     def _ask(self, sequence: Sequence, update: SequenceUpdate, plan: DraftPlan) -> ProposeEntry:
         wanted = min(plan.length, sequence.reply.tokens_left - 1)
@@ -124,7 +126,7 @@ class Drafting:
         if placement is None or placement.link.info is None:
             if not (live := [link for link in self._links if link.info]):
                 return None
-            self._unplace(sequence)
+            self.release(sequence)
             load = Counter(other.link for other in self._placements.values())
             placement = self._placements[sequence] = Placement(min(live, key=lambda k: load[k]))
         info = placement.link.info
@@ -137,17 +139,24 @@ class Drafting:
         placement.given_up = True
         placement.link.release(sequence.id)
 
-    async def _call(self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]) -> None:
-        start = time.perf_counter()
+    async def _call(self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]) -> bool:
+        """Returns whether the drafter answered."""
+        start, sent = time.perf_counter(), sum(len(entry.update.tokens) for entry in batch.values())
         try:
             outcomes = await link.propose(list(batch.values()), self._settings.timeout_seconds)
         except WorkerError as error:
             logger.warning("lost %s: %s", link.name, error)
-            return
-        lengths = []
+            if error.timed_out:  # the same chunk would time out again
+                self._chunk_tokens = max(self._chunk_tokens // 4, 1)
+            return False
+        seconds, lengths = time.perf_counter() - start, []
+        if sent >= self._chunk_tokens and seconds < self._settings.timeout_seconds / 4:
+            self._chunk_tokens = min(2 * self._chunk_tokens, self._largest_chunk)
         for (sequence, entry), outcome in zip(batch.items(), outcomes, strict=False):
             placement = self._placements[sequence]
-            if isinstance(outcome, Draft):
+            if isinstance(outcome, Draft) and not _has_right_proposals(outcome, entry):
+                self._handle_refusal(sequence, _WRONG_RULE)
+            elif isinstance(outcome, Draft):
                 placement.draft = outcome.cut(entry.num_draft_tokens)
                 placement.is_whole = entry.num_draft_tokens > 0
                 placement.num_cached_tokens += len(entry.update.tokens)
@@ -157,9 +166,15 @@ class Drafting:
             else:
                 self._handle_refusal(sequence, outcome)
         if lengths and all(len(entry.update.tokens) <= _USUAL_UPDATE for entry in batch.values()):
-            steps, seconds = max(lengths), time.perf_counter() - start
+            steps = max(lengths)
             self.planner.observe_draft_step(seconds / steps, round(sum(lengths) / steps))
+        return True
 
     def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
         if refusal.reason in (RefusalReason.FAILED, RefusalReason.GRAMMAR):
             self._give_up(sequence, self._placements[sequence])
+
+
+def _has_right_proposals(draft: Draft, entry: ProposeEntry) -> bool:
+    """They choose the verifier's rule, which is not for a drafter to do."""
+    return len(draft.proposals) == (len(draft.tokens) if entry.with_proposals else 0)

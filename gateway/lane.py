@@ -74,8 +74,7 @@ class Lane:
         else:
             await self.drafting.propose(undrafted, plan)
             await self._verify(batch, plan)
-        if self.drafting.take_overflow():
-            self.scheduler.shed()
+        self.drafting.end_round(self.scheduler)
         if not batch:
             await self._rest()
 
@@ -163,7 +162,7 @@ class Lane:
 
     def _release(self, sequence: Sequence) -> None:
         self.verifier.release(sequence.id)
-        self.drafting.forget(sequence)
+        self.drafting.release(sequence)
 
     async def _rest(self) -> None:
         with contextlib.suppress(TimeoutError):

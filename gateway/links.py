@@ -30,6 +30,7 @@ class WorkerError(SeedspecError):
     def __init__(self, error: grpc.aio.AioRpcError) -> None:
         super().__init__(f"{error.code().name}: {one_line(error.details())}")
         self.retryable = error.code() in _WORKER_GONE  # as against a call that it could not do
+        self.timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
 
 
 class WorkerLink(ABC):

@@ -5,6 +5,7 @@ Whatever would have cost the coupled rule a draft, costs this one a wait.
 """
 
 import logging
+import random
 import time
 
 import grpc
@@ -13,11 +14,15 @@ from gateway.config import GatewayConfig
 from gateway.drafting import Drafting
 from gateway.links import DrafterLink
 from gateway.planning import DraftPlan
+from gateway.scheduler import Scheduler
 from gateway.sequence import Sequence
 from seedspec.errors import RequestError
 from seedspec.protocol import ProposeEntry, Refusal, RefusalReason, SequenceUpdate
 
 logger = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 1.0  # an idle drafter is called too, so that health tells the truth
+_CROWDED_SECONDS = 0.25  # between tries at pages that other gateways hold
 
 
 class RatioDrafting(Drafting):
@@ -25,7 +30,8 @@ class RatioDrafting(Drafting):
         super().__init__(links, config)
         self._length = config.draft.fixed_length or 0
         self._wait_seconds = config.verifier_wait_seconds
-        self._unserved_since: dict[Sequence, float] = {}
+        self._answered_at = 0.0
+        self._lost_at: float | None = None  # since then, no drafter has answered
         self._overflowed = False
 
     def lookahead(self, sequence: Sequence) -> int:
@@ -35,30 +41,42 @@ class RatioDrafting(Drafting):
         placement = self._placements.get(sequence)
         return sequence.reply.num_tokens > 0 and not (placement and placement.is_whole)
 
-    def take_overflow(self) -> bool:
-        overflowed, self._overflowed = self._overflowed, False
-        return overflowed
-
     def undrafted(self, decoding: list[Sequence]) -> list[Sequence]:
         waiting = []
         for sequence in filter(self.awaits_draft, decoding):
             if self._place(sequence):
                 waiting.append(sequence)
             else:
-                self._wait_for_drafter(sequence)
+                sequence.park()
         return waiting
 
-    async def propose(self, undrafted: list[Sequence], plan: DraftPlan) -> None:
-        await super().propose(undrafted, plan)
-        for sequence in undrafted:
-            if (placement := self._placements.get(sequence)) and placement.link.info:
-                self._unserved_since.pop(sequence, None)
-            else:
-                self._wait_for_drafter(sequence)
+    def end_round(self, scheduler: Scheduler[Sequence]) -> None:
+        if self._overflowed and len(scheduler.running) > 1:
+            scheduler.shed()
+        elif self._overflowed:
+            for sequence in scheduler.running:  # it lets go too, or two gateways could deadlock
+                self.release(sequence)
+                sequence.park(random.uniform(0.5, 1.5) * _CROWDED_SECONDS)
+        self._overflowed = False
 
-    def forget(self, sequence: Sequence) -> None:
-        super().forget(sequence)
-        self._unserved_since.pop(sequence, None)
+        now = time.monotonic()
+        if not any(link.info for link in self._links):
+            self._lost_at = self._lost_at or now
+        if self._lost_at and now - self._lost_at >= self._wait_seconds:
+            cause = "the drafter is gone, and --acceptance ratio can't go on without it"
+            for sequence in (*scheduler.running, *scheduler.waiting):
+                sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, cause))
+
+    def _is_due(self, link: DrafterLink) -> bool:
+        is_quiet = time.monotonic() - self._answered_at >= _HEARTBEAT_SECONDS
+        return link.has_releases or is_quiet or self._lost_at is not None
+
+    async def _call(self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]) -> bool:
+        if answered := await super()._call(link, batch):
+            self._answered_at, self._lost_at = time.monotonic(), None
+        elif not any(other.info for other in self._links):
+            self._lost_at = self._lost_at or time.monotonic()
+        return answered
 
     def _ask(self, sequence: Sequence, update: SequenceUpdate, plan: DraftPlan) -> ProposeEntry:
         """The reply's last token is drafted too, so that `max_tokens` only cuts a reply short."""
@@ -78,10 +96,3 @@ class RatioDrafting(Drafting):
                 logger.error("a drafter failed sequence %s: %s", sequence.id, refusal.message)
                 cause = f"the drafter failed: {refusal.message}"
                 sequence.fail(RequestError(grpc.StatusCode.INTERNAL, cause))
-
-    def _wait_for_drafter(self, sequence: Sequence) -> None:
-        now = time.monotonic()
-        if now - self._unserved_since.setdefault(sequence, now) >= self._wait_seconds:
-            cause = "the drafter is gone, and --acceptance ratio can't go on without it"
-            sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, cause))
-        sequence.park()

@@ -71,12 +71,12 @@ class Scheduler(Generic[S]):
         self.waiting.append(sequence)
 
     def remove_if(self, condition: Callable[[S], bool]) -> None:
+        before = len(self)
         self.waiting = deque(sequence for sequence in self.waiting if not condition(sequence))
         for sequence in list(filter(condition, self.running)):
             self._evict(sequence)
-            self._most_running = min(self._most_running + 1, self._limits.max_batch_size)
-        if not self:
-            self._most_running = self._limits.max_batch_size
+        most, eased = self._limits.max_batch_size, self._most_running + before - len(self)
+        self._most_running = min(eased, most) if self.waiting else most
 
     def preempt(self, sequence: S) -> None:
         """It will be prefilled again, ahead of those that have not started."""
@@ -86,9 +86,8 @@ class Scheduler(Generic[S]):
 
     def shed(self) -> None:
         """For a drafter that they all need and that is out of room: fewer run, until some end."""
-        if self.running:
-            self.preempt(self.running[-1])
-            self._most_running = max(len(self.running), 1)
+        self.preempt(self.running[-1])
+        self._most_running = max(len(self.running), 1)
 
     def schedule(self) -> list[Work[S]]:
         while (spare := self._free_pages - sum(map(self._pages_owed, self.running))) < 0:

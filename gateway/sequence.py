@@ -40,9 +40,9 @@ class Sequence:
     def parked(self) -> bool:
         return time.monotonic() < self._parked_until
 
-    def park(self) -> None:
-        """It sits out the rounds for a moment."""
-        self._parked_until = time.monotonic() + RETRY_SECONDS
+    def park(self, seconds: float = RETRY_SECONDS) -> None:
+        """It sits out the rounds meanwhile."""
+        self._parked_until = time.monotonic() + seconds
 
     def update(self, offset: int, count: int) -> SequenceUpdate:
         """For a worker that holds `offset` tokens: the next `count`."""

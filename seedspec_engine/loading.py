@@ -21,7 +21,7 @@ from seedspec_engine.backends import select_platforms
 from seedspec_engine.backends.interface import NUMERICS_VERSION, Platform, SpeculatorBackend
 from seedspec_engine.checkpoint import Checkpoint, dtype_name
 from seedspec_engine.engine import Engine
-from seedspec_engine.models import open_model, open_speculator
+from seedspec_engine.models import is_speculator, open_model, open_speculator
 from seedspec_engine.models.description import Model
 from seedspec_engine.models.int8 import Int8Model
 from seedspec_engine.models.speculator import SpeculatorShape
@@ -85,6 +85,8 @@ def load_speculator(config: EngineConfig) -> LoadedSpeculator:
 
 def _load(config: EngineConfig, memory_share: float) -> Engine:
     files = ModelFiles.locate(config.model)
+    if is_speculator(files):
+        raise StartupError(f"model {config.model!r} is a speculator: name it with --draft")
     tokenizer = load_tokenizer(files)
     vocabulary = Vocabulary.of(tokenizer)
     threads = config.threads or host.default_threads()

@@ -84,6 +84,7 @@ def check_kernels(platform: Platform, model: Model) -> float:
     (ours,) = backend.step([segment], hidden_states=True)
     del backend
     (theirs,) = QuickReference().load(excerpt, num_pages).step([segment], hidden_states=True)
+    _require_finite(model.checkpoint.name, theirs.picks)
     assert ours.hidden_states is not None
     assert theirs.hidden_states is not None
     states = _relative_error(ours.hidden_states, theirs.hidden_states)
@@ -114,6 +115,7 @@ def check_speculator(
     noisy = [replace(stem, sampling=_NOISY) for stem in stems[-2:]]
     reference = QuickReference().load_speculator(replace(speculator, last_stage=0))
     ours, theirs = ([*chain(*each.speculate(noisy, 1))] for each in (backend, reference))
+    _require_finite(speculator.checkpoint.name, theirs)
     return _compare_picks(platform, speculator.dtype, ours, theirs)
 
 
@@ -157,11 +159,16 @@ def _bits(outputs: Sequence[SegmentOutput]) -> str:
     return repr((picks, states))
 
 
+def _require_finite(model: str, reference: Sequence[Pick]) -> None:
+    if not all(pick.logprobs for pick in reference):
+        raise StartupError(f"model {model!r} gives logits that are not finite: check its weights")
+
+
 def _compare_picks(
     platform: Platform, dtype: torch.dtype, ours: Sequence[Pick], theirs: Sequence[Pick]
 ) -> float:
-    if not all(pick.logprobs for pick in (*ours, *theirs)):
-        raise SelfCheckError(platform, "the logits are not finite")
+    if not all(pick.logprobs for pick in ours):
+        raise SelfCheckError(platform, "its logits are not finite, and the reference's are")
     if [pick.token for pick in ours] != [pick.token for pick in theirs]:
         raise SelfCheckError(platform, "its noise picks other tokens than the reference's")
     error = _relative_error(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from transformers import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
+from transformers import LlamaConfig, MistralConfig, PretrainedConfig, Qwen2Config, Qwen3Config
 
 from seedspec_engine.models.description import (
     Activation,
@@ -27,7 +27,7 @@ _MLP = frozenset({"gate_proj", "up_proj", "down_proj"})
 def _describe_rope(options: Mapping[str, Any]) -> Rope:
     require_option(options, "rope_type", "default", "llama3")
     require_option(options, "partial_rotary_factor", 1)
-    if not options["rope_theta"] > 0:
+    if not (options["rope_theta"] or 0) > 0:
         raise UnsupportedConfigError(f"rope_theta is {options['rope_theta']}")
     if options["rope_type"] == "default":
         return Rope(options["rope_theta"])
@@ -85,10 +85,16 @@ def _describe(
     )
 
 
+def _with_defaults(defaults: type[PretrainedConfig], config: Mapping[str, Any]) -> dict[str, Any]:
+    if config.get("num_attention_heads") == 0:  # transformers would only say "division by zero"
+        raise UnsupportedConfigError("num_attention_heads is 0")
+    return defaults(**config).to_dict()
+
+
 class Llama(Family):
     @staticmethod
     def describe(config: Mapping[str, Any]) -> Architecture:
-        full = LlamaConfig(**config).to_dict()
+        full = _with_defaults(LlamaConfig, config)
         attention = _ATTENTION if full["attention_bias"] else frozenset()
         return _describe(full, attention | _MLP if full["mlp_bias"] else attention)
 
@@ -134,7 +140,7 @@ class Mistral(Llama):
 
     @staticmethod
     def describe(config: Mapping[str, Any]) -> Architecture:
-        full = MistralConfig(**config).to_dict()
+        full = _with_defaults(MistralConfig, config)
         return _describe(full, frozenset(), _describe_windows(full))
 
 
@@ -143,7 +149,7 @@ class Qwen2(Llama):
 
     @staticmethod
     def describe(config: Mapping[str, Any]) -> Architecture:
-        full = Qwen2Config(**config).to_dict()
+        full = _with_defaults(Qwen2Config, config)
         return _describe(full, _QKV, _describe_windows(full))
 
 
@@ -152,7 +158,7 @@ class Qwen3(Llama):
 
     @staticmethod
     def describe(config: Mapping[str, Any]) -> Architecture:
-        full = Qwen3Config(**config).to_dict()
+        full = _with_defaults(Qwen3Config, config)
         biased = _ATTENTION if full["attention_bias"] else frozenset()
         return _describe(full, biased, _describe_windows(full))
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from seedspec.errors import StartupError
 from seedspec.sampling import Stream
 from seedspec_engine.backends.cpu import backend as cpu
 from seedspec_engine.backends.cpu import packing
@@ -91,3 +92,10 @@ def test_kernels_that_cannot_start_say_why_in_one_line(target, monkeypatch):
 
     monkeypatch.setattr(cpu.CpuBackend, "step", step)
     assert fails(target).endswith("kernels failed: RuntimeError: Failed to find C compiler.")
+
+
+def test_weights_that_are_not_finite_are_blamed_on_the_model(tmp_path):
+    built = models.llama()
+    built.model.norm.weight[0] = torch.nan
+    with pytest.raises(StartupError, match=f"model '{tmp_path}' gives logits that are not finite"):
+        engine(models.save(built, tmp_path), self_check=True)

@@ -101,3 +101,7 @@ def test_after_shedding_fewer_run_until_one_ends():
     assert [work.sequence for work in scheduler.schedule()] == jobs[:2]
     scheduler.remove_if(lambda job: job is jobs[0])
     assert [work.sequence for work in scheduler.schedule()] == jobs[1:4]
+    scheduler.remove_if(lambda job: job is jobs[4])  # with none left waiting, the cap is gone
+    for _ in range(4):
+        scheduler.add(Job([0], 9))
+    assert len(scheduler.schedule()) == 7

@@ -1,10 +1,14 @@
 """The ratio rule's weaker promise: a reply is what it is alone, with that drafter and length."""
 
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 import pytest
 
+from draft_service.model_drafter import ModelDrafter
 from gateway.planning import DraftPlan
 from seedspec import Completion, RequestError
 from seedspec.errors import StartupError
@@ -133,3 +137,77 @@ def test_what_the_rule_cannot_serve_is_refused(services, target, draft):
     ]:
         with pytest.raises(StartupError, match=cause):
             services.gateway(target, verifier, drafter, length, acceptance="ratio")
+
+
+def test_an_idle_gateway_notices_and_then_fails_its_whole_queue_at_once(services, target, draft):
+    drafter = services.drafter(draft)
+    verifier = services.verifier(target)
+    front = services.gateway(
+        target, verifier, drafter, wait=2, acceptance="ratio", max_batch_size=1
+    )
+    drafter.stop()
+    wait_until(lambda: not front.gateway.ready)
+
+    def num_tokens(_):
+        pieces = []
+        with pytest.raises(RequestError, match="the drafter is gone"):
+            pieces.extend(front.client.stream("Hello"))
+        return len(pieces)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(num_tokens, range(4)))[:2] == [0, 0]  # they never got their turn
+
+
+def test_a_prefill_that_outlasts_the_deadline_is_sent_in_smaller_chunks(
+    services, target, draft, alone
+):
+    drafter = services.drafter(draft, prefix_cache=False)
+    step, stalls = drafter.engine.backend.step, []
+
+    def slow_at_length(segments, **options):
+        if any(len(segment.tokens) > 300 for segment in segments):
+            stalls.append(time.sleep(1.5))
+        return step(segments, **options)
+
+    drafter.engine.backend.step = slow_at_length
+    front = services.gateway(
+        target, services.verifier(target), drafter, acceptance="ratio", draft_timeout=1
+    )
+    request = ask([7] * 400, seed=0, max_tokens=9)
+    assert bits(request.send(front.client)) == bits(request.send(alone))
+    assert stalls
+
+
+def test_pages_that_another_gateway_holds_at_the_drafter_cost_no_prefill(
+    services, target, draft, alone
+):
+    drafter = services.drafter(draft, kv_cache_tokens=512)
+    front = services.gateway(target, services.verifier(target), drafter, acceptance="ratio")
+    cache, request = drafter.engine.cache, ask([7] * 100, seed=0, max_tokens=9)
+    held, tries, reserve = cache.pages.allocate(30), [], cache.open
+
+    def counting(updates):
+        tries.extend(updates)
+        if len(tries) == 3 and held:
+            cache.pages.free([held.pop() for _ in range(30)])
+        return reserve(updates)
+
+    cache.open = counting
+    assert bits(request.send(front.client)) == bits(request.send(alone))
+    assert (held, front.num_preemptions) == ([], 0)
+
+
+@pytest.mark.parametrize("acceptance", ["coupled", "ratio"])
+def test_a_drafter_cannot_choose_the_rule(services, target, draft, plain, monkeypatch, acceptance):
+    propose = ModelDrafter.propose
+
+    def contrary(self, entries):
+        return propose(self, [replace(it, with_proposals=not it.with_proposals) for it in entries])
+
+    monkeypatch.setattr(ModelDrafter, "propose", contrary)
+    client = services.serve(target, draft, acceptance=acceptance).client
+    if acceptance == "coupled":
+        assert bits(LONG.send(client)) == bits(LONG.send(plain))
+    else:
+        with pytest.raises(RequestError, match="for the other acceptance rule"):
+            LONG.send(client)

@@ -125,6 +125,7 @@ class Services(contextlib.ExitStack):
         wait=30.0,
         http=False,
         acceptance="coupled",
+        draft_timeout=10.0,
         **limits,
     ):
         drafters = drafter if isinstance(drafter, list) else [drafter]
@@ -133,7 +134,7 @@ class Services(contextlib.ExitStack):
             verifiers=[verifier.address],
             drafters=[each.address for each in drafters if each],
             batch=BatchLimits(**limits),
-            draft=DraftSettings(num_draft_tokens, acceptance=Acceptance(acceptance)),
+            draft=DraftSettings(num_draft_tokens, True, draft_timeout, Acceptance(acceptance)),
             verifier_wait_seconds=wait,
         )
         return self._own(Front(config, http))
