@@ -139,7 +139,8 @@ def time_target(
     """Returns whether the platform keeps the promise."""
     print(f"\n{platform.family}")
     try:
-        error = self_check.check_kernels(platform, model)
+        with self_check.reporting(platform):
+            error = self_check.check_kernels(platform, model)
     except StartupError as failure:
         print(f"  {failure}")
         return False

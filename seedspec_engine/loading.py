@@ -100,9 +100,10 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     num_pages = _size_pool(config, model, platform, memory_share)
     kv_tokens = num_pages * platform.page_size
     context_length = _context_length(config, model, kv_tokens)
-    backend = platform.load(model, num_pages)
-    if config.self_check:
-        self_check.check_backend(platform, backend, model, num_pages)
+    with self_check.reporting(platform):
+        backend = platform.load(model, num_pages)
+        if config.self_check:
+            self_check.check_backend(platform, backend, model, num_pages)
 
     logger.info(
         "loaded %s: %s of %s on %s; threads: %d, context: %d tokens, KV pool: %d tokens",

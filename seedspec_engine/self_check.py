@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, pairwise
 
+import numpy as np
 import torch
 
 from seedspec.errors import StartupError, one_line
@@ -18,6 +19,7 @@ from seedspec.sampling import Sampling
 from seedspec_engine.backends.interface import (
     Backend,
     Pick,
+    PickContext,
     Platform,
     Segment,
     SegmentOutput,
@@ -73,14 +75,19 @@ def first_sound(platforms: Sequence[Platform], model: Model) -> Platform:
 
 
 def check_kernels(platform: Platform, model: Model) -> float:
-    """On one of the model's layers, over more than a page and a tile. Returns the error."""
+    """On one of the model's layers. Returns the error.
+
+    The rows that are compared lie on both sides of the end of a page, and of a block of keys.
+    """
     excerpt = Excerpt(model)
-    length = min(max(70, platform.page_size + 20), model.architecture.context_length)
+    length = min(max(64, platform.page_size) + 2, model.architecture.context_length)
     tokens, num_pages = _some_tokens(model, length), 2 + len(_NEIGHBOURS) + length // 16
     backend = platform.load(excerpt, num_pages)
     _check_invariance(platform, backend, tokens, num_pages)
 
-    segment = Segment(tokens, 0, range(num_pages), min(_PICKS, length), _NOISY)
+    picks = min(_PICKS, length)
+    masks = np.full((picks, -(-model.vocab_size // 32)), 0x55555555, np.uint32)
+    segment = Segment(tokens, 0, range(num_pages), picks, _NOISY, PickContext(masks=masks))
     (ours,) = backend.step([segment], hidden_states=True)
     del backend
     (theirs,) = QuickReference().load(excerpt, num_pages).step([segment], hidden_states=True)

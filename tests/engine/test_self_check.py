@@ -47,9 +47,15 @@ def test_pytorchs_own_matmul_fails(target, monkeypatch):
     [
         (lambda segments: len(segments) > 1, "other bits in a batch than alone"),
         (lambda segments: segments[0].start > 0, "other bits in chunks than whole"),
+        (
+            lambda segments: (
+                segments[0].start < 64 < segments[0].start + len(segments[0].tokens) < 66
+            ),
+            "in chunks",
+        ),
         (lambda segments: [len(it.tokens) for it in segments] == [3, 1, 5], "in a batch"),
     ],
-    ids=["batched", "chunked", "only in the whole model"],
+    ids=["batched", "chunked", "across the end of a block", "only in the whole model"],
 )
 def test_one_bit_that_depends_on_the_batch_fails(target, monkeypatch, is_faulty, finding):
     step = cpu.CpuBackend.step

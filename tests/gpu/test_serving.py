@@ -16,8 +16,8 @@ except Exception as error:  # the stubs raise errors of their own under an older
 @pytest.mark.timeout(600)
 def test_a_small_model_and_its_speculator_generate_end_to_end(tmp_path):
     built = models.without_eos(models.llama(max_position_embeddings=24)).bfloat16().float()
-    prompt, greedy = [5, 6, 7], {"temperature": 0, "max_tokens": 14}
-    expected = built.generate(torch.tensor([prompt]), max_new_tokens=14, do_sample=False)[
+    prompt, greedy = [5, 6, 7], {"temperature": 0, "max_tokens": 10}  # with no near tie
+    expected = built.generate(torch.tensor([prompt]), max_new_tokens=10, do_sample=False)[
         0, 3:
     ].tolist()
     draft = speculators.trained(built, [(prompt, expected)], steps=30).save(tmp_path / "draft")
@@ -36,5 +36,5 @@ def test_a_small_model_and_its_speculator_generate_end_to_end(tmp_path):
         replies = together(client, requests)
         assert bits(requests[1].send(client)) == bits(replies[1])
     assert list(replies[0].token_ids) == expected
-    assert draft_counts(replies[:1])[0] >= 8
+    assert draft_counts(replies[:1])[0] >= 6
     assert replies[1].token_ids == on_the_cpu.token_ids  # the same noise, and no near tie

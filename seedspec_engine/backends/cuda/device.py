@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seedspec.errors import StartupError
+from seedspec.errors import StartupError, one_line
 
 Program: TypeAlias = Callable[[], Tensor]
 
@@ -68,9 +68,12 @@ class Gpu(Device):
 
     def free_memory(self) -> int:
         gc.collect()  # such as the self-check's backend
-        with self.current():
-            torch.cuda.empty_cache()
-            return torch.cuda.mem_get_info()[0]
+        try:
+            with self.current():
+                torch.cuda.empty_cache()
+                return torch.cuda.mem_get_info()[0]
+        except RuntimeError as error:  # it is the first call that needs a context on the card
+            raise StartupError(f"cannot use {self.name}: {one_line(error)}") from error
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         # A copy from pageable memory would wait for the queue.

@@ -8,6 +8,7 @@ from torch import Tensor
 from seedspec.sampling import Sampling
 from seedspec_engine.backends.cuda.device import Device
 from seedspec_engine.backends.cuda.kernels.masks import apply_masks
+from seedspec_engine.backends.cuda.kernels.matmul import empty_rows
 from seedspec_engine.backends.interface import PickContext
 
 
@@ -48,7 +49,10 @@ class Edits:
         """Leaves `raw` as it is."""
         if not (self._places or self._masks):
             return raw
-        edited, upload = raw.clone(), self._device.upload
+        edited, upload = (
+            empty_rows(len(raw), self._width, raw.device).copy_(raw),
+            self._device.upload,
+        )
         if self._places:
             places = upload(np.concatenate(self._places))
             bias, repetition, frequency, presence = upload(np.concatenate(self._amounts, axis=1))

@@ -14,6 +14,7 @@ from seedspec_engine.backends.cuda.device import Device
 from seedspec_engine.backends.cuda.edits import Edits
 from seedspec_engine.backends.cuda.kernels import UNFUSED, ranking, settings
 from seedspec_engine.backends.cuda.kernels.logprobs import report
+from seedspec_engine.backends.cuda.kernels.matmul import empty_rows
 from seedspec_engine.backends.cuda.kernels.pick import pick
 from seedspec_engine.backends.interface import NO_TOKEN, Pick, PickContext
 
@@ -121,7 +122,8 @@ class Sampler:
                 logprobs += proposal.logprobs
         if not any(row.proposal for row in self._rows):
             return logits  # which the kernel then does not read
-        dense, upload = torch.full_like(logits, -torch.inf), self._device.upload
+        dense = empty_rows(len(logits), self._width, logits.device).fill_(-torch.inf)
+        upload = self._device.upload
         if places:
             values = upload(np.array(logprobs, np.float32))
             dense.view(-1).index_copy_(0, upload(np.array(places, np.int64)), values)

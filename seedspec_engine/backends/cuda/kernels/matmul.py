@@ -19,6 +19,15 @@ def operand_dtype(weights: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if weights == torch.int8 else weights
 
 
+def empty_rows(rows: int, width: int, device: torch.device) -> Tensor:
+    """In fp32. PyTorch keeps a block for each new largest size, which a worker that shares the card
+    can't take back, so there are few sizes.
+    """
+    return torch.empty(triton.next_power_of_2(rows), width, dtype=torch.float32, device=device)[
+        :rows
+    ]
+
+
 class _Tile(NamedTuple):
     rows: int
     outputs: int
@@ -56,7 +65,7 @@ class Matrix:
         """[rows, inputs] in the operand dtype, to [rows, outputs] in fp32."""
         rows, (outputs, inputs) = len(x), self.weight.shape
         tile = _tile_for(self.weight.dtype, outputs)
-        out = x.new_empty(rows, outputs, dtype=torch.float32)
+        out = empty_rows(rows, outputs, x.device)
         # Row tiles vary fastest, so that programs which run together read the same weights.
         _matmul[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)](
             *(x, self.weight, self.scales, self.bias, out, rows),
