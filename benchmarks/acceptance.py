@@ -52,7 +52,8 @@ def main(
     with Launcher() as launcher, ThreadPoolExecutor(8) as pool:
         workers = [
             launcher.start("verify", model=model, port=0),
-            launcher.start("draft", draft=draft, port=0),
+            # Under the coupled rule, a hit in its prefix cache would cost a round its draft.
+            launcher.start("draft", draft=draft, port=0, no_prefix_cache=True),
         ]
         verifier, drafter = map(launcher.address_of, workers)
         flags = {
@@ -62,11 +63,12 @@ def main(
             "grpc_port": 0,
             "http_port": 0,
         }
+        start = partial(launcher.start, "gateway", num_draft_tokens=length, **flags)
+        fronts = {rule: start(acceptance=rule) for rule in Acceptance}
         print(
             "| Temperature | Rule | Rounds | Accepted | Tokens in a round |\n|---|---|---|---|---|"
         )
-        for rule in Acceptance:
-            front = launcher.start("gateway", acceptance=rule, num_draft_tokens=length, **flags)
+        for rule, front in fronts.items():
             client = Client(launcher.address_of(front))
             for temperature in (0.0, 0.8, 1.0):
                 count = partial(accepted_by_round, client, temperature, max_tokens)

@@ -71,7 +71,7 @@ def build_app(gateway: Gateway) -> FastAPI:
     @app.get("/ready")
     async def ready() -> Json:
         if not gateway.ready:
-            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "no verifier is connected")
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "a worker that it needs is gone")
         return {"status": "ok"}
 
     return app
