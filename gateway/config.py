@@ -1,10 +1,11 @@
 """The gateway's settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from seedspec.errors import StartupError
 from seedspec.sampling import Acceptance
+from seedspec.tls import Tls
 
 _RATIO_DRAFT_TOKENS = 4
 
@@ -35,10 +36,26 @@ class DraftSettings:
 
 
 @dataclass(frozen=True)
+class WorkerSettings:
+    timeout_seconds: float = 5.0  # for an answer to a ping
+    round_seconds: float = 300.0  # for a round that has to be waited for
+    wait_seconds: float = 30.0  # how long requests wait when no worker that they need is left
+    tls: Tls | None = None
+
+
+@dataclass(frozen=True)
+class RequestLimits:
+    max_queue: int = 4096  # replies, running or waiting
+    max_request_bytes: int = 8 << 20
+    max_unread_bytes: int = 16 << 20  # of one request's replies
+
+
+@dataclass(frozen=True)
 class Ports:
     host: str
     grpc: int
     http: int | None  # None is no HTTP front
+    tls: Tls | None = None
 
 
 @dataclass(frozen=True)
@@ -49,4 +66,12 @@ class GatewayConfig:
     served_model_name: str | None = None
     batch: BatchLimits = BatchLimits()
     draft: DraftSettings = DraftSettings()
-    verifier_wait_seconds: float = 30.0  # for a lost verifier, or a drafter that they need
+    workers: WorkerSettings = WorkerSettings()
+    requests: RequestLimits = RequestLimits()
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    record_prompts: bool = False
+
+    @property
+    def propose_timeout_seconds(self) -> float:
+        is_optional = self.draft.acceptance is Acceptance.coupled
+        return self.draft.timeout_seconds if is_optional else self.workers.round_seconds

@@ -1,144 +1,156 @@
-"""The gateway without its fronts: takes requests, and keeps the workers connected."""
+"""The gateway without its fronts: admits requests, and hands their replies to the fleet."""
 
 import asyncio
 import contextlib
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 
 import grpc
 
+from gateway.admission import Admission
+from gateway.api_keys import ApiKeys
 from gateway.compatibility import Compatibility
 from gateway.config import GatewayConfig
+from gateway.fleet import RECONNECT_SECONDS, Fleet
 from gateway.lane import Lane
-from gateway.links import DrafterLink, VerifierLink, WorkerError, WorkerLink
+from gateway.observing.metrics import Metrics
+from gateway.observing.requests import RequestWatch
+from gateway.outbox import Outbox
 from gateway.reply import ReplyBuilder
-from gateway.sequence import Outbox, Sequence
+from gateway.sequence import Sequence
 from gateway.text.codec import TextCodec
 from gateway.validation.grammar_check import GrammarChecker
 from gateway.validation.request import DecodedPrompt, ValidRequest, validate
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.grammar import GrammarError
-from seedspec.sampling import Acceptance
-from seedspec.types import Completion, ModelInfo, Parameters
-
-logger = logging.getLogger(__name__)
-
-_RECONNECT_SECONDS = 0.25
+from seedspec.types import Chat, Completion, ModelInfo, Parameters
 
 
 class Gateway:
+    """A front calls `receive`, and within that `validate` and then `generate`."""
+
     def __init__(self, config: GatewayConfig, codec: TextCodec) -> None:
         config.draft.check(has_drafter=bool(config.drafters))
-        self.codec = codec
-        self._needs_drafter = config.draft.acceptance is Acceptance.ratio
+        self.config, self.codec = config, codec
+        self.keys = ApiKeys(config.api_keys)
+        self.admission = Admission(config.requests)
+        self.metrics = Metrics()
+        self._name = config.served_model_name or config.model
+        self._workers = Compatibility(codec, self._name, config.draft)
+        self._fleet = Fleet(config, self._workers, self.metrics)
+        self._router = self._fleet.router
         self._grammars = GrammarChecker(codec.tokenizer)
-        self._workers = Compatibility(codec, config.served_model_name or config.model, config.draft)
-        self._drafters = [DrafterLink(a, self._workers.check_drafter) for a in config.drafters]
-        self.lanes = [
-            Lane(VerifierLink(address, self._workers.check_verifier), self._drafters, config)
-            for address in config.verifiers
-        ]
+        self.metrics.watch_workers(lambda: self._fleet.links)
+        self.metrics.queue_depth.set_function(
+            lambda: len(self._router.stranded) + sum(len(it.scheduler.waiting) for it in self.lanes)
+        )
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return self._router.lanes
 
     @property
     def ready(self) -> bool:
-        has_drafter = not self._needs_drafter or any(link.info for link in self._drafters)
-        return has_drafter and any(lane.verifier.info for lane in self.lanes)
+        has_workers = self._router.has_open_lane and not self._fleet.lacks_drafter
+        return has_workers and not self.admission.draining
+
+    @property
+    def is_idle(self) -> bool:
+        """It has no request, and its workers have been told so."""
+        is_owing = any(link.info and link.has_releases for link in self._fleet.links)
+        return self.admission.is_idle and not is_owing and not any(self._router)
 
     @property
     def model(self) -> ModelInfo:
         if self._workers.model is None:
-            absent = "drafter" if any(lane.verifier.info for lane in self.lanes) else "verifier"
+            absent = "drafter" if self._router.has_open_lane else "verifier"
             raise RequestError(grpc.StatusCode.UNAVAILABLE, f"no {absent} has connected yet")
         return self._workers.model
 
-    async def validate(self, prompts: list[DecodedPrompt], parameters: Parameters) -> ValidRequest:
+    @contextlib.contextmanager
+    def receive(self, headers: Mapping[str, str]) -> Iterator[RequestWatch]:
+        """Lasts as long as the request. Without a key, one leaves no mark but the refusal."""
+        self.keys.check(headers.get("authorization", ""))
+        watch = RequestWatch(headers, self._name, self.metrics, self.config.record_prompts)
+        try:
+            with self.admission.in_progress():
+                yield watch
+        except RequestError as error:
+            watch.end(error.code.name)
+            raise
+        except BaseException as error:
+            watch.end("INTERNAL" if isinstance(error, Exception) else "CANCELLED")
+            raise
+        watch.end("")
+
+    async def validate(
+        self, watch: RequestWatch, prompts: list[DecodedPrompt], parameters: Parameters
+    ) -> ValidRequest:
         """Tokenising and compiling take a while, so they run beside the other streams."""
-        request = await asyncio.to_thread(validate, prompts, parameters, self.codec, self.model)
-        for grammar in dict.fromkeys(each.grammar for each in request.prompts if each.grammar):
-            try:
-                await self._grammars.check(grammar.source)
-            except GrammarError as error:
-                raise InvalidRequestError(grammar.field, str(error)) from error
+        watch.name_operation(is_chat=any(isinstance(prompt, Chat) for prompt in prompts))
+        with self.admission.holding(1, 0):
+            request = await asyncio.to_thread(validate, prompts, parameters, self.codec, self.model)
+            for grammar in dict.fromkeys(each.grammar for each in request.prompts if each.grammar):
+                try:
+                    await self._grammars.check(grammar.source)
+                except GrammarError as error:
+                    raise InvalidRequestError(grammar.field, str(error)) from error
+        watch.describe(request, self.model.fingerprint)
         return request
 
     @contextlib.asynccontextmanager
-    async def generate(self, request: ValidRequest) -> AsyncIterator[AsyncIterator[Completion]]:
+    async def generate(
+        self, watch: RequestWatch, request: ValidRequest
+    ) -> AsyncIterator[AsyncIterator[Completion]]:
         """Gives the pieces of all its replies. Leaving the context cancels what remains of them."""
-        outbox: Outbox = asyncio.Queue()
+        outbox = Outbox(request.num_replies, self.config.requests.max_unread_bytes)
         sequences: list[Sequence] = []
-        try:
-            for index in range(request.num_replies):
-                reply = ReplyBuilder(request, index, self.codec, self.model.fingerprint)
-                sequences.append(Sequence(request, index, reply, outbox))
-                if choice := index % request.n:  # it joins its prompt's first reply
-                    sequences[index].leader = sequences[index - choice]
-                else:
-                    lane = min(self.lanes, key=lambda it: (not it.verifier.info, len(it.scheduler)))
-                lane.submit(sequences[index])
-                await asyncio.sleep(0)  # hashing thousands of prompts must not hold up the rounds
-            yield _pieces(outbox, len(sequences))
-        finally:
-            for sequence in sequences:
-                sequence.ended = True
+        with self.admission.holding(request.num_replies, request.num_prompt_tokens):
+            try:
+                for index in range(request.num_replies):
+                    reply = ReplyBuilder(request, index, self.codec, self.model.fingerprint)
+                    sequences.append(Sequence(request, index, reply, outbox, watch.watch_reply()))
+                    if choice := index % request.n:
+                        sequences[index].leader = sequences[index - choice]
+                    self._router.place(sequences[-1:])
+                    await asyncio.sleep(0)  # hashing thousands of prompts must not hold up rounds
+                yield outbox.pieces()
+            finally:
+                for sequence in sequences:
+                    sequence.cancel()
 
     async def connect(self) -> None:
         """Waits until it is ready. Raises StartupError if a worker that answers is a wrong one."""
-        await _wait_for_any([lane.verifier for lane in self.lanes])
-        if self._needs_drafter:
-            await _wait_for_any(self._drafters)
-        else:
-            for link, error in await _connect_all(self._drafters):
-                logger.warning("starting without %s (%s)", link.name, error)
+        await self._fleet.connect()
 
-    async def run(self, on_link_change: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, report_health: Callable[[], Awaitable[None]]) -> None:
         """Runs until it is cancelled. A crash in any part ends the whole."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                for lane in self.lanes:
-                    tasks.create_task(lane.run(on_link_change))
-                for drafter in self._drafters:
-                    tasks.create_task(_keep_connected(drafter, on_link_change))
+                tasks.create_task(self._fleet.run())
+                tasks.create_task(self._watch_health(report_health))
         finally:
-            for lane in self.lanes:
-                lane.abandon("the gateway is shutting down")
+            _fail(list(self._router), "the gateway is shutting down")
 
     async def aclose(self) -> None:
         self._grammars.close()
-        for link in (*self._drafters, *(lane.verifier for lane in self.lanes)):
-            await link.close()
+        await self._fleet.aclose()
+
+    async def _watch_health(self, report: Callable[[], Awaitable[None]]) -> None:
+        """Requests wait for a lost worker, but the clock is the outage's and not each one's."""
+        router, last_served = self._router, time.monotonic()
+        while True:
+            await asyncio.sleep(RECONNECT_SECONDS)
+            await report()
+            router.stranded = [sequence for sequence in router.stranded if not sequence.ended]
+            if router.has_open_lane and not self._fleet.lacks_drafter:
+                last_served = time.monotonic()
+            elif time.monotonic() - last_served >= self.config.workers.wait_seconds:
+                _fail(router.stranded, "the verifier is gone")
+                if self._fleet.lacks_drafter:
+                    _fail(list(router), "the drafter is gone, and --acceptance ratio needs it")
 
 
-async def _pieces(outbox: Outbox, num_replies: int) -> AsyncIterator[Completion]:
-    while num_replies:
-        piece = await outbox.get()
-        if isinstance(piece, RequestError):
-            raise piece
-        num_replies -= piece.finish_reason is not None
-        yield piece
-
-
-async def _connect_all(links: Iterable[WorkerLink]) -> list[tuple[WorkerLink, WorkerError]]:
-    """Returns those that did not answer."""
-    absent = []
-    for link in links:
-        try:
-            await link.connect()
-        except WorkerError as error:
-            absent.append((link, error))
-    return absent
-
-
-async def _wait_for_any(links: Collection[WorkerLink]) -> None:
-    for link, error in await _connect_all(links):
-        logger.info("waiting for %s (%s)", link.name, error)
-    while not any(link.info for link in links):
-        await asyncio.sleep(_RECONNECT_SECONDS)
-        await _connect_all(links)
-
-
-async def _keep_connected(link: WorkerLink, on_link_change: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        await asyncio.sleep(_RECONNECT_SECONDS)
-        if link.info is None:
-            await link.try_connect()
-            await on_link_change()
+def _fail(sequences: list[Sequence], cause: str) -> None:
+    for sequence in sequences:
+        sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, cause))

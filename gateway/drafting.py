@@ -1,7 +1,6 @@
 """Gets drafts for a round. Under the coupled rule, nothing here can change a reply or fail one."""
 
 import asyncio
-import logging
 import operator
 import time
 from collections import Counter
@@ -16,8 +15,6 @@ from gateway.scheduler import Scheduler
 from gateway.sequence import Sequence
 from seedspec.protocol import Draft, ProposeEntry, Refusal, RefusalReason, SequenceUpdate, Verdict
 from seedspec.seat import Seat
-
-logger = logging.getLogger(__name__)
 
 # A drafter is several times smaller than its target, so it prefills in larger chunks.
 _CHUNK_RATIO = 8
@@ -42,6 +39,7 @@ class Drafting:
     def __init__(self, links: list[DrafterLink], config: GatewayConfig) -> None:
         self._links = links
         self._settings = config.draft
+        self._timeout = config.propose_timeout_seconds
         self._chunk_tokens = self._largest_chunk = _CHUNK_RATIO * config.batch.prefill_chunk_tokens
         self.planner = Planner(config.draft.fixed_length)
         self._placements: dict[Sequence, Placement] = {}
@@ -82,11 +80,13 @@ class Drafting:
     async def propose(self, undrafted: list[Sequence], plan: DraftPlan) -> None:
         """Gets drafts for some, all or none of the sequences, and passes on the releases."""
         batches: dict[DrafterLink, dict[Sequence, ProposeEntry]] = {
-            link: {} for link in self._links if link.info and self._is_due(link)
+            link: {} for link in self._links if link.info and link.has_releases
         }
         budget = CallBudget(self._chunk_tokens, _USUAL_UPDATE)
         for sequence in undrafted:
             placement = self._placements[sequence]
+            if placement.link.info is None:  # lost or closed since the round began
+                continue
             placement.draft, cached = Draft(), placement.num_cached_tokens
             unseen = len(sequence.tokens) - cached
             if count := budget.grant(cached, unseen, sequence.setup_size):
@@ -112,10 +112,6 @@ class Drafting:
         if placement := self._placements.pop(sequence, None):
             placement.link.release(sequence.id)
 
-    def _is_due(self, link: DrafterLink) -> bool:
-        """Whether to call it even with no entries."""
-        return link.has_releases
-
     def _ask(self, sequence: Sequence, update: SequenceUpdate, plan: DraftPlan) -> ProposeEntry:
         wanted = min(plan.length, sequence.reply.tokens_left - 1)
         return ProposeEntry(update, wanted, plan.min_confidence, hidden_state=sequence.hidden_state)
@@ -123,12 +119,14 @@ class Drafting:
     def _place(self, sequence: Sequence) -> Placement | None:
         """The sequence's drafter, if there is one that can draft for it now."""
         placement = self._placements.get(sequence)
-        if placement is None or placement.link.info is None:
-            if not (live := [link for link in self._links if link.info]):
+        if placement is None or not placement.link.is_open:
+            if open_links := [link for link in self._links if link.is_open]:
+                self.release(sequence)
+                load = Counter(other.link for other in self._placements.values())
+                placement = Placement(min(open_links, key=lambda link: load[link]))
+                self._placements[sequence] = placement
+            elif placement is None or placement.link.info is None:  # a draining one waits for it
                 return None
-            self.release(sequence)
-            load = Counter(other.link for other in self._placements.values())
-            placement = self._placements[sequence] = Placement(min(live, key=lambda k: load[k]))
         info = placement.link.info
         fits = info is not None and len(sequence.tokens) <= info.context_length
         if not fits and not placement.given_up:
@@ -139,18 +137,16 @@ class Drafting:
         placement.given_up = True
         placement.link.release(sequence.id)
 
-    async def _call(self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]) -> bool:
-        """Returns whether the drafter answered."""
+    async def _call(self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]) -> None:
         start, sent = time.perf_counter(), sum(len(entry.update.tokens) for entry in batch.values())
         try:
-            outcomes = await link.propose(list(batch.values()), self._settings.timeout_seconds)
+            outcomes = await link.propose(list(batch.values()), self._timeout)
         except WorkerError as error:
-            logger.warning("lost %s: %s", link.name, error)
             if error.timed_out:  # the same chunk would time out again
                 self._chunk_tokens = max(self._chunk_tokens // 4, 1)
-            return False
+            return
         seconds, lengths = time.perf_counter() - start, []
-        if sent >= self._chunk_tokens and seconds < self._settings.timeout_seconds / 4:
+        if sent >= self._chunk_tokens and seconds < self._timeout / 4:
             self._chunk_tokens = min(2 * self._chunk_tokens, self._largest_chunk)
         for (sequence, entry), outcome in zip(batch.items(), outcomes, strict=False):
             placement = self._placements[sequence]
@@ -168,7 +164,6 @@ class Drafting:
         if lengths and all(len(entry.update.tokens) <= _USUAL_UPDATE for entry in batch.values()):
             steps = max(lengths)
             self.planner.observe_draft_step(seconds / steps, round(sum(lengths) / steps))
-        return True
 
     def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
         if refusal.reason in (RefusalReason.FAILED, RefusalReason.GRAMMAR):

@@ -1,5 +1,6 @@
 """The public gRPC API: a thin translation onto the gateway."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import grpc
 
 from gateway.core import Gateway
+from gateway.validation.request import DecodedPrompt
 from seedspec import wire
 from seedspec.errors import RequestError
-from seedspec.types import Completion
+from seedspec.types import Completion, Parameters
 from seedspec.v1 import generation_pb2 as pb
 from seedspec.v1 import generation_pb2_grpc
 
@@ -24,6 +26,18 @@ async def _status_codes(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIte
         await context.abort(error.code, str(error))
 
 
+def _headers(context: grpc.aio.ServicerContext[Any, Any]) -> dict[str, str]:
+    pairs: Any = context.invocation_metadata() or ()
+    return {name: value for name, value in pairs if isinstance(value, str)}
+
+
+def _decode(
+    request: pb.GenerateRequest | pb.GenerateStreamRequest,
+) -> tuple[list[DecodedPrompt], Parameters]:
+    prompts = [wire.decode_prompt(p, f"prompts[{i}]") for i, p in enumerate(request.prompts)]
+    return prompts, wire.decode_parameters(request.parameters)
+
+
 class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
     """When a client leaves, gRPC cancels its handler, and that cancels the request."""
 
@@ -33,7 +47,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
     async def Generate(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> pb.GenerateResponse:
-        async with _status_codes(context), self._generate(request) as pieces:
+        async with _status_codes(context), self._generate(request, context) as pieces:
             replies = Completion.join_all([piece async for piece in pieces])
         return pb.GenerateResponse(completions=map(wire.encode_completion, replies))
 
@@ -41,7 +55,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateStreamRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> None:
-        async with _status_codes(context), self._generate(request) as pieces:
+        async with _status_codes(context), self._generate(request, context) as pieces:
             async for piece in pieces:
                 completion = wire.encode_completion(piece)
                 await context.write(pb.GenerateStreamResponse(completion=completion))
@@ -50,13 +64,16 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
         self, request: pb.GetModelRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> pb.GetModelResponse:
         async with _status_codes(context):
+            self._gateway.keys.check(_headers(context).get("authorization", ""))
             return pb.GetModelResponse(model=wire.encode_model(self._gateway.model))
 
     @asynccontextmanager
     async def _generate(
-        self, request: pb.GenerateRequest | pb.GenerateStreamRequest
+        self,
+        request: pb.GenerateRequest | pb.GenerateStreamRequest,
+        context: grpc.aio.ServicerContext[Any, Any],
     ) -> AsyncIterator[AsyncIterator[Completion]]:
-        prompts = [wire.decode_prompt(p, f"prompts[{i}]") for i, p in enumerate(request.prompts)]
-        valid = await self._gateway.validate(prompts, wire.decode_parameters(request.parameters))
-        async with self._gateway.generate(valid) as pieces:
-            yield pieces
+        with self._gateway.receive(_headers(context)) as watch:
+            valid = await self._gateway.validate(watch, *await asyncio.to_thread(_decode, request))
+            async with self._gateway.generate(watch, valid) as pieces:
+                yield pieces

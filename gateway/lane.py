@@ -1,71 +1,71 @@
-"""One verifier's loop of rounds: schedule, draft, verify, commit."""
+"""One verifier's rounds: schedule, draft, verify, commit."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
 
 import grpc
 
 from gateway.config import GatewayConfig
 from gateway.drafting import Drafting
-from gateway.links import DrafterLink, VerifierLink, WorkerError
+from gateway.links import HEARTBEAT_SECONDS, DrafterLink, VerifierLink, WorkerError
+from gateway.observing.metrics import Metrics
 from gateway.planning import DraftPlan
 from gateway.ratio_drafting import RatioDrafting
 from gateway.scheduler import Scheduler, Work
 from gateway.sequence import RETRY_SECONDS, Sequence
 from seedspec.errors import RequestError
-from seedspec.protocol import Draft, Refusal, RefusalReason, Verdict, VerifyEntry, WorkerInfo
+from seedspec.protocol import Draft, Refusal, RefusalReason, Verdict, VerifyEntry
 from seedspec.sampling import Acceptance
-from seedspec.seat import Seat
 
 logger = logging.getLogger(__name__)
 
-_HEARTBEAT_SECONDS = 1.0  # an idle lane sends empty rounds, so that health tells the truth
-_RECONNECT_SECONDS = 0.1
-
 
 class Lane:
-    """Only `run` changes what is scheduled, and only between calls to workers."""
+    """What is running changes only between calls to workers."""
 
     def __init__(
-        self, verifier: VerifierLink, drafters: list[DrafterLink], config: GatewayConfig
+        self,
+        verifier: VerifierLink,
+        drafters: list[DrafterLink],
+        config: GatewayConfig,
+        metrics: Metrics,
     ) -> None:
         self.verifier = verifier
         is_ratio = config.draft.acceptance is Acceptance.ratio
         self.drafting = (RatioDrafting if is_ratio else Drafting)(drafters, config)
         self.scheduler = Scheduler(config.batch, self._release, self.drafting.lookahead)
+        self.scheduler.on_preempt = self._note_preemption
         self.num_overlapped_rounds = 0
-        self._wait_seconds = config.verifier_wait_seconds
+        self._metrics = metrics
+        self._round_seconds = config.workers.round_seconds
+        self._num_others = 0
         self._arrived = asyncio.Event()
 
+    @property
+    def load(self) -> int:
+        """Its sequences, and those that other gateways have on its verifier."""
+        return len(self.scheduler) + self._num_others
+
     def submit(self, sequence: Sequence) -> None:
+        sequence.watch.enter("queue")
         self.scheduler.add(sequence)
         self._arrived.set()
 
-    def abandon(self, cause: str) -> None:
-        for sequence in (*self.scheduler.running, *self.scheduler.waiting):
-            sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, cause))
-
-    async def run(self, on_link_change: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            info = self.verifier.info or await self._reconnect()
-            await on_link_change()
-            try:
-                while True:
-                    self.scheduler.observe(info.page_size, self.verifier.free_pages)
-                    await self._round(info.seat)
-            except WorkerError as error:
-                logger.warning("lost %s: %s", self.verifier.name, error)
-            await on_link_change()
-
-    async def _round(self, seat: Seat) -> None:
+    async def run_round(self) -> None:
+        """Raises WorkerError if the verifier is lost. No sequence is then half-way through."""
+        info = self.verifier.info
+        assert info is not None
+        self.scheduler.observe(info.page_size, self.verifier.free_pages)
         self._arrived.clear()
         self.scheduler.remove_if(lambda sequence: sequence.ended)
         batch = self.scheduler.schedule()
+        for work in batch:
+            is_decoding = work.samples and work.num_tokens == 1 and work.sequence.reply.num_tokens
+            work.sequence.watch.enter("decode" if is_decoding else "prefill")
         decoding = [w.sequence for w in batch if w.samples and w.sequence.reply.num_tokens]
-        plan = self.drafting.plan(len(decoding), seat)
+        plan = self.drafting.plan(len(decoding), info.seat)
         undrafted = self.drafting.undrafted(decoding) if plan.length else []
         if plan.overlapped and undrafted:
             waiting = set(undrafted)
@@ -75,6 +75,7 @@ class Lane:
             await self.drafting.propose(undrafted, plan)
             await self._verify(batch, plan)
         self.drafting.end_round(self.scheduler)
+        self._num_others = max(self.verifier.num_sequences - len(self.scheduler.running), 0)
         if not batch:
             await self._rest()
 
@@ -102,7 +103,7 @@ class Lane:
         entries = list(map(self._entry, batch, drafts))
         start = time.perf_counter()
         try:
-            outcomes = await self.verifier.verify(entries)
+            outcomes = await self.verifier.verify(entries, self._round_seconds)
         except WorkerError as error:
             if not error.retryable:
                 for work in batch:
@@ -113,6 +114,7 @@ class Lane:
         )
         if rows := sum(entry.num_rows for entry in ran):
             self.drafting.planner.observe_verify(time.perf_counter() - start, rows)
+            self._metrics.batch_size.observe(len(entries))
 
         # Youngest first, so that preempted sequences keep their order in the queue.
         for work, entry, outcome in reversed(list(zip(batch, entries, outcomes, strict=True))):
@@ -141,6 +143,7 @@ class Lane:
         sequence.reply.note_scores(verdict)
         if work.samples and not sequence.ended:
             sequence.commit(verdict, num_drafted)
+            self._metrics.note_draft(num_drafted, verdict.num_accepted)
             self.drafting.note_verdict(sequence, verdict)
 
     def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
@@ -157,8 +160,16 @@ class Lane:
                 self._fail(sequence, refusal.message)
 
     def _fail(self, sequence: Sequence, cause: str) -> None:
-        logger.error("%s failed sequence %s: %s", self.verifier.name, sequence.id, cause)
+        fields = sequence.watch.log_fields
+        logger.error(
+            "%s failed a sequence: %s", self.verifier.name, cause, extra={"fields": fields}
+        )
         sequence.fail(RequestError(grpc.StatusCode.INTERNAL, f"the verifier failed: {cause}"))
+
+    def _note_preemption(self, sequence: Sequence) -> None:
+        self._metrics.preemptions.inc()
+        sequence.watch.note("preempted")
+        sequence.watch.enter("queue")
 
     def _release(self, sequence: Sequence) -> None:
         self.verifier.release(sequence.id)
@@ -166,16 +177,5 @@ class Lane:
 
     async def _rest(self) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(RETRY_SECONDS if self.scheduler else _HEARTBEAT_SECONDS):
+            async with asyncio.timeout(RETRY_SECONDS if self.scheduler else HEARTBEAT_SECONDS):
                 await self._arrived.wait()
-
-    async def _reconnect(self) -> WorkerInfo:
-        """Sequences wait here, and go on where they were: a new verifier is sent them whole."""
-        deadline = time.monotonic() + self._wait_seconds
-        while not (info := await self.verifier.try_connect()):
-            if time.monotonic() >= deadline:
-                self.abandon("the verifier is gone")
-            self.scheduler.remove_if(lambda sequence: sequence.ended)
-            await self.drafting.propose([], DraftPlan(0))  # passes on the releases
-            await asyncio.sleep(_RECONNECT_SECONDS)
-        return info

@@ -1,13 +1,18 @@
 """The gateway's connections to its workers. Protobuf stops here."""
 
+import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import ClassVar
 
 import grpc
 
+from gateway.config import WorkerSettings
+from gateway.discovery import Target
 from seedspec.errors import SeedspecError, StartupError, one_line
 from seedspec.protocol import Draft, ProposeEntry, Refusal, Verdict, VerifyEntry, WorkerInfo
 from seedspec.rpc import CHANNEL_OPTIONS
@@ -15,12 +20,13 @@ from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, 
 
 logger = logging.getLogger(__name__)
 
+HEARTBEAT_SECONDS = 1.0  # an idle worker is sent empty calls, so that health tells the truth
 _HANDSHAKE_SECONDS = 2.0
-_WORKER_GONE = {
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.CANCELLED,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.FAILED_PRECONDITION,
+# With any other status the worker or the way to it is at fault, and another may do better.
+_CALLS_OWN_FAULT = {
+    grpc.StatusCode.ABORTED,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 
 
@@ -29,34 +35,67 @@ class WorkerError(SeedspecError):
 
     def __init__(self, error: grpc.aio.AioRpcError) -> None:
         super().__init__(f"{error.code().name}: {one_line(error.details())}")
-        self.retryable = error.code() in _WORKER_GONE  # as against a call that it could not do
+        self.retryable = error.code() not in _CALLS_OWN_FAULT
         self.timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
 
 
 class WorkerLink(ABC):
-    """A link is up from a handshake that passed `check` until a call fails."""
+    """A link is up from a handshake that passed `check` until a call fails.
+
+    A paused process or a cut network leaves a connection open. gRPC's own threads answer pings even
+    during a long step, so one that goes unanswered fails the link's calls.
+    """
 
     role: ClassVar[str]
 
-    def __init__(self, address: str, check: Callable[[str, WorkerInfo], None]) -> None:
+    def __init__(
+        self, target: Target, check: Callable[[str, WorkerInfo], None], settings: WorkerSettings
+    ) -> None:
         """`check` takes the link's name and what the worker says of itself, and may raise."""
-        self.name = f"the {self.role} at {address}"
+        self.target = target
+        self.name = f"the {self.role} at {target.address}"
         self.info: WorkerInfo | None = None  # None while the link is down
         self.free_pages = 0
-        self.wants_hidden_state = False  # by its last handshake, so also while it is down
+        self.num_sequences = 0  # for all of its gateways
+        self.draining = False
+        self.called_at = 0.0
         self._check = check
         self._complaint: str | None = None  # the last that was logged
         self._released: list[str] = []
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._is_stuck = False
+        self._num_calls = 0
+
+        patience = round(1000 * settings.timeout_seconds)
+        options = [
+            *CHANNEL_OPTIONS,
+            ("grpc.keepalive_time_ms", round(1000 * HEARTBEAT_SECONDS)),
+            ("grpc.keepalive_timeout_ms", patience),
+            ("grpc.http2.ping_timeout_ms", patience),
+            ("grpc.http2.max_pings_without_data", 0),
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.enable_http_proxy", 0),  # no_proxy could not name the addresses behind a name
+        ]
+        if settings.tls:
+            named = [*options, ("grpc.ssl_target_name_override", target.host)]
+            credentials = settings.tls.channel_credentials()
+            self._channel = grpc.aio.secure_channel(target.address, credentials, named)
+        else:
+            self._channel = grpc.aio.insecure_channel(target.address, options)
+
+    @property
+    def is_open(self) -> bool:
+        """To new sequences."""
+        return self.info is not None and not self.draining
 
     async def connect(self) -> WorkerInfo:
         with self._call():
             reply = await self._handshake()
         info = WorkerInfo.decode(reply)
         self._check(self.name, info)
-        self.info, self.free_pages = info, reply.load.free_pages
-        self.wants_hidden_state = info.wants_hidden_state
-        self._complaint = None
+        if self._is_stuck:  # a handshake does not pass through its engine, and a call does
+            await self._call_empty(info.worker_id, _HANDSHAKE_SECONDS)
+        self._note(reply.load)
+        self.info, self._complaint, self._is_stuck = info, None, False
         logger.info("connected to %s", self.name)
         return info
 
@@ -73,82 +112,128 @@ class WorkerLink(ABC):
             return None
 
     def release(self, sequence_id: str) -> None:
-        """The worker hears of it with the next call. If the link is down, the lease runs out."""
-        if self.info:
-            self._released.append(sequence_id)
+        """The worker hears of it with the next call that it answers."""
+        self._released.append(sequence_id)
 
     @property
     def has_releases(self) -> bool:
         return bool(self._released)
 
     async def close(self) -> None:
+        """It waits for calls in progress: closing would cancel them, and so the lanes that wait."""
+        self.info = None
+        while self._num_calls:  # noqa: ASYNC110 - it is rare, and each call has a deadline
+            await asyncio.sleep(0.01)
         await self._channel.close()
 
     @abstractmethod
     async def _handshake(self) -> worker_pb2.WorkerInfo: ...
 
-    def _take_releases(self) -> list[str]:
-        released, self._released = self._released, []
-        return released
+    @abstractmethod
+    async def _call_empty(self, worker_id: str, timeout: float) -> None: ...
+
+    def _note(self, load: worker_pb2.WorkerLoad) -> None:
+        self.free_pages, self.num_sequences = load.free_pages, load.num_sequences
+        self.draining = load.draining
 
     @contextmanager
     def _call(self) -> Iterator[None]:
+        self._num_calls += 1
         try:
             yield
         except grpc.aio.AioRpcError as error:
             self.info = None
             raise WorkerError(error) from error
+        finally:
+            self._num_calls -= 1
+
+    @contextmanager
+    def _batch_call(self) -> Iterator[list[str]]:
+        """Gives the releases to send. A worker that was only paused must still hear of them."""
+        released, self._released, self.called_at = self._released, [], time.monotonic()
+        was_up = self.info is not None
+        try:
+            with self._call():
+                yield released
+        except WorkerError as error:
+            if was_up:
+                logger.warning("lost %s: %s", self.name, error)
+            self._released += released
+            self._is_stuck |= error.timed_out
+            raise
 
 
 class VerifierLink(WorkerLink):
     role = "verifier"
 
-    def __init__(self, address: str, check: Callable[[str, WorkerInfo], None]) -> None:
-        super().__init__(address, check)
-        self._stub = verify_pb2_grpc.VerifyServiceStub(self._channel)
+    @cached_property
+    def _stub(self) -> "verify_pb2_grpc.VerifyServiceAsyncStub":
+        return verify_pb2_grpc.VerifyServiceStub(self._channel)
 
-    async def _handshake(self) -> worker_pb2.WorkerInfo:
-        request = verify_pb2.VerifyServiceHandshakeRequest()
-        return (await self._stub.Handshake(request, timeout=_HANDSHAKE_SECONDS)).info
-
-    async def verify(self, entries: Sequence[VerifyEntry]) -> list[Verdict | Refusal]:
-        request = verify_pb2.VerifyRequest(
-            worker_id=self.info.worker_id if self.info else "",
-            released=self._take_releases(),
-            entries=[entry.encode() for entry in entries],
-        )
-        with self._call():
-            response = await self._stub.Verify(request)
-        self.free_pages = response.load.free_pages
+    async def verify(
+        self, entries: Sequence[VerifyEntry], timeout: float
+    ) -> list[Verdict | Refusal]:
+        response = await self._verify(self.info.worker_id if self.info else "", entries, timeout)
         return [
             Refusal.decode(r.refusal) if r.HasField("refusal") else Verdict.decode(r.verdict)
             for r in response.results
         ]
 
+    async def _handshake(self) -> worker_pb2.WorkerInfo:
+        request = verify_pb2.VerifyServiceHandshakeRequest()
+        return (await self._stub.Handshake(request, timeout=_HANDSHAKE_SECONDS)).info
+
+    async def _call_empty(self, worker_id: str, timeout: float) -> None:
+        await self._verify(worker_id, [], timeout)
+
+    async def _verify(
+        self, worker_id: str, entries: Sequence[VerifyEntry], timeout: float
+    ) -> verify_pb2.VerifyResponse:
+        with self._batch_call() as released:
+            request = verify_pb2.VerifyRequest(
+                worker_id=worker_id, released=released, entries=map(VerifyEntry.encode, entries)
+            )
+            response = await self._stub.Verify(request, timeout=timeout)
+        self._note(response.load)
+        return response
+
 
 class DrafterLink(WorkerLink):
     role = "drafter"
+    wants_hidden_state = False  # by its last handshake, so also while it is down
 
-    def __init__(self, address: str, check: Callable[[str, WorkerInfo], None]) -> None:
-        super().__init__(address, check)
-        self._stub = draft_pb2_grpc.DraftServiceStub(self._channel)
+    @cached_property
+    def _stub(self) -> "draft_pb2_grpc.DraftServiceAsyncStub":
+        return draft_pb2_grpc.DraftServiceStub(self._channel)
+
+    async def connect(self) -> WorkerInfo:
+        info = await super().connect()
+        self.wants_hidden_state = info.wants_hidden_state
+        return info
+
+    async def propose(
+        self, entries: Sequence[ProposeEntry], timeout: float
+    ) -> list[Draft | Refusal]:
+        response = await self._propose(self.info.worker_id if self.info else "", entries, timeout)
+        return [
+            Refusal.decode(r.refusal) if r.HasField("refusal") else Draft.decode(r.draft)
+            for r in response.results
+        ]
 
     async def _handshake(self) -> worker_pb2.WorkerInfo:
         request = draft_pb2.DraftServiceHandshakeRequest()
         return (await self._stub.Handshake(request, timeout=_HANDSHAKE_SECONDS)).info
 
-    async def propose(
-        self, entries: Sequence[ProposeEntry], deadline_seconds: float
-    ) -> list[Draft | Refusal]:
-        request = draft_pb2.ProposeRequest(
-            worker_id=self.info.worker_id if self.info else "",
-            released=self._take_releases(),
-            entries=[entry.encode() for entry in entries],
-        )
-        with self._call():
-            response = await self._stub.Propose(request, timeout=deadline_seconds)
-        self.free_pages = response.load.free_pages
-        return [
-            Refusal.decode(r.refusal) if r.HasField("refusal") else Draft.decode(r.draft)
-            for r in response.results
-        ]
+    async def _call_empty(self, worker_id: str, timeout: float) -> None:
+        await self._propose(worker_id, [], timeout)
+
+    async def _propose(
+        self, worker_id: str, entries: Sequence[ProposeEntry], timeout: float
+    ) -> draft_pb2.ProposeResponse:
+        with self._batch_call() as released:
+            request = draft_pb2.ProposeRequest(
+                worker_id=worker_id, released=released, entries=map(ProposeEntry.encode, entries)
+            )
+            response = await self._stub.Propose(request, timeout=timeout)
+        self._note(response.load)
+        return response

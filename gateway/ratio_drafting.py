@@ -6,7 +6,6 @@ Whatever would have cost the coupled rule a draft, costs this one a wait.
 
 import logging
 import random
-import time
 
 import grpc
 
@@ -21,7 +20,6 @@ from seedspec.protocol import ProposeEntry, Refusal, RefusalReason, SequenceUpda
 
 logger = logging.getLogger(__name__)
 
-_HEARTBEAT_SECONDS = 1.0  # an idle drafter is called too, so that health tells the truth
 _CROWDED_SECONDS = 0.25  # between tries at pages that other gateways hold
 
 
@@ -29,9 +27,6 @@ class RatioDrafting(Drafting):
     def __init__(self, links: list[DrafterLink], config: GatewayConfig) -> None:
         super().__init__(links, config)
         self._length = config.draft.fixed_length or 0
-        self._wait_seconds = config.verifier_wait_seconds
-        self._answered_at = 0.0
-        self._lost_at: float | None = None  # since then, no drafter has answered
         self._overflowed = False
 
     def lookahead(self, sequence: Sequence) -> int:
@@ -59,25 +54,6 @@ class RatioDrafting(Drafting):
                 sequence.park(random.uniform(0.5, 1.5) * _CROWDED_SECONDS)
         self._overflowed = False
 
-        now = time.monotonic()
-        if not any(link.info for link in self._links):
-            self._lost_at = self._lost_at or now
-        if self._lost_at and now - self._lost_at >= self._wait_seconds:
-            cause = "the drafter is gone, and --acceptance ratio can't go on without it"
-            for sequence in (*scheduler.running, *scheduler.waiting):
-                sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, cause))
-
-    def _is_due(self, link: DrafterLink) -> bool:
-        is_quiet = time.monotonic() - self._answered_at >= _HEARTBEAT_SECONDS
-        return link.has_releases or is_quiet or self._lost_at is not None
-
-    async def _call(self, link: DrafterLink, batch: dict[Sequence, ProposeEntry]) -> bool:
-        if answered := await super()._call(link, batch):
-            self._answered_at, self._lost_at = time.monotonic(), None
-        elif not any(other.info for other in self._links):
-            self._lost_at = self._lost_at or time.monotonic()
-        return answered
-
     def _ask(self, sequence: Sequence, update: SequenceUpdate, plan: DraftPlan) -> ProposeEntry:
         """The reply's last token is drafted too, so that `max_tokens` only cuts a reply short."""
         wanted = min(self._length, sequence.reply.tokens_left)
@@ -93,6 +69,6 @@ class RatioDrafting(Drafting):
             case RefusalReason.GRAMMAR:
                 sequence.fail_by_grammar(refusal.message)
             case _:
-                logger.error("a drafter failed sequence %s: %s", sequence.id, refusal.message)
                 cause = f"the drafter failed: {refusal.message}"
+                logger.error("%s", cause, extra={"fields": sequence.watch.log_fields})
                 sequence.fail(RequestError(grpc.StatusCode.INTERNAL, cause))

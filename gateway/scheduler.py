@@ -59,6 +59,7 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self.num_preemptions = 0
+        self.on_preempt: Callable[[S], None] = lambda _: None
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -78,11 +79,24 @@ class Scheduler(Generic[S]):
         most, eased = self._limits.max_batch_size, self._most_running + before - len(self)
         self._most_running = min(eased, most) if self.waiting else most
 
+    def take_waiting(self) -> list[S]:
+        """They hold nothing, so they can be taken even in the middle of a round."""
+        taken, self.waiting = list(self.waiting), deque()
+        return taken
+
+    def take_all(self) -> list[S]:
+        """Oldest first."""
+        running = list(self.running)
+        for sequence in running:
+            self._evict(sequence)
+        return running + self.take_waiting()
+
     def preempt(self, sequence: S) -> None:
         """It will be prefilled again, ahead of those that have not started."""
         self._evict(sequence)
         self.waiting.appendleft(sequence)
         self.num_preemptions += 1
+        self.on_preempt(sequence)
 
     def shed(self) -> None:
         """For a drafter that they all need and that is out of room: fewer run, until some end."""

@@ -1,27 +1,29 @@
 """A reply while it runs."""
 
-import asyncio
 import time
 import uuid
-from typing import TypeAlias
 
+from gateway.observing.requests import ReplyWatch
+from gateway.outbox import Outbox
 from gateway.reply import ReplyBuilder
 from gateway.validation.request import ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.protocol import SequenceUpdate, Verdict
 from seedspec.token_log import TokenLog
-from seedspec.types import Completion
 
 RETRY_SECONDS = 0.01  # for pages that other gateways hold, or a grammar that is being compiled
-
-Outbox: TypeAlias = asyncio.Queue[Completion | RequestError]  # one for all of a request's replies
 
 
 class Sequence:
     """The truth about one reply. `tokens` only ever grows, and only by verified tokens."""
 
     def __init__(
-        self, request: ValidRequest, index: int, reply: ReplyBuilder, outbox: Outbox
+        self,
+        request: ValidRequest,
+        index: int,
+        reply: ReplyBuilder,
+        outbox: Outbox,
+        watch: ReplyWatch,
     ) -> None:
         self.id = uuid.uuid4().hex
         self._prompt = request.prompt_of(index)
@@ -30,11 +32,22 @@ class Sequence:
         self.num_cached_tokens = 0  # how many of `tokens` the verifier is believed to hold
         self.hidden_state = b""  # the one that produced the last token, if a drafter wants it
         self.leader: Sequence | None = None  # an older one, whose prompt's pages it will share
-        self.ended = False  # finished, failed or cancelled
+        self.watch = watch
+        self.arrived_at = time.monotonic()
+        self.cache_salt = request.cache_salt
+        self._ended = False
         self._setup = request.setup_of(index)
         self.setup_size = self._setup.size
         self._outbox = outbox
         self._parked_until = 0.0
+
+    @property
+    def ended(self) -> bool:
+        """Finished, cancelled or failed. One reply's failure is its whole request's."""
+        return self._ended or self._outbox.error is not None
+
+    def cancel(self) -> None:
+        self._ended = True
 
     @property
     def parked(self) -> bool:
@@ -56,19 +69,20 @@ class Sequence:
             tokens=self.tokens[offset : offset + count],
             setup=self._setup if offset == 0 else None,
             reusable=self.tokens[:first_needed] if offset == 0 else (),
+            traceparent=self.watch.traceparent,
         )
 
     def commit(self, verdict: Verdict, num_drafted: int) -> None:
         piece = self.reply.commit(verdict, num_drafted)
         self.tokens.extend(piece.token_ids)
         self.hidden_state = verdict.hidden_state
-        self.ended = piece.finish_reason is not None
-        self._outbox.put_nowait(piece)
+        self._ended = piece.finish_reason is not None
+        self.watch.note_piece(piece)
+        self._outbox.put(piece)
 
     def fail(self, error: RequestError) -> None:
         if not self.ended:
-            self.ended = True
-            self._outbox.put_nowait(error)
+            self._outbox.fail(error)
 
     def fail_by_grammar(self, cause: str) -> None:
         field = self._prompt.grammar.field if self._prompt.grammar else "min_tokens"

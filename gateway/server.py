@@ -7,15 +7,19 @@ from gateway.config import Ports
 from gateway.core import Gateway
 from gateway.grpc_front import SERVICE_NAME, GenerationServicer
 from gateway.http import server as http
+from seedspec.drain import Drain, first_of
 from seedspec.rpc import Listener
 from seedspec.v1 import generation_pb2_grpc
 
 
-async def serve(gateway: Gateway, ports: Ports, on_ready: Callable[[str, str], None]) -> None:
-    """Runs until it is cancelled. Once a verifier answers, `on_ready` gets the bound gRPC address
-    and the HTTP front's URL.
+async def serve(
+    gateway: Gateway, ports: Ports, on_ready: Callable[[str, str], None], drain: Drain
+) -> None:
+    """Runs until it has drained, or is cancelled. Once a verifier answers, `on_ready` gets the
+    bound gRPC address and the HTTP front's URL.
     """
-    listener = Listener(ports.host, ports.grpc, SERVICE_NAME)
+    limit = gateway.config.requests.max_request_bytes
+    listener = Listener(ports.host, ports.grpc, SERVICE_NAME, ports.tls, limit)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(
         GenerationServicer(gateway), listener.server
     )
@@ -23,11 +27,20 @@ async def serve(gateway: Gateway, ports: Ports, on_ready: Callable[[str, str], N
     async def report_health() -> None:
         await listener.set_serving(gateway.ready)
 
-    async with aclosing(gateway), listener.running(), AsyncExitStack() as fronts:
-        url = ""
-        if ports.http is not None:
-            url = await fronts.enter_async_context(http.running(gateway, ports.host, ports.http))
+    async def run(url: str) -> None:
         await gateway.connect()
         await report_health()
         on_ready(listener.address, url)
         await gateway.run(report_health)
+
+    async def end() -> None:
+        await drain.requested.wait()
+        gateway.admission.draining = True
+        await report_health()
+        await drain.wait_until(lambda: gateway.is_idle)
+
+    async with aclosing(gateway), listener.running(), AsyncExitStack() as fronts:
+        url = ""
+        if ports.http is not None:
+            url = await fronts.enter_async_context(http.running(gateway, ports))
+        await first_of(run(url), end())

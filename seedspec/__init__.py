@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from seedspec.errors import InvalidRequestError, RequestError, SeedspecError
+from seedspec.tls import Tls
 from seedspec.types import (
     Chat,
     Completion,
@@ -46,6 +47,7 @@ __all__ = [
     "Prompt",
     "RequestError",
     "SeedspecError",
+    "Tls",
     "TokenLogprobs",
     "Tool",
     "ToolCall",

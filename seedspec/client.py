@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from typing import Self, TypeVar, Unpack
 
 import grpc
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from seedspec import wire
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.rpc import CHANNEL_OPTIONS
+from seedspec.tls import Tls
 from seedspec.types import Completion, ModelInfo, Parameters, Prompt
 from seedspec.v1 import generation_pb2 as pb
 from seedspec.v1.generation_pb2_grpc import GenerationServiceStub
@@ -27,6 +29,13 @@ def _request(kind: type[_Request], prompts: Sequence[Prompt], parameters: Parame
         raise InvalidRequestError("prompts", "must be a list of prompts, not one string")
     encoded = [wire.encode_prompt(prompt, f"prompts[{i}]") for i, prompt in enumerate(prompts)]
     return kind(prompts=encoded, parameters=wire.encode_parameters(parameters))
+
+
+def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    """With the caller's current span, if it has one, as the parent of the request's."""
+    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    TraceContextTextMapPropagator().inject(headers)
+    return tuple(headers.items())
 
 
 def _require_one_reply(parameters: Parameters) -> None:
@@ -55,9 +64,15 @@ class Client:
     RequestError. `timeout` is in seconds, and covers the whole reply.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
+    ) -> None:
         self.address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._api_key = api_key
+        if tls:
+            self._channel = grpc.secure_channel(address, tls.channel_credentials(), CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._stub = GenerationServiceStub(self._channel)
 
     def generate(
@@ -76,7 +91,9 @@ class Client:
         """`n` replies for the first prompt, then `n` for the next, and so on."""
         request = _request(pb.GenerateRequest, prompts, parameters)
         with _request_errors(self.address):
-            response = self._stub.Generate(request, timeout=timeout)
+            response = self._stub.Generate(
+                request, timeout=timeout, metadata=_metadata(self._api_key)
+            )
         return list(map(wire.decode_completion, response.completions))
 
     def stream(
@@ -84,7 +101,9 @@ class Client:
     ) -> Generator[Completion, None, None]:
         """Yields the `n` replies in pieces. Closing the generator cancels the request."""
         request = _request(pb.GenerateStreamRequest, [prompt], parameters)
-        call = self._stub.GenerateStream(request, timeout=timeout)
+        call = self._stub.GenerateStream(
+            request, timeout=timeout, metadata=_metadata(self._api_key)
+        )
         try:
             with _request_errors(self.address):
                 for response in call:
@@ -94,7 +113,9 @@ class Client:
 
     def model(self, *, timeout: float | None = None) -> ModelInfo:
         with _request_errors(self.address):
-            response = self._stub.GetModel(pb.GetModelRequest(), timeout=timeout)
+            response = self._stub.GetModel(
+                pb.GetModelRequest(), timeout=timeout, metadata=_metadata(self._api_key)
+            )
         return wire.decode_model(response.model)
 
     def close(self) -> None:
@@ -110,9 +131,17 @@ class Client:
 class AsyncClient:
     """Client, for asyncio. Create it in the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
+    ) -> None:
         self.address = address
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._api_key = api_key
+        if tls:
+            self._channel = grpc.aio.secure_channel(
+                address, tls.channel_credentials(), CHANNEL_OPTIONS
+            )
+        else:
+            self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         self._stub = GenerationServiceStub(self._channel)
 
     async def generate(
@@ -134,7 +163,9 @@ class AsyncClient:
     ) -> list[Completion]:
         request = _request(pb.GenerateRequest, prompts, parameters)
         with _request_errors(self.address):
-            response = await self._stub.Generate(request, timeout=timeout)
+            response = await self._stub.Generate(
+                request, timeout=timeout, metadata=_metadata(self._api_key)
+            )
         return list(map(wire.decode_completion, response.completions))
 
     async def stream(
@@ -145,7 +176,9 @@ class AsyncClient:
         **parameters: Unpack[Parameters],
     ) -> AsyncGenerator[Completion, None]:
         request = _request(pb.GenerateStreamRequest, [prompt], parameters)
-        call = self._stub.GenerateStream(request, timeout=timeout)
+        call = self._stub.GenerateStream(
+            request, timeout=timeout, metadata=_metadata(self._api_key)
+        )
         try:
             with _request_errors(self.address):
                 async for response in call:
@@ -155,7 +188,9 @@ class AsyncClient:
 
     async def model(self, *, timeout: float | None = None) -> ModelInfo:
         with _request_errors(self.address):
-            response = await self._stub.GetModel(pb.GetModelRequest(), timeout=timeout)
+            response = await self._stub.GetModel(
+                pb.GetModelRequest(), timeout=timeout, metadata=_metadata(self._api_key)
+            )
         return wire.decode_model(response.model)
 
     async def close(self) -> None:

@@ -67,6 +67,7 @@ class SequenceUpdate:
     tokens: Sequence[int]
     setup: SequenceSetup | None
     reusable: Sequence[int] = ()
+    traceparent: str = ""
 
     def encode(self) -> worker_pb2.SequenceUpdate:
         return worker_pb2.SequenceUpdate(
@@ -76,6 +77,7 @@ class SequenceUpdate:
             tokens=self.tokens,
             setup=self.setup.encode() if self.setup else None,
             reusable=self.reusable,
+            traceparent=self.traceparent,
         )
 
     @staticmethod
@@ -88,6 +90,7 @@ class SequenceUpdate:
             list(update.tokens),
             setup,
             list(update.reusable),
+            update.traceparent,
         )
 
 

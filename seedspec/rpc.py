@@ -9,8 +9,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from seedspec.errors import StartupError
+from seedspec.tls import Tls
 
 MAX_MESSAGE_BYTES = 64 << 20
+_GRACE_SECONDS = 0.2  # for the last statuses to leave
 _MESSAGE_LIMITS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -25,7 +27,7 @@ CHANNEL_OPTIONS = [
 ]
 
 _SERVER_OPTIONS = [
-    *_MESSAGE_LIMITS,
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # or a second server would share the port silently
     # A long prefill is silent, and a client's keepalive pings must not end it.
     ("grpc.keepalive_permit_without_calls", 1),
@@ -36,6 +38,10 @@ _SERVER_OPTIONS = [
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -58,11 +64,25 @@ def check_port(host: str, port: int) -> None:
 class Listener:
     """A bound port with health and reflection. Add one service to `server`, then run it."""
 
-    def __init__(self, host: str, port: int, service_name: str) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        service_name: str,
+        tls: Tls | None,
+        max_request_bytes: int = MAX_MESSAGE_BYTES,
+    ) -> None:
         check_port(host, port)
-        self.server = grpc.aio.server(options=_SERVER_OPTIONS)
+        self.server = grpc.aio.server(
+            options=[*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_request_bytes)]
+        )
         try:
-            bound = self.server.add_insecure_port(join_address(host, port))
+            if tls:
+                bound = self.server.add_secure_port(
+                    join_address(host, port), tls.server_credentials()
+                )
+            else:
+                bound = self.server.add_insecure_port(join_address(host, port))
         except RuntimeError as error:
             raise StartupError(f"cannot listen on {join_address(host, port)}") from error
         self.address = join_address(host, bound)
@@ -85,4 +105,4 @@ class Listener:
         try:
             yield
         finally:
-            await self.server.stop(grace=None)
+            await self.server.stop(_GRACE_SECONDS)

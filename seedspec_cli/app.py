@@ -11,7 +11,7 @@ from seedspec_cli.parent import Parent
 
 
 def build_app() -> typer.Typer:
-    from seedspec_cli import chat, demo, generate, services
+    from seedspec_cli import chat, demo, generate, health, serve, services
     from seedspec_cli.bench.command import bench
 
     app = typer.Typer(
@@ -20,9 +20,9 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for server in (services.serve, services.gateway, services.draft, services.verify):
+    for server in (serve.serve, services.gateway, services.draft, services.verify):
         app.command(rich_help_panel="Servers")(server)
-    for client in (generate.generate, chat.chat, bench):
+    for client in (generate.generate, chat.chat, bench, health.health):
         app.command(rich_help_panel="Clients")(client)
     app.command()(demo.demo)
     return app

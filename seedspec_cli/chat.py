@@ -4,7 +4,6 @@ import contextlib
 import sys
 
 from seedspec import Client, InvalidRequestError, Message, Parameters
-from seedspec.rpc import join_address
 from seedspec_cli import options as opt
 from seedspec_cli.display import print_stream, print_summary
 from seedspec_cli.generate import opening_messages
@@ -20,6 +19,8 @@ def chat(
     min_p: opt.MinP = None,
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
+    api_key: opt.ApiKey = None,
+    tls_ca: opt.TlsCa = None,
 ) -> None:
     """Talk to a running server."""
     with contextlib.suppress(ImportError):
@@ -33,7 +34,7 @@ def chat(
         top_p=top_p,
         min_p=min_p,
     )
-    with Client(join_address(host, grpc_port)) as client:
+    with opt.connect(host, grpc_port, api_key, tls_ca) as client:
         name = client.model().name
         print(f"{name}: /clear starts over, Ctrl-C cuts a reply, Ctrl-D leaves", file=sys.stderr)
         history = opening_messages(system)

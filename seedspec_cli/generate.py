@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from seedspec import Client, Completion, InvalidRequestError, Message, Parameters, Prompt
-from seedspec.rpc import join_address
+from seedspec import Completion, InvalidRequestError, Message, Parameters, Prompt
 from seedspec_cli import options as opt
 from seedspec_cli.display import print_stream, print_summary
 
@@ -30,6 +29,8 @@ def generate(
     as_json: Annotated[bool, opt.flag("json", "Print the whole reply as JSON.")] = False,
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
+    api_key: opt.ApiKey = None,
+    tls_ca: opt.TlsCa = None,
 ) -> None:
     """Stream one reply from a running server. --system implies --chat."""
     text = _read_standard_input() if prompt == "-" else prompt
@@ -46,7 +47,7 @@ def generate(
         stop=stop,
         logprobs=logprobs,
     )
-    with Client(join_address(host, grpc_port)) as client:
+    with opt.connect(host, grpc_port, api_key, tls_ca) as client:
         if as_json or logprobs is not None:
             print(_to_json(client.generate(request, **parameters)))
         else:

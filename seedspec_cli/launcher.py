@@ -1,6 +1,7 @@
-"""Runs services as child processes, and leaves none behind."""
+"""Runs services as child processes, keeps them running, and leaves none behind."""
 
 import json
+import logging
 import os
 import select
 import signal
@@ -14,8 +15,12 @@ from typing import NoReturn, Self
 from seedspec.errors import SeedspecError, StartupError
 from seedspec_cli.parent import PARENT_FD_VARIABLE
 
+logger = logging.getLogger(__name__)
+
 _GRACE_SECONDS = 5.0
 _NOT_FLAGS = {"SEEDSPEC_CPU_ISA"}
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 30.0  # seconds
+_STEADY_SECONDS = 60.0  # a child that served for this long starts its backoff afresh
 
 
 class Child:
@@ -24,6 +29,16 @@ class Child:
         self.command = command
         self.address: str | None = None
         self.url = ""  # of its HTTP front, if it has one
+        self.restart_at: float | None = None  # set while it is down
+        self._flags = dict(flags)
+        self._backoff = _FIRST_BACKOFF
+        self.start()
+
+    def start(self) -> None:
+        flags = dict(self._flags)
+        keys = flags.pop("api_key", None)  # anyone on the machine can read a command line
+        self.restart_at = None
+        self.ready_at: float | None = None
         arguments = [
             f"--{name.replace('_', '-')}" + ("" if item is True else f"={item}")
             for name, value in flags.items()
@@ -36,10 +51,12 @@ class Child:
             for name, value in os.environ.items()
             if not name.startswith("SEEDSPEC_") or name in _NOT_FLAGS
         }
+        if isinstance(keys, list):
+            environment["SEEDSPEC_API_KEY"] = " ".join(keys)
         self.connection, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "seedspec_cli", command, *arguments],
+                [sys.executable, "-P", "-m", "seedspec_cli", self.command, *arguments],
                 env={**environment, PARENT_FD_VARIABLE: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -55,11 +72,31 @@ class Child:
         if "address" not in status:
             raise SeedspecError(f"`seedspec {self.command}` {_describe_exit(self.process.wait())}")
         self.address, self.url = status["address"], status["url"]
+        self.ready_at = time.monotonic()
+        # It comes back on the ports that it was given, or chose.
+        self._flags["grpc_port" if self.url else "port"] = self.address.rpartition(":")[2]
+        if self.url:
+            self._flags["http_port"] = self.url.rpartition(":")[2]
+
+    def schedule_restart(self) -> float:
+        """Returns the seconds until then."""
+        self.end()
+        if self.ready_at and time.monotonic() - self.ready_at >= _STEADY_SECONDS:
+            self._backoff = _FIRST_BACKOFF
+        delay, self._backoff = self._backoff, min(2 * self._backoff, _LONGEST_BACKOFF)
+        self.restart_at = time.monotonic() + delay
+        return delay
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.connection.close()
 
 
 class Launcher:
     def __init__(self) -> None:
         self._children: list[Child] = []
+        self.drain_seconds: float | None = None  # if set, children are drained on leaving
 
     def start(self, command: str, **flags: object) -> Child:
         self._children.append(Child(command, flags))
@@ -68,35 +105,45 @@ class Launcher:
     def address_of(self, child: Child) -> str:
         """Waits until the child is ready. Raises if any child fails meanwhile."""
         while child.address is None:
-            self._poll()
+            for reporting in self._readable():
+                reporting.read_status()
         return child.address
 
-    def watch(self) -> NoReturn:
-        """Raises when a child ends."""
+    def supervise(self) -> NoReturn:
+        """Restarts each child that ends, or fails to start again."""
         while True:
-            self._poll()
+            for child in self._readable():
+                try:
+                    child.read_status()
+                except SeedspecError as error:
+                    logger.error("%s; restarting it in %g s", error, child.schedule_restart())
+            for child in self._children:
+                if child.restart_at is not None and child.restart_at <= time.monotonic():
+                    child.start()
 
-    def _poll(self) -> None:
-        by_connection = {child.connection: child for child in self._children}
-        readable, _, _ = select.select(list(by_connection), [], [])
-        by_connection[readable[0]].read_status()
+    def _readable(self) -> list[Child]:
+        """Waits for a report, or until a restart is due."""
+        running = {it.connection: it for it in self._children if it.restart_at is None}
+        due = [it.restart_at for it in self._children if it.restart_at is not None]
+        timeout = max(min(due) - time.monotonic(), 0) if due else None
+        return [running[each] for each in select.select(list(running), [], [], timeout)[0]]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
-            deadline = time.monotonic() + _GRACE_SECONDS
+            deadline = time.monotonic() + (self.drain_seconds or 0) + _GRACE_SECONDS
             for child in reversed(self._children):  # gateways first, so that they miss nobody
-                child.process.terminate()
+                # One that is still loading has no handlers, and SIGTERM ends it without a word.
+                is_abrupt = self.drain_seconds is None and child.ready_at is not None
+                child.process.send_signal(signal.SIGINT if is_abrupt else signal.SIGTERM)
                 child.process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
             pass
         finally:  # also after a second Ctrl-C
             for child in self._children:
-                child.process.kill()
-                child.process.wait()
-                child.connection.close()
+                child.end()
 
 
 def _describe_exit(code: int) -> str:

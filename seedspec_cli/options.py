@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from seedspec import sampling
+from seedspec import Client, Tls, sampling
 from seedspec.errors import StartupError
+from seedspec.rpc import MAX_MESSAGE_BYTES, join_address
 from seedspec_cli.text_files import read_text_file
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -42,6 +43,17 @@ class Quantization(StrEnum):
     int8 = "int8"
 
 
+class LogStyle(StrEnum):
+    text = "text"
+    json = "json"
+
+
+def _check_seconds(value: float) -> float:
+    if not 0 <= value <= 86400:
+        raise typer.BadParameter(f"{value} is not from 0 to 86400 seconds")
+    return value
+
+
 def _check_device(name: str | None) -> str | None:
     if name is not None and not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", name):
         raise typer.BadParameter(f"{name!r} is not auto, cpu, cuda or cuda:N")
@@ -59,8 +71,10 @@ Host = Annotated[str, flag("host", "The server's address.")]
 GrpcPort = Annotated[int, flag("grpc-port", "The gateway's gRPC port.", min=0, max=65535)]
 HttpPort = Annotated[int, flag("http-port", "The gateway's HTTP port.", min=0, max=65535)]
 Port = Annotated[int, flag("port", "The worker's port. 0 picks a free one.", min=0, max=65535)]
-Verifiers = Annotated[list[str], flag("verifier", "A verifier's HOST:PORT. Repeatable.")]
-Drafters = Annotated[list[str] | None, flag("drafter", "A drafter's HOST:PORT. Repeatable.")]
+Verifiers = Annotated[
+    list[str], flag("verifier", "A verifier's HOST:PORT, or a name for many. Repeatable.")
+]
+Drafters = Annotated[list[str] | None, flag("drafter", "As --verifier, for drafters.")]
 
 # Models and workers.
 Model = Annotated[str, flag("model", "The target model: a hub name or a folder.")]
@@ -140,6 +154,60 @@ PrefillChunkTokens = Annotated[
     int, flag("prefill-chunk-tokens", "Prompt tokens in one round.", min=1)
 ]
 
+# Limits and faults.
+MaxQueue = Annotated[int, flag("max-queue", "Replies that may be running or waiting.", min=1)]
+MaxRequestBytes = Annotated[
+    int, flag("max-request-bytes", "The largest request.", min=1024, max=MAX_MESSAGE_BYTES)
+]
+MaxUnreadBytes = Annotated[
+    int, flag("max-unread-bytes", "How far a client may fall behind its reply.", min=1024)
+]
+WorkerTimeout = Annotated[
+    float,
+    flag(
+        "worker-timeout",
+        "Seconds that a worker may ignore a ping.",
+        min=0.1,
+        callback=_check_seconds,
+    ),
+]
+RoundTimeout = Annotated[
+    float,
+    flag(
+        "round-timeout",
+        "Seconds that a verifier's round may take.",
+        min=0.1,
+        callback=_check_seconds,
+    ),
+]
+WorkerWait = Annotated[
+    float,
+    flag(
+        "worker-wait",
+        "Seconds that requests wait when no verifier is left.",
+        callback=_check_seconds,
+    ),
+]
+DrainSeconds = Annotated[
+    float, flag("drain-seconds", "After SIGTERM, the time to finish in.", callback=_check_seconds)
+]
+
+# Security.
+ApiKeys = Annotated[list[str] | None, flag("api-key", "A key that clients may use. Repeatable.")]
+ApiKey = Annotated[str | None, flag("api-key", "The key to send.")]
+TlsCert = Annotated[Path | None, flag("tls-cert", "A PEM certificate chain, for TLS.")]
+TlsKey = Annotated[Path | None, flag("tls-key", "Its private key.")]
+TlsCa = Annotated[Path | None, flag("tls-ca", "Use TLS, and trust these PEM certificates.")]
+WorkerCert = Annotated[
+    Path | None, flag("worker-cert", "This end's certificate, for mutual TLS to workers.")
+]
+WorkerKey = Annotated[Path | None, flag("worker-key", "Its private key.")]
+WorkerCa = Annotated[Path | None, flag("worker-ca", "Who must have signed the other end's.")]
+
+# Logs.
+LogFormat = Annotated[LogStyle, flag("log-format", "Of the lines on standard error.")]
+RecordPrompts = Annotated[bool, flag("record-prompts", "Put prompts in logs and traces.")]
+
 # Sampling.
 Seed = Annotated[int | None, flag("seed", "The seed.", show_default="a fresh one")]
 MaxTokens = Annotated[
@@ -166,6 +234,23 @@ def parse_num_draft_tokens(value: str) -> int | None:
 
 def read_chat_template(path: Path | None) -> str | None:
     return read_text_file(path, "--chat-template") if path else None
+
+
+def front_tls(certificate: Path | None, key: Path | None) -> Tls | None:
+    return Tls(certificate, key) if certificate or key else None
+
+
+def worker_tls(certificate: Path | None, key: Path | None, authority: Path | None) -> Tls | None:
+    if not (certificate or key or authority):
+        return None
+    if not (certificate and key and authority):
+        raise StartupError("mutual TLS needs all of --worker-cert, --worker-key and --worker-ca")
+    return Tls(certificate, key, authority)
+
+
+def connect(host: str, port: int, api_key: str | None, authority: Path | None) -> Client:
+    tls = Tls(authority=authority) if authority else None
+    return Client(join_address(host, port), api_key=api_key, tls=tls)
 
 
 def draft_for(model: str, draft: str | None) -> str | None:

@@ -5,12 +5,13 @@ from typing import Any
 
 import grpc
 
-from seedspec.protocol import Refusal, VerifyEntry
+from seedspec.protocol import Refusal, Verdict, VerifyEntry
 from seedspec.rpc import Listener
 from seedspec.v1 import verify_pb2 as pb
 from seedspec.v1 import verify_pb2_grpc
 from seedspec_engine.engine import Engine
-from seedspec_engine.worker import Worker
+from seedspec_engine.spans import traced
+from seedspec_engine.worker import Endpoint, Worker
 from verify_service.verifier import Verifier
 
 # Of the memory that the weights leave, what the KV pool may grow to unless it is given a size.
@@ -38,15 +39,24 @@ class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
             pb.VerifyResult(refusal=outcome.encode())
             if isinstance(outcome, Refusal)
             else pb.VerifyResult(verdict=outcome.encode())
-            for outcome in self._verifier.verify(entries)
+            for outcome in traced("verify", self._verifier.verify, entries, _describe)
         ]
         return pb.VerifyResponse(results=results, load=self._worker.load())
 
 
-async def serve(engine: Engine, host: str, port: int, on_ready: Callable[[str], None]) -> None:
-    """Runs until it is cancelled. `on_ready` gets the bound address."""
-    listener = Listener(host, port, pb.DESCRIPTOR.services_by_name["VerifyService"].full_name)
-    worker = Worker(engine)
+def _describe(entry: VerifyEntry, verdict: Verdict) -> dict[str, int]:
+    return {
+        "seedspec.tokens.drafted": len(entry.draft),
+        "seedspec.tokens.accepted": verdict.num_accepted,
+    }
+
+
+async def serve(engine: Engine, at: Endpoint, on_ready: Callable[[str], None]) -> None:
+    """Runs until it has drained, or is cancelled. `on_ready` gets the bound address."""
+    listener = Listener(
+        at.host, at.port, pb.DESCRIPTOR.services_by_name["VerifyService"].full_name, at.tls
+    )
+    worker = Worker(engine, at.drain)
     servicer = VerifyServicer(worker, Verifier(engine))
     verify_pb2_grpc.add_VerifyServiceServicer_to_server(servicer, listener.server)
     await worker.serve(listener, on_ready)

@@ -11,13 +11,27 @@ from seedspec.errors import InvalidRequestError, RequestError, one_line
 
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
     grpc.StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+}
+_HEADERS: dict[int, dict[str, str]] = {
+    HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"retry-after": "1"},
 }
 
 
-class UnknownModelError(Exception):
+class UnknownModelError(RequestError):
     def __init__(self, asked: str, served: str) -> None:
-        super().__init__(f"model: {one_line(asked, 100)!r} is not served here; {served!r} is")
+        message = f"model: {one_line(asked, 100)!r} is not served here; {served!r} is"
+        super().__init__(grpc.StatusCode.NOT_FOUND, message)
+
+
+class TooLargeError(RequestError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(
+            grpc.StatusCode.RESOURCE_EXHAUSTED, f"the body is larger than {limit} bytes"
+        )
 
 
 def describe(error: Exception) -> tuple[int, dict[str, object]]:
@@ -25,12 +39,15 @@ def describe(error: Exception) -> tuple[int, dict[str, object]]:
     param = code = None
     message = str(error)
     match error:
+        case UnknownModelError():
+            status: int = HTTPStatus.NOT_FOUND
+            param, code = "model", "model_not_found"
+        case TooLargeError():
+            status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
         case RequestError():
-            status: int = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+            status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
             if isinstance(error, InvalidRequestError) and error.field != "body":
                 param = error.field
-        case UnknownModelError():
-            status, param, code = HTTPStatus.NOT_FOUND, "model", "model_not_found"
         case HTTPException():
             status, message = error.status_code, error.detail
         case _:
@@ -41,4 +58,4 @@ def describe(error: Exception) -> tuple[int, dict[str, object]]:
 
 async def respond(request: Request, error: Exception) -> JSONResponse:
     status, body = describe(error)
-    return JSONResponse(body, status, getattr(error, "headers", None))
+    return JSONResponse(body, status, getattr(error, "headers", _HEADERS.get(status)))

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
+from gateway.config import Ports
 from gateway.core import Gateway
 from gateway.http.app import build_app
 from seedspec.rpc import bind, join_address
@@ -21,10 +22,13 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def running(gateway: Gateway, host: str, port: int) -> AsyncIterator[str]:
+async def running(gateway: Gateway, ports: Ports) -> AsyncIterator[str]:
     """Gives its URL."""
+    host, tls = ports.host, ports.tls
     config = uvicorn.Config(
         build_app(gateway),
+        ssl_certfile=tls.certificate if tls else None,
+        ssl_keyfile=tls.key if tls else None,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -34,10 +38,11 @@ async def running(gateway: Gateway, host: str, port: int) -> AsyncIterator[str]:
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     server = _Server(config)
-    with bind(host, port) as listening:
+    with bind(host, ports.http or 0) as listening:
         serving = asyncio.create_task(server.serve([listening]))
         try:
-            yield f"http://{join_address(host, listening.getsockname()[1])}"
+            address = join_address(host, listening.getsockname()[1])
+            yield f"https://{address}" if tls else f"http://{address}"
         finally:
             server.should_exit = True
             await serving

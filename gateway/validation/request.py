@@ -1,6 +1,6 @@
 """The one validated request type."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -24,6 +24,7 @@ from seedspec.types import Chat, ModelInfo, Parameters
 MAX_N = 128
 MAX_REPLIES = 2048
 MAX_SALT = 256
+MAX_PROMPT_TOKENS = 1 << 21  # in a request, counted once for each reply
 
 DecodedPrompt: TypeAlias = str | list[int] | Chat
 
@@ -52,6 +53,10 @@ class ValidRequest:
     @property
     def num_replies(self) -> int:
         return len(self.prompts) * self.n
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return self.n * sum(len(prompt.token_ids) for prompt in self.prompts)
 
     def prompt_of(self, index: int) -> ValidPrompt:
         return self.prompts[index // self.n]
@@ -89,10 +94,13 @@ def validate(
         echo=bool(parameters.get("echo")),
         return_token_ids=bool(parameters.get("return_token_ids")),
         cache_salt=salt,
-        prompts=[
-            _check_prompt(prompt, f"prompts[{index}]", parameters, answer, codec, model)
-            for index, prompt in enumerate(prompts)
-        ],
+        prompts=_within_limit(
+            (
+                _check_prompt(prompt, f"prompts[{index}]", parameters, answer, codec, model)
+                for index, prompt in enumerate(prompts)
+            ),
+            n,
+        ),
     )
     for prompt in request.prompts:
         rule = f"from 0 to max_tokens, which is {prompt.max_tokens}"
@@ -105,6 +113,17 @@ def validate(
             if not request.end_token_ids:
                 raise InvalidRequestError(prompt.grammar.field, "the model has no EOS to end on")
     return request
+
+
+def _within_limit(prompts: Iterable[ValidPrompt], n: int) -> list[ValidPrompt]:
+    """It stops tokenising as soon as they are too long."""
+    taken, total = [], 0
+    for prompt in prompts:
+        taken.append(prompt)
+        if (total := total + n * len(prompt.token_ids)) > MAX_PROMPT_TOKENS:
+            problem = f"more than {MAX_PROMPT_TOKENS} tokens, counting each prompt n times"
+            raise InvalidRequestError("prompts", problem)
+    return taken
 
 
 def _check_endings(parameters: Parameters, must_be_whole: bool) -> None:

@@ -5,7 +5,9 @@ What the draft and verify services have in common.
 
 The gateway owns each sequence's committed tokens. What a worker holds is a cache of them, which
 it may lose at any time. So every call is safe to retry, and one mechanism, sending a sequence
-whole, serves preemption, expiry and restart.
+whole, serves preemption, expiry, restart and failover.
+
+A call that fails with ABORTED would fail on any worker. With most other statuses, it is retried.
 """
 
 from collections import abc as _abc
@@ -216,6 +218,7 @@ class WorkerLoad(_message.Message):
     NUM_SEQUENCES_FIELD_NUMBER: _builtins.int
     KEPT_PAGES_FIELD_NUMBER: _builtins.int
     MODEL_SECONDS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     free_pages: _builtins.int
     """KV pages that no sequence holds."""
     num_sequences: _builtins.int
@@ -224,6 +227,8 @@ class WorkerLoad(_message.Message):
     """Of the free pages, those that are kept for their prefixes until the room is needed."""
     model_seconds: _builtins.float
     """The time that its model's steps have taken since it started."""
+    draining: _builtins.bool
+    """It has been asked to end, and does once it holds no sequence. Send it no new ones."""
     def __init__(
         self,
         *,
@@ -231,10 +236,11 @@ class WorkerLoad(_message.Message):
         num_sequences: _builtins.int = ...,
         kept_pages: _builtins.int = ...,
         model_seconds: _builtins.float = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_pages", b"free_pages", "kept_pages", b"kept_pages", "model_seconds", b"model_seconds", "num_sequences", b"num_sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "free_pages", b"free_pages", "kept_pages", b"kept_pages", "model_seconds", b"model_seconds", "num_sequences", b"num_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -318,12 +324,15 @@ class SequenceUpdate(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     SETUP_FIELD_NUMBER: _builtins.int
     REUSABLE_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.str
     """Unique across gateways."""
     offset: _builtins.int
     """How many tokens the worker is believed to hold."""
     prefix_hash: _builtins.int
     """64-bit FNV-1a of those tokens, taking a whole token id at each step."""
+    traceparent: _builtins.str
+    """W3C trace context, if the sequence's request is sampled: the parent of the worker's span."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens from `offset` on. At least one."""
@@ -345,10 +354,11 @@ class SequenceUpdate(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         setup: Global___SequenceSetup | None = ...,
         reusable: _abc.Iterable[_builtins.int] | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["setup", b"setup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "prefix_hash", b"prefix_hash", "reusable", b"reusable", "sequence_id", b"sequence_id", "setup", b"setup", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "prefix_hash", b"prefix_hash", "reusable", b"reusable", "sequence_id", b"sequence_id", "setup", b"setup", "tokens", b"tokens", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,9 @@ What the draft and verify services have in common.
 
 The gateway owns each sequence's committed tokens. What a worker holds is a cache of them, which
 it may lose at any time. So every call is safe to retry, and one mechanism, sending a sequence
-whole, serves preemption, expiry and restart.
+whole, serves preemption, expiry, restart and failover.
+
+A call that fails with ABORTED would fail on any worker. With most other statuses, it is retried.
 """
 
 from collections import abc as _abc

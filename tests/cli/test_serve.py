@@ -1,6 +1,7 @@
 """`seedspec serve`, as real processes."""
 
 import os
+import re
 import signal
 import socket
 
@@ -9,6 +10,7 @@ import pytest
 
 from seedspec import Client
 from tests.support import models, tokenizers
+from tests.support.http import Http
 from tests.support.processes import Server, seedspec
 from tests.support.services import ask, bits, wait_until
 
@@ -49,28 +51,42 @@ def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
                 assert server.process.wait(60) == 0
                 assert all(map(has_ended, children))
             wait_until(lambda children=children: all(map(has_ended, children)))
-            assert "Traceback" not in server.process.stderr.read()
+            server.ended()
+            assert "Traceback" not in server.log
     assert len(seeds) == 60
 
 
-def test_flags_come_from_the_environment_and_a_dead_child_is_named(target):
+def test_flags_come_from_the_environment_and_dead_children_are_restarted(target):
     env = {
         "SEEDSPEC_MODEL": target,
         "SEEDSPEC_GRPC_PORT": "0",
         "SEEDSPEC_HTTP_PORT": "0",
         "SEEDSPEC_MAX_MODEL_LEN": "77",
+        "SEEDSPEC_API_KEY": "first sesame",
     }
     with Server("serve", "--served-model-name=--mine", env=env) as server:
-        with Client(server.address) as client:
-            assert (client.model().name, client.model().context_length) == ("--mine", 77)
+        client, request = Client(server.address, api_key="sesame"), ask("Hello", seed=1)
+        assert (client.model().name, client.model().context_length) == ("--mine", 77)
+        assert Http(server.url).call("GET", "/v1/models")[0] == 401
+        expected = bits(request.send(client))
         verifier, gateway = sorted(
             psutil.Process(server.process.pid).children(), key=lambda p: "gateway" in p.cmdline()
         )
         assert not any("torch" in region.path for region in gateway.memory_maps())
+        assert "sesame" not in str(gateway.cmdline())
+
         verifier.kill()
-        assert server.process.wait(60) == 1
-        assert "seedspec: `seedspec verify` was killed" in server.process.stderr.read()
-        assert has_ended(gateway)
+        assert bits(request.send(client)) == expected  # it waits for the restart
+        assert re.search(r"`seedspec verify` was killed.*restarting it in 0.5 s", server.log)
+        for times, delay in [(2, 0.5), (3, 1)]:
+            gateway.kill()
+            wait_until(lambda times=times: server.log.count("gateway INFO listening") == times)
+            assert re.search(rf"`seedspec gateway` was killed.* in {delay} s", server.log)
+            children = psutil.Process(server.process.pid).children()
+            (gateway,) = (child for child in children if "gateway" in child.cmdline())
+        with Client(server.address, api_key="first") as other:
+            assert bits(request.send(other)) == expected
+        client.close()
 
 
 def test_suffix_lookup_with_an_int8_target(endless):

@@ -144,7 +144,7 @@ def test_other_statuses(http):
     assert (error["code"], error["param"]) == ("model_not_found", "model")
     refusal(http, "/v1/embeddings", {}, status=404)
     refusal(http, "/v1/models", {}, status=405)
-    refusal(http, CHAT, b" " * (64 * 2**20 + 1), status=413)
+    refusal(http, CHAT, b" " * (8 * 2**20 + 1), status=413)
 
 
 FULL = {

@@ -1,5 +1,8 @@
 """A wrong drafter is only slow, so these look at what is drafted."""
 
+import time
+from contextlib import closing
+
 import pytest
 
 from draft_service.model_drafter import ModelDrafter
@@ -125,3 +128,20 @@ def test_a_long_match_goes_ahead_of_the_model(services, tmp_path):
     reply = front.client.generate(prompt, seed=0)
     assert reply.token_ids[:-1] == tuple(prompt)
     assert reply.usage.accepted_draft_tokens == len(prompt) - 8 - 2  # less the match and bonuses
+
+
+def test_a_prefill_that_outlasts_the_deadline_is_sent_in_smaller_chunks(services, endless):
+    drafter = services.drafter(endless, prefix_cache=False, kv_cache_tokens=models.LONG)
+    step, stalls = drafter.engine.backend.step, []
+
+    def slow_at_length(segments, **options):
+        if any(len(segment.tokens) > 300 for segment in segments):
+            stalls.append(time.sleep(1))
+        return step(segments, **options)
+
+    drafter.engine.backend.step = slow_at_length
+    verifier = services.verifier(endless, kv_cache_tokens=models.LONG)
+    client = services.gateway(endless, verifier, drafter, draft_timeout=0.5).client
+    with closing(client.stream([3] * 400, seed=0)) as pieces:
+        assert any(len(piece.token_ids) > 1 for piece in pieces)
+    assert stalls

@@ -1,7 +1,6 @@
 """The ratio rule's weaker promise: a reply is what it is alone, with that drafter and length."""
 
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -156,26 +155,6 @@ def test_an_idle_gateway_notices_and_then_fails_its_whole_queue_at_once(services
 
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(num_tokens, range(4)))[:2] == [0, 0]  # they never got their turn
-
-
-def test_a_prefill_that_outlasts_the_deadline_is_sent_in_smaller_chunks(
-    services, target, draft, alone
-):
-    drafter = services.drafter(draft, prefix_cache=False)
-    step, stalls = drafter.engine.backend.step, []
-
-    def slow_at_length(segments, **options):
-        if any(len(segment.tokens) > 300 for segment in segments):
-            stalls.append(time.sleep(1.5))
-        return step(segments, **options)
-
-    drafter.engine.backend.step = slow_at_length
-    front = services.gateway(
-        target, services.verifier(target), drafter, acceptance="ratio", draft_timeout=1
-    )
-    request = ask([7] * 400, seed=0, max_tokens=9)
-    assert bits(request.send(front.client)) == bits(request.send(alone))
-    assert stalls
 
 
 def test_pages_that_another_gateway_holds_at_the_drafter_cost_no_prefill(

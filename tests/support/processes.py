@@ -3,8 +3,10 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
+import threading
 
 COMMAND = [sys.executable, "-m", "seedspec_cli"]
 
@@ -22,9 +24,10 @@ def seedspec(*arguments, stdin="", env=None):
 
 
 class Server(contextlib.AbstractContextManager):
-    """A server command, once it has said that it is ready. `log` is what it said until then."""
+    """A server command, once it has said that it is ready. `log` is all that it has said."""
 
-    def __init__(self, command, *arguments, env=None):
+    def __init__(self, command, *arguments, env=None, wait=True):
+        self.command, self.log, self._ready = command, "", threading.Event()
         self.process = subprocess.Popen(
             # With SIGINT ignored, as a script's `&` starts it.
             ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *COMMAND, command, *map(str, arguments)],
@@ -33,15 +36,36 @@ class Server(contextlib.AbstractContextManager):
             env={**os.environ, **(env or {})},
             start_new_session=True,
         )
-        self.log = ""
-        for line in self.process.stderr:
-            self.log += line
-            if ready := re.search(rf" {command} +INFO (?:ready|listening) on ([\d.]+:(\d+))", line):
-                self.address, self.port = ready[1], int(ready[2])
-                return
-        self.process.communicate()
-        raise AssertionError(f"`seedspec {command}` did not start:\n{self.log}")
+        self.address = None
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        if wait:
+            self.wait()
+
+    def wait(self):
+        self._ready.wait()
+        assert self.address, f"`seedspec {self.command}` did not start:\n{self.log}"
+        return self
+
+    def ended(self, seconds=60):
+        """Its exit status, with its log complete."""
+        status = self.process.wait(seconds)
+        self._reader.join(seconds)
+        return status
+
+    def _read(self):
+        said = rf'{self.command}(?: +INFO |", "message": ")(?:ready|listening) on ([\d.]+:(\d+))'
+        with self.process.stderr as lines:
+            for line in lines:
+                self.log += line
+                if not self.address and (
+                    ready := re.search(said + r"(?:.* and ([\w:/.]+))?", line)
+                ):
+                    self.address, self.port, self.url = ready[1], int(ready[2]), ready[3]
+                    self._ready.set()
+        self._ready.set()
 
     def __exit__(self, *_):
-        self.process.terminate()
-        self.process.communicate(timeout=30)
+        for number in (signal.SIGCONT, signal.SIGINT if self.address else signal.SIGTERM):
+            self.process.send_signal(number)
+        self.ended()

@@ -12,13 +12,15 @@ from dataclasses import dataclass, replace
 
 from draft_service import server as draft_server
 from gateway import server as gateway_server
-from gateway.config import BatchLimits, DraftSettings, GatewayConfig, Ports
+from gateway.config import BatchLimits, DraftSettings, GatewayConfig, Ports, WorkerSettings
 from gateway.core import Gateway
 from gateway.text.codec import TextCodec
 from seedspec import Client
+from seedspec.drain import Drain
 from seedspec.model_files import ModelFiles
 from seedspec.sampling import Acceptance
 from seedspec_engine.loading import EngineConfig, load_engine
+from seedspec_engine.worker import Endpoint
 from verify_service import server as verify_server
 
 HOST = "127.0.0.1"
@@ -64,9 +66,9 @@ class Service:
 
 
 class Worker(Service):
-    def __init__(self, server, engine, port):
-        self.engine = engine
-        super().__init__(lambda on_ready: server.serve(engine, HOST, port, on_ready))
+    def __init__(self, server, engine, port, host, tls):
+        self.engine, self.endpoint = engine, Endpoint(host, port, tls)
+        super().__init__(lambda on_ready: server.serve(engine, self.endpoint, on_ready))
 
     @property
     def is_empty(self):
@@ -75,7 +77,7 @@ class Worker(Service):
 
 
 class Front(Service):
-    def __init__(self, config, http):
+    def __init__(self, config, http, tls):
         async def serve(on_ready):
             def on_both_ready(address, url):
                 self.url = url
@@ -83,7 +85,7 @@ class Front(Service):
 
             self.gateway = Gateway(config, TextCodec(ModelFiles.locate(config.model)))
             await gateway_server.serve(
-                self.gateway, Ports(HOST, 0, 0 if http else None), on_both_ready
+                self.gateway, Ports(HOST, 0, 0 if http else None, tls), on_both_ready, Drain()
             )
 
         super().__init__(serve)
@@ -109,12 +111,12 @@ class Front(Service):
 class Services(contextlib.ExitStack):
     """Starts services, and stops them on leaving."""
 
-    def verifier(self, model, port=0, **options):
-        return self._own(Worker(verify_server, engine(model, **options), port))
+    def verifier(self, model, port=0, host=HOST, tls=None, **options):
+        return self._own(Worker(verify_server, engine(model, **options), port, host, tls))
 
-    def drafter(self, model, port=0, **options):
+    def drafter(self, model, port=0, host=HOST, tls=None, **options):
         drafter = draft_server.load(_config(model, **options))
-        return self._own(Worker(draft_server, drafter, port))
+        return self._own(Worker(draft_server, drafter, port, host, tls))
 
     def gateway(
         self,
@@ -126,18 +128,20 @@ class Services(contextlib.ExitStack):
         http=False,
         acceptance="coupled",
         draft_timeout=10.0,
+        tls=None,
+        settings=None,
         **limits,
     ):
-        drafters = drafter if isinstance(drafter, list) else [drafter]
+        """Workers are services or addresses, one or a list. `settings` are the config's own."""
         config = GatewayConfig(
             model=model,
-            verifiers=[verifier.address],
-            drafters=[each.address for each in drafters if each],
+            verifiers=addresses(verifier),
+            drafters=addresses(drafter),
             batch=BatchLimits(**limits),
             draft=DraftSettings(num_draft_tokens, True, draft_timeout, Acceptance(acceptance)),
-            verifier_wait_seconds=wait,
+            workers=WorkerSettings(wait_seconds=wait),
         )
-        return self._own(Front(config, http))
+        return self._own(Front(replace(config, **(settings or {})), http, tls))
 
     def serve(self, model, draft=None, **options):
         """All three. The options are the gateway's."""
@@ -147,6 +151,11 @@ class Services(contextlib.ExitStack):
     def _own(self, service):
         self.callback(service.stop)
         return service
+
+
+def addresses(workers):
+    listed = workers if isinstance(workers, list) else [workers]
+    return [getattr(each, "address", each) for each in listed if each]
 
 
 def engine(model, **options):

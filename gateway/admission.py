@@ -1,0 +1,59 @@
+"""Bounds the work that a gateway holds, so that past it a request is refused at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from gateway.config import RequestLimits
+from seedspec.errors import InvalidRequestError, RequestError
+
+MAX_HELD_TOKENS = 1 << 23  # prompt tokens, counted once for each reply: about 700 MB
+
+
+class Admission:
+    def __init__(self, limits: RequestLimits) -> None:
+        self._most_replies = limits.max_queue
+        self._replies = 0
+        self._tokens = 0
+        self._requests = 0
+        self.draining = False
+
+    @property
+    def is_idle(self) -> bool:
+        return self._requests == 0
+
+    @contextmanager
+    def in_progress(self) -> Iterator[None]:
+        """A request is refused here, if it can be, before any work is spent on it."""
+        if self.draining:
+            raise RequestError(grpc.StatusCode.UNAVAILABLE, "the gateway is shutting down")
+        self._require_room(1, 0)
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
+    @contextmanager
+    def holding(self, replies: int, tokens: int) -> Iterator[None]:
+        self._require_room(replies, tokens)
+        self._replies, self._tokens = self._replies + replies, self._tokens + tokens
+        try:
+            yield
+        finally:
+            self._replies, self._tokens = self._replies - replies, self._tokens - tokens
+
+    def _require_room(self, replies: int, tokens: int) -> None:
+        if replies > self._most_replies:  # a retry would not help
+            problem = f"{replies} replies are more than the queue's {self._most_replies}"
+            raise InvalidRequestError("n", problem)
+        for held, wanted, most, what in [
+            (self._replies, replies, self._most_replies, "replies"),
+            (self._tokens, tokens, MAX_HELD_TOKENS, "prompt tokens"),
+        ]:
+            if held + wanted > most:
+                raise RequestError(
+                    grpc.StatusCode.RESOURCE_EXHAUSTED,
+                    f"the queue is full: it holds {held} of {most} {what}; try again later",
+                )

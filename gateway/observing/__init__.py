@@ -1,0 +1,1 @@
+"""What the gateway tells of itself: metrics, traces and a log line for each request."""

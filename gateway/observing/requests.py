@@ -1,0 +1,138 @@
+"""One request, watched from its arrival to its end: its spans, its timings and its log line.
+
+No span is ever made current, since rounds interleave many requests. A failure is recorded by its
+status alone, because its message may quote the user.
+"""
+
+import json
+import logging
+import time
+from collections.abc import Mapping
+
+from opentelemetry import trace
+from opentelemetry.util.types import Attributes
+
+from gateway.observing.metrics import Metrics
+from gateway.validation.request import ValidRequest
+from seedspec.tracing import context_of, log_fields, traceparent_of, tracer
+from seedspec.types import Completion
+
+logger = logging.getLogger(__name__)
+
+_PROVIDER = "seedspec"
+
+
+class RequestWatch:
+    def __init__(
+        self, headers: Mapping[str, str], model: str, metrics: Metrics, record_prompts: bool
+    ) -> None:
+        self.metrics = metrics
+        self.started_at = time.monotonic()
+        self.span = tracer.start_span("request", context_of(headers), trace.SpanKind.SERVER)
+        self.span.set_attributes({"gen_ai.provider.name": _PROVIDER, "gen_ai.request.model": model})
+        self._model, self._record_prompts = model, record_prompts
+        self._fields: dict[str, object] = {**log_fields(self.span)}
+        self._replies: list[ReplyWatch] = []
+        self.name_operation(is_chat=False)
+
+    def name_operation(self, is_chat: bool) -> None:
+        operation = "chat" if is_chat else "text_completion"
+        self.labels = operation, _PROVIDER, self._model
+        self.span.update_name(f"{operation} {self._model}")
+        self.span.set_attribute("gen_ai.operation.name", operation)
+
+    def describe(self, request: ValidRequest, fingerprint: str) -> None:
+        sampling = request.sampling
+        self._fields["seed"] = sampling.seed
+        self.span.set_attributes(
+            {
+                "gen_ai.request.seed": sampling.seed,
+                "gen_ai.request.temperature": sampling.temperature,
+                "gen_ai.request.max_tokens": max(each.max_tokens for each in request.prompts),
+                "gen_ai.request.choice.count": request.n,
+                "seedspec.fingerprint": fingerprint,
+            }
+        )
+        if self._record_prompts:
+            self._fields["prompts"] = prompts = [it.text or it.token_ids for it in request.prompts]
+            self.span.set_attribute("seedspec.prompts", json.dumps(prompts))
+
+    def watch_reply(self) -> "ReplyWatch":
+        self._replies.append(ReplyWatch(self, len(self._replies)))
+        return self._replies[-1]
+
+    def end(self, error_type: str) -> None:
+        """`error_type` is a gRPC status's name, or empty."""
+        seconds = time.monotonic() - self.started_at
+        self.metrics.duration.labels(*self.labels, error_type).observe(seconds)
+        for reply in self._replies:
+            reply.enter(None)
+        ends = [reply.last_piece for reply in self._replies if reply.last_piece]
+        used = [piece.usage for piece in ends if piece.usage]
+        counts = {
+            "gen_ai.usage.input_tokens": sum(each.prompt_tokens for each in used),
+            "gen_ai.usage.output_tokens": sum(each.completion_tokens for each in used),
+            "seedspec.tokens.drafted": sum(
+                each.accepted_draft_tokens + each.rejected_draft_tokens for each in used
+            ),
+            "seedspec.tokens.accepted": sum(each.accepted_draft_tokens for each in used),
+        }
+        reasons = [str(piece.finish_reason) for piece in ends]
+        self.span.set_attributes({**counts, "gen_ai.response.finish_reasons": reasons})
+        if error_type:
+            self.span.set_attribute("error.type", error_type)
+            self.span.set_status(trace.StatusCode.ERROR)
+        self.span.end()
+        self._fields |= {name.rpartition(".")[2]: count for name, count in counts.items()}
+        fields = {"status": error_type or "OK", "seconds": round(seconds, 3), **self._fields}
+        logger.info("%s", self.labels[0], extra={"fields": fields})
+
+
+class ReplyWatch:
+    """A reply is in one phase at a time: queue, prefill or decode. Each is a span, and the parent
+    of the workers' spans. A preemption or a failover sends it back to the first.
+    """
+
+    def __init__(self, request: RequestWatch, index: int) -> None:
+        self.traceparent = ""  # of its phase, if the request is sampled
+        self.last_piece: Completion | None = None
+        self._request, self._index = request, index
+        self._phase: str | None = None
+        self._span: trace.Span = trace.INVALID_SPAN
+        self._first_token_at: float | None = None
+        self.enter("queue")
+
+    @property
+    def log_fields(self) -> dict[str, str]:
+        return log_fields(self._request.span)
+
+    def enter(self, phase: str | None) -> None:
+        if phase == self._phase or not self._request.span.is_recording():
+            return
+        self._span.end()
+        self._phase, self._span = phase, trace.INVALID_SPAN
+        if phase:
+            parent = trace.set_span_in_context(self._request.span)
+            self._span = tracer.start_span(
+                phase, parent, attributes={"seedspec.reply": self._index}
+            )
+        self.traceparent = traceparent_of(self._span)
+
+    def note(self, event: str, attributes: Attributes = None) -> None:
+        self._span.add_event(event, attributes)
+
+    def note_piece(self, piece: Completion) -> None:
+        request, now = self._request, time.monotonic()
+        if self._first_token_at is None:
+            self._first_token_at = now
+            request.metrics.first_token.labels(*request.labels).observe(now - request.started_at)
+        if (usage := piece.usage) is None:
+            return
+        self.last_piece = piece
+        self.enter(None)
+        request.metrics.tokens.labels("input").inc(usage.prompt_tokens)
+        request.metrics.tokens.labels("cached").inc(usage.cached_tokens)
+        request.metrics.tokens.labels("output").inc(usage.completion_tokens)
+        if (later := usage.completion_tokens - 1) > 0:
+            seconds = (now - self._first_token_at) / later
+            request.metrics.per_token.labels(*request.labels).observe(seconds)

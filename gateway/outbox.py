@@ -1,0 +1,57 @@
+"""A request's pieces, from when they are committed until its client reads them."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+
+import grpc
+
+from seedspec.errors import RequestError
+from seedspec.types import Completion
+
+
+def _size(piece: Completion) -> int:
+    """About the bytes that it takes here. The prompt's part is bounded by the prompt."""
+    return 400 + 40 * len(piece.token_ids) + sum(200 + 130 * len(it.top) for it in piece.logprobs)
+
+
+class Outbox:
+    """Rounds never wait for a client. One that falls too far behind loses its request."""
+
+    def __init__(self, num_replies: int, max_unread_bytes: int) -> None:
+        self.error: RequestError | None = None  # the first: it ends all of the request's replies
+        self._unfinished = num_replies
+        self._limit = max_unread_bytes
+        self._pieces: deque[Completion] = deque()
+        self._unread_bytes = 0
+        self._changed = asyncio.Event()
+        self._is_reading = True  # as against writing to its client
+
+    def put(self, piece: Completion) -> None:
+        if self.error:
+            return
+        self._pieces.append(piece)
+        self._unread_bytes += _size(piece)
+        self._changed.set()
+        if self._unread_bytes > self._limit and not self._is_reading:
+            self._pieces.clear()
+            cause = f"the client has left more than {self._limit} bytes of the reply unread"
+            self.fail(RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, cause))
+
+    def fail(self, error: RequestError) -> None:
+        self.error = self.error or error
+        self._changed.set()
+
+    async def pieces(self) -> AsyncIterator[Completion]:
+        while self._unfinished:
+            if self._pieces:
+                piece, self._is_reading = self._pieces.popleft(), False
+                self._unread_bytes -= _size(piece)
+                self._unfinished -= piece.finish_reason is not None
+                yield piece
+            elif self.error:
+                raise self.error
+            else:
+                self._is_reading = True
+                self._changed.clear()
+                await self._changed.wait()

@@ -1,0 +1,38 @@
+"""A service's orderly end: it takes no new work, and finishes what it has."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_DRAIN_SECONDS = 30.0
+_POLL_SECONDS = 0.05
+
+
+class Drain:
+    def __init__(self, seconds: float = DEFAULT_DRAIN_SECONDS) -> None:
+        self._seconds = seconds
+        self.requested = asyncio.Event()
+
+    async def wait_until(self, is_done: Callable[[], bool]) -> None:
+        """Or until its time is up."""
+        logger.info("draining, for up to %g seconds", self._seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._seconds):
+                while not is_done():  # noqa: ASYNC110 - no one event says so
+                    await asyncio.sleep(_POLL_SECONDS)
+
+
+async def first_of(*parts: Awaitable[None]) -> None:
+    """Runs them until one returns or raises, and then waits for the rest to be cancelled."""
+    tasks = [asyncio.ensure_future(part) for part in parts]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -1,0 +1,53 @@
+"""What every server command does: its log, its ports, its traces and its signals."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+from collections.abc import Callable, Coroutine
+
+from seedspec.drain import Drain
+from seedspec.rpc import bind
+from seedspec_cli.logs import start_logging
+from seedspec_cli.options import LogStyle
+from seedspec_cli.parent import Parent
+
+logger = logging.getLogger(__name__)
+
+
+def set_up(name: str, log_format: LogStyle, host: str, *ports: int) -> None:
+    """Starts logging, and finds a port in use before a model has been loaded in vain."""
+    start_logging(name, as_json=log_format is LogStyle.json)
+    with contextlib.ExitStack() as bound:
+        for port in ports:
+            bound.enter_context(bind(host, port))
+
+
+def run(
+    service: Callable[[Callable[..., None]], Coroutine[None, None, None]],
+    drain: Drain,
+    parent: Parent | None,
+) -> None:
+    """SIGTERM drains the service. SIGINT, or a second SIGTERM, ends it at once."""
+
+    def on_ready(address: str, url: str = "") -> None:
+        logger.info("listening on %s", f"{address} (gRPC) and {url}" if url else address)
+        if parent:
+            parent.report(address=address, url=url)
+
+    async def main() -> None:
+        task, loop = asyncio.create_task(service(on_ready)), asyncio.get_running_loop()
+
+        def terminate() -> None:
+            drain.requested.set()
+            loop.add_signal_handler(signal.SIGTERM, task.cancel)
+
+        loop.add_signal_handler(signal.SIGTERM, terminate)
+        loop.add_signal_handler(signal.SIGINT, task.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    # A full collection would walk all that torch imports, and stall every stream meanwhile.
+    gc.freeze()
+    asyncio.run(main())

@@ -1,0 +1,105 @@
+"""`seedspec serve`: the three services as child processes."""
+
+import contextlib
+import inspect
+import logging
+import shutil
+import signal
+from collections.abc import Callable
+from types import FrameType
+
+from gateway.api_keys import ApiKeys
+from gateway.config import BatchLimits, DraftSettings, RequestLimits, WorkerSettings
+from seedspec.drain import DEFAULT_DRAIN_SECONDS
+from seedspec.sampling import Acceptance
+from seedspec_cli import options as opt
+from seedspec_cli import services
+from seedspec_cli.launcher import Launcher
+from seedspec_cli.running import set_up
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    model: opt.Model = opt.DEFAULT_MODEL,
+    draft: opt.Draft = None,
+    num_draft_tokens: opt.NumDraftTokens = "auto",
+    acceptance: opt.Acceptance = Acceptance.coupled,
+    no_overlap: opt.NoOverlap = False,
+    quantize: opt.Quantize = opt.Quantization.none,
+    draft_quantize: opt.DraftQuantize = opt.Quantization.int8,
+    host: opt.Host = opt.DEFAULT_HOST,
+    grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
+    http_port: opt.HttpPort = opt.DEFAULT_HTTP_PORT,
+    served_model_name: opt.ServedModelName = None,
+    chat_template: opt.ChatTemplate = None,
+    backend: opt.Backend = opt.BackendName.auto,
+    device: opt.Device = "auto",
+    draft_device: opt.DraftDevice = None,
+    gpu_memory_fraction: opt.GpuMemoryFraction = opt.VERIFY_GPU_MEMORY_FRACTION,
+    threads: opt.Threads = None,
+    kv_cache_tokens: opt.KvCacheTokens = None,
+    no_prefix_cache: opt.NoPrefixCache = False,
+    max_model_len: opt.MaxModelLen = None,
+    max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
+    prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
+    max_queue: opt.MaxQueue = RequestLimits.max_queue,
+    max_request_bytes: opt.MaxRequestBytes = RequestLimits.max_request_bytes,
+    max_unread_bytes: opt.MaxUnreadBytes = RequestLimits.max_unread_bytes,
+    worker_timeout: opt.WorkerTimeout = WorkerSettings.timeout_seconds,
+    round_timeout: opt.RoundTimeout = WorkerSettings.round_seconds,
+    worker_wait: opt.WorkerWait = WorkerSettings.wait_seconds,
+    drain_seconds: opt.DrainSeconds = DEFAULT_DRAIN_SECONDS,
+    api_key: opt.ApiKeys = None,
+    tls_cert: opt.TlsCert = None,
+    tls_key: opt.TlsKey = None,
+    log_format: opt.LogFormat = opt.LogStyle.text,
+    record_prompts: opt.RecordPrompts = False,
+) -> None:
+    """Run the gateway, the draft service and the verifier, and restart any that crashes."""
+    given = locals().copy()
+    set_up("serve", log_format, host, grpc_port, http_port)
+    # These fail now, and not after the models load.
+    draft = opt.draft_for(model, draft)
+    settings = DraftSettings(opt.parse_num_draft_tokens(num_draft_tokens), acceptance=acceptance)
+    settings.check(has_drafter=draft is not None)
+    opt.read_chat_template(chat_template)
+    opt.front_tls(tls_cert, tls_key)
+    ApiKeys(api_key or ())
+
+    def flags_for(command: Callable[..., None], **own: object) -> dict[str, object]:
+        """Each child gets those of these flags that its command has."""
+        names = inspect.signature(command).parameters
+        return {name: value for name, value in given.items() if name in names} | own
+
+    with contextlib.suppress(KeyboardInterrupt), Launcher() as launcher:
+
+        def stop(number: int, _: FrameType | None) -> None:
+            launcher.drain_seconds = drain_seconds if number == signal.SIGTERM else None
+            raise KeyboardInterrupt
+
+        for number in (signal.SIGINT, signal.SIGTERM):  # a script's `&` leaves SIGINT ignored
+            signal.signal(number, stop)
+
+        worker, drafter = {"host": opt.DEFAULT_HOST, "port": 0}, None
+        if draft:
+            own = {"draft": draft, "device": draft_device or device}
+            usual = {"max_model_len": None, "gpu_memory_fraction": None}
+            drafter = launcher.start("draft", **flags_for(services.draft, **worker, **own, **usual))
+            if _may_use_gpu(device):  # the verifier sizes its pool from what the drafter leaves
+                launcher.address_of(drafter)
+        verifier = launcher.start("verify", **flags_for(services.verify, **worker))
+        addresses = {
+            "verifier": launcher.address_of(verifier),
+            "drafter": launcher.address_of(drafter) if drafter else None,
+        }
+        front = launcher.start("gateway", **flags_for(services.gateway, **addresses))
+        logger.info(
+            "ready on %s (gRPC) and %s; Ctrl-C stops", launcher.address_of(front), front.url
+        )
+        launcher.supervise()
+
+
+def _may_use_gpu(device: str) -> bool:
+    """A guess that does not import torch."""
+    return device.startswith("cuda") or (device == "auto" and bool(shutil.which("nvidia-smi")))

@@ -1,0 +1,50 @@
+"""A worker's spans: one for a batch, and one in each sampled request's own trace, linked to it."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, SpanKind
+
+from seedspec.protocol import Refusal, SequenceUpdate
+from seedspec.tracing import context_of, tracer
+
+
+class _Entry(Protocol):
+    @property
+    def update(self) -> SequenceUpdate: ...
+
+
+_E = TypeVar("_E", bound=_Entry)
+_Outcome = TypeVar("_Outcome")
+
+
+def traced(
+    name: str,
+    run: Callable[[Sequence[_E]], list[_Outcome | Refusal]],
+    entries: Sequence[_E],
+    describe: Callable[[_E, _Outcome], dict[str, int]],
+) -> list[_Outcome | Refusal]:
+    """Runs a batch. Its spans are made afterwards, so they add nothing to the time they report."""
+    start = time.time_ns()
+    outcomes = run(entries)
+    end = time.time_ns()
+    sampled = [pair for pair in zip(entries, outcomes, strict=True) if pair[0].update.traceparent]
+    if not sampled:
+        return outcomes
+
+    size = {"seedspec.batch.sequences": len(entries)}
+    batch = tracer.start_span(f"{name} batch", Context(), attributes=size, start_time=start)
+    batch.end(end)
+    links = [Link(batch.get_span_context())]
+    for entry, outcome in sampled:
+        update = entry.update
+        attributes: dict[str, int | str] = {"seedspec.offset": update.offset, **size}
+        if isinstance(outcome, Refusal):
+            attributes["seedspec.refusal"] = outcome.reason.name
+        else:
+            attributes |= {"seedspec.tokens.new": len(update.tokens), **describe(entry, outcome)}
+        parent = context_of({"traceparent": update.traceparent})
+        tracer.start_span(name, parent, SpanKind.SERVER, attributes, links, start).end(end)
+    return outcomes
