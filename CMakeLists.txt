@@ -39,6 +39,13 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE
   -fno-fast-math -ffp-contract=off -fno-trapping-math -fno-math-errno -O3 -Wall -Wextra)
 
+option(SEEDSPEC_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(SEEDSPEC_SANITIZE)
+  set(SANITIZERS -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(_native PRIVATE ${SANITIZERS} -D_GLIBCXX_ASSERTIONS -O1 -g1)
+  target_link_options(_native PRIVATE ${SANITIZERS})
+endif()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
   target_sources(_native PRIVATE ${SRC}/paths/avx2.cpp ${SRC}/paths/avx512.cpp)
   set_source_files_properties(${SRC}/paths/avx2.cpp PROPERTIES

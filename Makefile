@@ -12,13 +12,32 @@ generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	$(PROTOS)
 
-.PHONY: demo test gpu-check lint install protos check-protos format clean
+.PHONY: demo test test-sanitized soak check-deploy gpu-check lint install protos check-protos format clean
 
 demo: install  ## Stream a reply from the default models, then show the promise holding.
 	$(BIN)/seedspec demo
 
 test: lint  ## Run every check.
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-sanitized: install  ## The extension's tests under AddressSanitizer and UBSan. It needs GCC.
+	$(PIP) --no-deps --upgrade --target build/sanitized . -Cbuild-dir=build/sanitized-objects \
+		-Ccmake.define.SEEDSPEC_SANITIZE=ON -Ccmake.build-type=RelWithDebInfo -Cinstall.strip=false
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -p tests.support.sanitized --capture=sys \
+		-m "not hub" -k "not reference and not instruction_set and not pytorchs" \
+		tests/engine tests/serving/test_invariance.py
+
+soak: install  ## 5,000 requests, through workers that are killed and paused.
+	$(BIN)/python -m tests.soak
+
+check-deploy:  ## It needs docker-compose, hadolint, kustomize and kubernetes-validate on the path.
+	docker-compose config --quiet
+	docker-compose -f docker-compose.yml -f docker-compose.gpu.yml config --quiet
+	hadolint deploy/Dockerfile
+	mkdir -p build
+	kustomize build deploy/kubernetes > build/kubernetes.yaml
+	kubernetes-validate --strict build/kubernetes.yaml
 
 gpu-check:  ## The GPU tests and benchmark, with $(PYTHON) as it is. It installs and fetches nothing.
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"

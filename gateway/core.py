@@ -147,7 +147,7 @@ class Gateway:
                 last_served = time.monotonic()
             elif time.monotonic() - last_served >= self.config.workers.wait_seconds:
                 _fail(router.stranded, "the verifier is gone")
-                if self._fleet.lacks_drafter:
+                if self._fleet.lacks_drafter and not any(it.info for it in self._fleet.drafters):
                     _fail(list(router), "the drafter is gone, and --acceptance ratio needs it")
 
 

@@ -93,6 +93,7 @@ class Fleet:
                 await self._stop(lane.verifier)
                 self.router.remove(lane)
                 self._fail_over(lane)
+                await lane.verifier.close()
 
         drafters = await self._drafter_names.targets()
         for target in _new(drafters, self.drafters):
@@ -101,13 +102,15 @@ class Fleet:
             if _is_retired(drafter, drafters, self.drafters):
                 await self._stop(drafter)
                 self.drafters.remove(drafter)
+                for sequence in self.router:
+                    drafter.release(sequence.id)
+                await drafter.close()
 
     async def _stop(self, link: WorkerLink) -> None:
         logger.info("%s is no longer listed", link.name)
         if task := self._tasks.pop(link, None):
             task.cancel()
             await asyncio.wait([task])
-        await link.close()
 
     async def _keep_lane(self, lane: Lane) -> None:
         verifier = lane.verifier

@@ -5,7 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import ClassVar
 
@@ -121,7 +121,10 @@ class WorkerLink(ABC):
 
     async def close(self) -> None:
         """It waits for calls in progress: closing would cancel them, and so the lanes that wait."""
-        self.info = None
+        info, self.info = self.info, None
+        if info and self._released:
+            with suppress(WorkerError):
+                await self._call_empty(info.worker_id, _HANDSHAKE_SECONDS)
         while self._num_calls:  # noqa: ASYNC110 - it is rare, and each call has a deadline
             await asyncio.sleep(0.01)
         await self._channel.close()

@@ -17,7 +17,8 @@ from seedspec.errors import RequestError
 
 
 def build_app(gateway: Gateway) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    # Its own spans would double the gateway's, trace every probe, and quote users in their errors.
+    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, errors.respond)
     started = int(time.time())

@@ -54,6 +54,10 @@ class Service:
         self.address = ready.result()
         self.port = int(self.address.rpartition(":")[2])
 
+    @property
+    def has_ended(self):
+        return self._task.done()
+
     def stop(self):
         """Raises if the service had crashed."""
 

@@ -1,0 +1,83 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: seedspec-verifier
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: seedspec
+      app.kubernetes.io/component: verifier
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: seedspec
+        app.kubernetes.io/component: verifier
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false # their variables would start with SEEDSPEC_, as flags' do
+      terminationGracePeriodSeconds: 45 # longer than --drain-seconds
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        seccompProfile: { type: RuntimeDefault }
+      volumes:
+        - { name: models, emptyDir: {} }
+        - { name: tmp, emptyDir: {} }
+      containers:
+        - name: verifier
+          envFrom:
+            - configMapRef: { name: seedspec }
+          volumeMounts:
+            - { name: models, mountPath: /models }
+            - { name: tmp, mountPath: /tmp }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          env:
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: { name: seedspec, key: hf-token, optional: true }
+          image: seedspec-worker-gpu
+          args: [verify]
+          ports:
+            - { name: grpc, containerPort: 50053 }
+          resources:
+            requests: { cpu: "2", memory: 8Gi }
+            limits: { nvidia.com/gpu: 1 }
+          startupProbe: # it listens once the model is downloaded, loaded and checked
+            grpc: { port: 50053 }
+            periodSeconds: 5
+            failureThreshold: 360
+          readinessProbe:
+            grpc: { port: 50053 }
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            grpc: { port: 50053 }
+            timeoutSeconds: 5
+            failureThreshold: 6
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: seedspec-verifier
+spec:
+  clusterIP: None # the name resolves to every ready pod, and gateways connect to each
+  selector:
+    app.kubernetes.io/name: seedspec
+    app.kubernetes.io/component: verifier
+  ports:
+    - { name: grpc, port: 50053 }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: seedspec-verifier
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: seedspec
+      app.kubernetes.io/component: verifier

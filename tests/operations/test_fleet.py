@@ -1,0 +1,134 @@
+"""Which workers a gateway uses, and for what."""
+
+import threading
+from contextlib import closing
+
+import pytest
+
+from gateway import discovery, fleet
+from gateway.config import WorkerSettings
+from seedspec import Completion, RequestError
+from seedspec.errors import StartupError
+from tests.operations.test_faults import begin
+from tests.support.models import LONG
+from tests.support.services import ask, bits, run, together, wait_until
+
+REPLY = ask([3], seed=4, max_tokens=600)
+
+
+def test_a_name_is_resolved_again_as_it_changes(services, endless, monkeypatch):
+    listed = ["127.0.0.2"]
+
+    def look_up(host):
+        if not listed:
+            raise OSError("no such name")
+        return listed
+
+    monkeypatch.setattr(discovery, "look_up", look_up)
+    monkeypatch.setattr(fleet, "_RESOLVE_SECONDS", 0.02)
+    old = services.verifier(endless, host="127.0.0.2", kv_cache_tokens=2 * LONG)
+    new = services.verifier(endless, old.port, host="127.0.0.3", kv_cache_tokens=2 * LONG)
+    front = services.gateway(endless, f"verifiers.test:{old.port}")
+    listed.clear()
+    expected = REPLY.send(front.client)  # while DNS is down
+
+    with closing(front.client.stream([3], seed=4, logprobs=2)) as pieces:
+        received = [next(pieces)]
+        listed.append("127.0.0.3")
+        wait_until(lambda: len(new.engine.cache) == 1)
+        received += [next(pieces) for _ in range(599)]
+    assert Completion.join(received).logprobs == expected.logprobs
+    assert [lane.verifier.target.address for lane in front.gateway.lanes] == [new.address]
+    wait_until(lambda: old.is_empty)
+
+
+def test_one_worker_under_two_names_is_one_worker(services, target):
+    verifier = services.verifier(target)
+    assert (
+        len(services.gateway(target, [verifier, f"localhost:{verifier.port}"]).gateway.lanes) == 1
+    )
+
+
+@pytest.mark.parametrize("address", ["host", ":1", "host:0", "host:65536", "http://host:1"])
+def test_an_address_that_is_not_one_is_refused(services, target, address):
+    with pytest.raises(StartupError, match="--verifier must be HOST:PORT"):
+        services.gateway(target, address)
+
+
+def test_a_replica_with_another_fingerprint_is_refused(services, target):
+    replicas = [services.verifier(target), services.verifier(target, quantize="int8")]
+    with pytest.raises(StartupError, match="differs from the one being served in quantization"):
+        services.gateway(target, replicas)
+
+
+def test_load_is_spread_with_other_gateways_in_mind(services, endless):
+    verifiers = [services.verifier(endless, kv_cache_tokens=4 * LONG) for _ in range(2)]
+    theirs, ours = services.gateway(endless, verifiers[0]), services.gateway(endless, verifiers)
+    with (
+        closing(theirs.client.stream([3], n=2)) as one,
+        closing(ours.client.stream([3], n=4)) as other,
+    ):
+        next(one)
+        wait_until(lambda: ours.gateway.lanes[0].load == 2)
+        next(other)
+        wait_until(lambda: [len(each.engine.cache) for each in verifiers] == [3, 3])
+
+
+def test_a_verifier_that_returns_takes_its_share_of_the_queue(services, endless):
+    first, second = (services.verifier(endless, kv_cache_tokens=2 * LONG) for _ in range(2))
+    front = services.gateway(endless, [first, second], max_batch_size=1)
+    second.stop()
+    wait_until(lambda: not front.gateway.lanes[1].verifier.info)
+    with closing(front.client.stream([3], n=2)) as pieces:
+        next(pieces)
+        returned = services.verifier(endless, second.port, kv_cache_tokens=2 * LONG)
+        wait_until(lambda: len(returned.engine.cache) == 1)
+
+
+def test_a_verifier_whose_engine_hangs_is_left_until_it_moves(services, endless):
+    """It still answers pings and handshakes, so only the round's deadline can tell."""
+    stuck, sound = services.verifier(endless), services.verifier(endless)
+    settings = {"workers": WorkerSettings(round_seconds=1)}
+    front = services.gateway(endless, [stuck, sound], settings=settings)
+    finish, released, step = (
+        begin(front.client, REPLY),
+        threading.Event(),
+        stuck.engine.backend.step,
+    )
+    stuck.engine.backend.step = lambda *batch, **options: (
+        released.wait() and step(*batch, **options)
+    )
+    try:
+        assert bits(finish()) == bits(REPLY.send(front.client))
+        assert not front.gateway.lanes[0].verifier.info
+    finally:
+        released.set()
+    wait_until(lambda: front.gateway.lanes[0].verifier.info and stuck.is_empty)
+
+
+def test_a_batch_that_breaks_a_verifier_is_not_taken_to_the_next(services, target):
+    verifiers = [services.verifier(target) for _ in range(2)]
+    front = services.gateway(target, verifiers)
+    step = verifiers[0].engine.backend.step
+    verifiers[0].engine.backend.step = lambda batch, **options: (
+        1 / 0 if batch else step(batch, **options)
+    )
+    with pytest.raises(RequestError, match="ZeroDivisionError"):
+        front.client.generate("Hello")
+    assert verifiers[1].engine.cache.pages.num_kept == len(verifiers[1].engine.cache) == 0
+    verifiers[0].engine.backend.step = step
+    assert len(together(front.client, [ask("Hello", max_tokens=3)] * 4)) == 4
+
+
+@pytest.mark.parametrize("role", ["verifier", "drafter"])
+def test_the_only_worker_finishes_its_streams_before_it_drains(services, endless, role):
+    workers = {"verifier": services.verifier(endless), "drafter": services.drafter(endless)}
+    front = services.gateway(endless, **workers, acceptance="ratio", wait=0)
+    expected, finish = REPLY.send(front.client), begin(front.client, REPLY)
+
+    async def drain():
+        workers[role].endpoint.drain.requested.set()
+
+    run(drain())
+    assert bits(finish()) == bits(expected)
+    wait_until(lambda: workers[role].has_ended and not front.gateway.ready)

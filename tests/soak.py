@@ -1,0 +1,147 @@
+"""A seeded soak: mixed requests through two verifiers and two drafters that keep failing.
+
+python -m tests.soak [--requests 5000] [--concurrency 256] [--faults 50] [--seed 0]
+
+The seed fixes the requests, the cancels and the order of the faults, but not their timing. It goes
+on until it has had both its requests and its faults.
+"""
+
+import asyncio
+import itertools
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import typer
+
+from seedspec import AsyncClient, Completion, RequestError
+from tests.serving.test_invariance import draw_request
+from tests.support import models
+from tests.support.cluster import Cluster
+from tests.support.services import Services, bits, run, wait_until
+
+_DISTINCT_REQUESTS = 500
+_CANCELLED = 0.1
+_GROWTH = 1.1  # the most that memory may grow in the second half
+
+
+@dataclass
+class Soak:
+    cluster: Cluster
+    references: list  # of (request, the bits of its replies)
+    num_requests: int
+    num_faults: int
+    seed: int
+    counts: Counter = field(default_factory=Counter)
+    problems: list = field(default_factory=list)
+    megabytes: list = field(default_factory=list)
+
+    @property
+    def is_over(self):
+        faults = self.counts["kills"] + self.counts["pauses"]
+        return self.counts["sent"] >= self.num_requests and faults >= self.num_faults
+
+    async def run(self, concurrency):
+        async with AsyncClient(self.cluster.gateway.address) as client:
+            await asyncio.gather(
+                *(self._send(client) for _ in range(concurrency)),
+                asyncio.to_thread(self._disturb, self.cluster.verifiers, "verifiers"),
+                asyncio.to_thread(self._disturb, self.cluster.drafters, "drafters"),
+                self._weigh(),
+            )
+
+    async def _send(self, client):
+        while not self.is_over:
+            self.counts["sent"] += 1
+            rng = random.Random(f"{self.seed} request {self.counts['sent']}")
+            request, expected = rng.choice(self.references)
+            patience = rng.uniform(0, 3) if rng.random() < _CANCELLED else 300
+            try:
+                async with (
+                    asyncio.timeout(patience),
+                    aclosing(client.stream(request.prompt, **request.parameters)) as pieces,
+                ):
+                    replies = Completion.join_all([piece async for piece in pieces])
+            except TimeoutError:
+                self.counts["cancelled"] += 1
+                self.problems += [f"{request} hung"] * (patience == 300)
+            except RequestError as error:
+                self.problems.append(f"{request} failed: {error}")
+            else:
+                self.counts["completed"] += 1
+                self.counts["tokens"] += sum(len(reply.token_ids) for reply in replies)
+                if [*map(bits, replies)] != expected:
+                    self.problems.append(f"{request} is not its reference")
+
+    def _disturb(self, pair, role):
+        """One of a pair at a time. The first is never killed, so that its memory can be watched."""
+        rng = random.Random(f"{self.seed} {role}")
+        for is_kill in itertools.cycle([True, False, False]):
+            time.sleep(rng.uniform(0.2, 1.5))
+            if self.is_over:
+                return
+            victim = pair[1] if is_kill else rng.choice(pair)
+            self.counts["kills" if is_kill else "pauses"] += 1
+            victim.kill() if is_kill else victim.signal(signal.SIGSTOP)
+            wait_until(lambda victim=victim: not self.cluster.is_up(victim), 60)
+            victim.revive()
+            wait_until(lambda victim=victim: self.cluster.is_up(victim), 60)
+
+    async def _weigh(self):
+        cluster = self.cluster
+        servers = cluster.gateway, cluster.verifiers[0].server, cluster.drafters[0].server
+        watched = [psutil.Process(server.process.pid) for server in servers]
+        while not self.is_over:
+            self.megabytes.append([process.memory_info().rss // 10**6 for process in watched])
+            await asyncio.sleep(0.5)
+
+
+def soak(folder, requests, concurrency, faults, seed):
+    target = models.save(models.qwen3(), folder / "target")
+    draft = models.save(models.blurred(models.qwen3()), folder / "draft")
+    rng = random.Random(seed)
+    drawn = [draw_request(rng) for _ in range(min(requests // 5, _DISTINCT_REQUESTS))]
+    with Services() as services:
+        alone = services.gateway(target, services.verifier(target, prefix_cache=False)).client
+        references = [(each, [*map(bits, each.send(alone))]) for each in drawn]
+
+    flags = "--num-draft-tokens", 3, "--worker-timeout", 1.5
+    with Cluster(target, draft, 2, max(32 * concurrency, 512), *flags) as cluster:
+        result, start = Soak(cluster, references, requests, faults, seed), time.monotonic()
+        run(result.run(concurrency))
+        result.counts["seconds"] = round(time.monotonic() - start)
+        cluster.mend()
+        wait_until(cluster.is_empty, 90)  # or a KV page has leaked
+        result.counts["seconds to empty"] = (
+            round(time.monotonic() - start) - result.counts["seconds"]
+        )
+        for name in ("failovers", "preemptions", "drafts_accepted"):
+            result.counts[name] = int(cluster.metric(f"seedspec_{name}_total"))
+    return result
+
+
+def main(requests: int = 5000, concurrency: int = 256, faults: int = 50, seed: int = 0):
+    with tempfile.TemporaryDirectory() as folder:
+        result = soak(Path(folder), requests, concurrency, faults, seed)
+    for name, count in result.counts.items():
+        print(f"{name}: {count}")
+    samples = result.megabytes
+    quarters = [samples[len(samples) * quarter // 4 - 1] for quarter in range(1, 5)]
+    for name, sizes in zip(
+        ("gateway", "verifier", "drafter"), zip(*quarters, strict=True), strict=True
+    ):
+        print(f"{name}, resident MB after each quarter: {sizes}")
+        if sizes[3] > _GROWTH * sizes[1]:
+            result.problems.append(f"the {name}'s memory grows")
+    print(*result.problems[:20], f"{len(result.problems)} problems", sep="\n")
+    raise SystemExit(bool(result.problems))
+
+
+if __name__ == "__main__":
+    typer.run(main)
