@@ -70,7 +70,7 @@ services:
 
   jaeger:
     image: jaegertracing/all-in-one:1.62.0
-    command: [--memory.max-traces=20000]
+    command: [--memory.max-traces=100000] # each batch is a trace too
     restart: unless-stopped
     ports: ["127.0.0.1:16686:16686"]
     healthcheck:

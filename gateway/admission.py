@@ -1,14 +1,17 @@
 """Bounds the work that a gateway holds, so that past it a request is refused at once."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import grpc
 
 from gateway.config import RequestLimits
+from gateway.validation.request import ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError
 
 MAX_HELD_TOKENS = 1 << 23  # prompt tokens, counted once for each reply: about 700 MB
+_READ_SECONDS = 60.0
 
 
 class Admission:
@@ -43,6 +46,27 @@ class Admission:
             yield
         finally:
             self._replies, self._tokens = self._replies - replies, self._tokens - tokens
+
+    @asynccontextmanager
+    async def generating(self, request: ValidRequest) -> AsyncIterator[Callable[[], None]]:
+        """Gives what to call when the replies have all ended. From then on a client that is still
+        reading holds one place in the queue, and not for long.
+        """
+        try:
+            with ExitStack() as running, ExitStack() as reading:
+                running.enter_context(self.holding(request.num_replies, request.num_prompt_tokens))
+                async with asyncio.timeout(None) as deadline:
+
+                    def on_settled() -> None:
+                        if deadline.when() is None:
+                            running.close()
+                            reading.enter_context(self.holding(1, 0))
+                            deadline.reschedule(asyncio.get_running_loop().time() + _READ_SECONDS)
+
+                    yield on_settled
+        except TimeoutError as error:
+            cause = f"the reply was still unread {_READ_SECONDS:g} seconds after its end"
+            raise RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, cause) from error
 
     def _require_room(self, replies: int, tokens: int) -> None:
         if replies > self._most_replies:  # a retry would not help

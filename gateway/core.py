@@ -103,9 +103,9 @@ class Gateway:
         self, watch: RequestWatch, request: ValidRequest
     ) -> AsyncIterator[AsyncIterator[Completion]]:
         """Gives the pieces of all its replies. Leaving the context cancels what remains of them."""
-        outbox = Outbox(request.num_replies, self.config.requests.max_unread_bytes)
         sequences: list[Sequence] = []
-        with self.admission.holding(request.num_replies, request.num_prompt_tokens):
+        async with self.admission.generating(request) as on_settled:
+            outbox = Outbox(request.num_replies, self.config.requests.max_unread_bytes, on_settled)
             try:
                 for index in range(request.num_replies):
                     reply = ReplyBuilder(request, index, self.codec, self.model.fingerprint)

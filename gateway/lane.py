@@ -21,6 +21,9 @@ from seedspec.sampling import Acceptance
 
 logger = logging.getLogger(__name__)
 
+_FIRST_SHUN_SECONDS, _LONGEST_SHUN_SECONDS = 1.0, 300.0
+_MOST_LOST_ROUNDS = 5
+
 
 class Lane:
     """What is running changes only between calls to workers."""
@@ -38,6 +41,8 @@ class Lane:
         self.scheduler = Scheduler(config.batch, self._release, self.drafting.lookahead)
         self.scheduler.on_preempt = self._note_preemption
         self.num_overlapped_rounds = 0
+        self.shunned_until = 0.0  # till then it gets no sequence that another lane can take
+        self._shun_seconds = _FIRST_SHUN_SECONDS
         self._metrics = metrics
         self._round_seconds = config.workers.round_seconds
         self._num_others = 0
@@ -105,15 +110,14 @@ class Lane:
         try:
             outcomes = await self.verifier.verify(entries, self._round_seconds)
         except WorkerError as error:
-            if not error.retryable:
-                for work in batch:
-                    self._fail(work.sequence, str(error))
+            self._blame([work.sequence for work in batch], error)
             raise
         ran = (
             e for e, result in zip(entries, outcomes, strict=True) if isinstance(result, Verdict)
         )
         if rows := sum(entry.num_rows for entry in ran):
             self.drafting.planner.observe_verify(time.perf_counter() - start, rows)
+            self._shun_seconds = _FIRST_SHUN_SECONDS
             self._metrics.batch_size.observe(len(entries))
 
         # Youngest first, so that preempted sequences keep their order in the queue.
@@ -122,6 +126,21 @@ class Lane:
                 self._handle_refusal(work.sequence, outcome)
             else:
                 self._commit(work, outcome, len(entry.draft))
+
+    def _blame(self, batch: list[Sequence], error: WorkerError) -> None:
+        """A verifier that fails every batch is always the least loaded, and a request that ends
+        every verifier would be taken to them all.
+        """
+        if not error.retryable:
+            self.shunned_until = time.monotonic() + self._shun_seconds
+            self._shun_seconds = min(2 * self._shun_seconds, _LONGEST_SHUN_SECONDS)
+        for sequence in batch:
+            sequence.num_lost_rounds += 1
+            if not error.retryable:
+                self._fail(sequence, str(error))
+            elif sequence.num_lost_rounds >= _MOST_LOST_ROUNDS:
+                cause = f"a verifier was lost {_MOST_LOST_ROUNDS} times on the way to one token"
+                sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, cause))
 
     def _entry(self, work: Work[Sequence], draft: Draft) -> VerifyEntry:
         sequence, start = work.sequence, work.sequence.num_cached_tokens

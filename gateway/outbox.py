@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import grpc
 
@@ -18,9 +18,13 @@ def _size(piece: Completion) -> int:
 class Outbox:
     """Rounds never wait for a client. One that falls too far behind loses its request."""
 
-    def __init__(self, num_replies: int, max_unread_bytes: int) -> None:
+    def __init__(
+        self, num_replies: int, max_unread_bytes: int, on_settled: Callable[[], None]
+    ) -> None:
+        """`on_settled` is called when no more will be put, whether or not all has been read."""
         self.error: RequestError | None = None  # the first: it ends all of the request's replies
-        self._unfinished = num_replies
+        self._on_settled = on_settled
+        self._running = self._unfinished = num_replies
         self._limit = max_unread_bytes
         self._pieces: deque[Completion] = deque()
         self._unread_bytes = 0
@@ -33,6 +37,9 @@ class Outbox:
         self._pieces.append(piece)
         self._unread_bytes += _size(piece)
         self._changed.set()
+        self._running -= piece.finish_reason is not None
+        if not self._running:
+            self._on_settled()
         if self._unread_bytes > self._limit and not self._is_reading:
             self._pieces.clear()
             cause = f"the client has left more than {self._limit} bytes of the reply unread"
@@ -40,6 +47,7 @@ class Outbox:
 
     def fail(self, error: RequestError) -> None:
         self.error = self.error or error
+        self._on_settled()
         self._changed.set()
 
     async def pieces(self) -> AsyncIterator[Completion]:

@@ -1,5 +1,6 @@
 """Which lane runs each sequence. Any will give the same reply, so it may move at any time."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
@@ -48,6 +49,7 @@ class Router:
     def place(self, sequences: Iterable[Sequence]) -> None:
         """Each goes where it should cost least: by the streams there, less the prefill it saves."""
         lanes = [lane for lane in self.lanes if lane.verifier.is_open]
+        lanes = [lane for lane in lanes if lane.shunned_until <= time.monotonic()] or lanes
         for sequence in sequences:
             if sequence.ended:
                 continue

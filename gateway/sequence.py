@@ -32,6 +32,7 @@ class Sequence:
         self.num_cached_tokens = 0  # how many of `tokens` the verifier is believed to hold
         self.hidden_state = b""  # the one that produced the last token, if a drafter wants it
         self.leader: Sequence | None = None  # an older one, whose prompt's pages it will share
+        self.num_lost_rounds = 0  # since its last token
         self.watch = watch
         self.arrived_at = time.monotonic()
         self.cache_salt = request.cache_salt
@@ -75,7 +76,7 @@ class Sequence:
     def commit(self, verdict: Verdict, num_drafted: int) -> None:
         piece = self.reply.commit(verdict, num_drafted)
         self.tokens.extend(piece.token_ids)
-        self.hidden_state = verdict.hidden_state
+        self.hidden_state, self.num_lost_rounds = verdict.hidden_state, 0
         self._ended = piece.finish_reason is not None
         self.watch.note_piece(piece)
         self._outbox.put(piece)

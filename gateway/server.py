@@ -39,8 +39,8 @@ async def serve(
         await report_health()
         await drain.wait_until(lambda: gateway.is_idle)
 
-    async with aclosing(gateway), listener.running(), AsyncExitStack() as fronts:
+    async with aclosing(gateway), listener.running(drain), AsyncExitStack() as fronts:
         url = ""
         if ports.http is not None:
-            url = await fronts.enter_async_context(http.running(gateway, ports))
+            url = await fronts.enter_async_context(http.running(gateway, ports, drain))
         await first_of(run(url), end())

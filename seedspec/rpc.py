@@ -8,6 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from seedspec.drain import Drain
 from seedspec.errors import StartupError
 from seedspec.tls import Tls
 
@@ -98,11 +99,11 @@ class Listener:
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, drain: Drain) -> AsyncIterator[None]:
         """Answers calls, and reports NOT_SERVING until `set_serving` says otherwise."""
         await self.set_serving(False)
         await self.server.start()
         try:
             yield
         finally:
-            await self.server.stop(_GRACE_SECONDS)
+            await self.server.stop(max(drain.seconds_left, _GRACE_SECONDS))

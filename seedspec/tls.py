@@ -1,7 +1,7 @@
 """TLS for gRPC, from PEM files. A bad file is named at start, where gRPC would only log."""
 
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
@@ -18,6 +18,7 @@ class Tls:
     certificate: Path | None = None
     key: Path | None = None
     authority: Path | None = None
+    _pems: list[bytes | None] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if (self.certificate is None) != (self.key is None):
@@ -30,6 +31,9 @@ class Tls:
             if self.authority:
                 what = f"the certificate authority {str(self.authority)!r}"
                 context.load_verify_locations(self.authority)
+            # Read once, so that a file that is being replaced can't fail a later connection.
+            paths = self.authority, self.key, self.certificate
+            self._pems.extend(path.read_bytes() if path else None for path in paths)
         except ssl.SSLError as error:
             mismatch = error.reason == "KEY_VALUES_MISMATCH"
             cause = "they are not a pair" if mismatch else "it is not unencrypted PEM"
@@ -38,16 +42,10 @@ class Tls:
             raise StartupError(f"cannot read {what}: {one_line(error.strerror)}") from error
 
     def server_credentials(self) -> grpc.ServerCredentials:
-        assert self.certificate
-        assert self.key
-        pair = self.key.read_bytes(), self.certificate.read_bytes()
-        return grpc.ssl_server_credentials([pair], _read(self.authority), bool(self.authority))
+        authority, key, certificate = self._pems
+        assert key
+        assert certificate
+        return grpc.ssl_server_credentials([(key, certificate)], authority, bool(authority))
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
-        return grpc.ssl_channel_credentials(
-            *map(_read, (self.authority, self.key, self.certificate))
-        )
-
-
-def _read(path: Path | None) -> bytes | None:
-    return path.read_bytes() if path else None
+        return grpc.ssl_channel_credentials(*self._pems)

@@ -41,7 +41,8 @@ def run(
 
         def terminate() -> None:
             drain.requested.set()
-            loop.add_signal_handler(signal.SIGTERM, task.cancel)
+            if not parent:  # systemd signals a launcher's children too, and the launcher does again
+                loop.add_signal_handler(signal.SIGTERM, task.cancel)
 
         loop.add_signal_handler(signal.SIGTERM, terminate)
         loop.add_signal_handler(signal.SIGINT, task.cancel)

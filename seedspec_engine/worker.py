@@ -102,7 +102,7 @@ class Worker:
     async def serve(self, listener: Listener, on_ready: Callable[[str], None]) -> None:
         """Runs until it has drained, or is cancelled."""
         try:
-            async with listener.running():
+            async with listener.running(self._drain):
                 await listener.set_serving(True)
                 on_ready(listener.address)
                 await first_of(self._expire_leases(), self._end(listener), self._broken)

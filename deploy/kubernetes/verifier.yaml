@@ -4,6 +4,8 @@ metadata:
   name: seedspec-verifier
 spec:
   replicas: 2
+  strategy:
+    rollingUpdate: { maxSurge: 0, maxUnavailable: 1 } # there may be no spare GPU
   selector:
     matchLabels:
       app.kubernetes.io/name: seedspec

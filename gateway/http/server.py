@@ -9,6 +9,7 @@ import uvicorn
 from gateway.config import Ports
 from gateway.core import Gateway
 from gateway.http.app import build_app
+from seedspec.drain import Drain
 from seedspec.rpc import bind, join_address
 
 _IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
@@ -22,7 +23,7 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def running(gateway: Gateway, ports: Ports) -> AsyncIterator[str]:
+async def running(gateway: Gateway, ports: Ports, drain: Drain) -> AsyncIterator[str]:
     """Gives its URL."""
     host, tls = ports.host, ports.tls
     config = uvicorn.Config(
@@ -35,7 +36,6 @@ async def running(gateway: Gateway, ports: Ports) -> AsyncIterator[str]:
         access_log=False,
         server_header=False,
         timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     server = _Server(config)
     with bind(host, ports.http or 0) as listening:
@@ -44,5 +44,6 @@ async def running(gateway: Gateway, ports: Ports) -> AsyncIterator[str]:
             address = join_address(host, listening.getsockname()[1])
             yield f"https://{address}" if tls else f"http://{address}"
         finally:
+            config.timeout_graceful_shutdown = max(int(drain.seconds_left), _GRACE_SECONDS)
             server.should_exit = True
             await serving

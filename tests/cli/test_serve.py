@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -86,6 +87,15 @@ def test_flags_come_from_the_environment_and_dead_children_are_restarted(target)
             (gateway,) = (child for child in children if "gateway" in child.cmdline())
         with Client(server.address, api_key="first") as other:
             assert bits(request.send(other)) == expected
+            pieces = other.stream(request.prompt, **request.parameters)
+            first, (verifier,) = next(pieces), {*children} - {gateway}
+            verifier.suspend()
+            for process in (gateway, server.process):  # as systemd does, to each
+                process.terminate()
+                time.sleep(0.2)
+            verifier.resume()
+            assert bits(first.join([first, *pieces])) == expected
+        assert server.ended() == 0
         client.close()
 
 

@@ -1,6 +1,7 @@
 """Which workers a gateway uses, and for what."""
 
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -11,7 +12,7 @@ from seedspec import Completion, RequestError
 from seedspec.errors import StartupError
 from tests.operations.test_faults import begin
 from tests.support.models import LONG
-from tests.support.services import ask, bits, run, together, wait_until
+from tests.support.services import ask, bits, together, wait_until
 
 REPLY = ask([3], seed=4, max_tokens=600)
 
@@ -106,7 +107,7 @@ def test_a_verifier_whose_engine_hangs_is_left_until_it_moves(services, endless)
     wait_until(lambda: front.gateway.lanes[0].verifier.info and stuck.is_empty)
 
 
-def test_a_batch_that_breaks_a_verifier_is_not_taken_to_the_next(services, target):
+def test_a_verifier_that_fails_a_batch_is_shunned_and_the_batch_goes_no_further(services, target):
     verifiers = [services.verifier(target) for _ in range(2)]
     front = services.gateway(target, verifiers)
     step = verifiers[0].engine.backend.step
@@ -116,7 +117,9 @@ def test_a_batch_that_breaks_a_verifier_is_not_taken_to_the_next(services, targe
     with pytest.raises(RequestError, match="ZeroDivisionError"):
         front.client.generate("Hello")
     assert verifiers[1].engine.cache.pages.num_kept == len(verifiers[1].engine.cache) == 0
-    verifiers[0].engine.backend.step = step
+    wait_until(lambda: front.gateway.lanes[0].verifier.info)
+    assert front.gateway.lanes[0].shunned_until > front.gateway.lanes[1].shunned_until
+    front.gateway.lanes[0].shunned_until += 60  # however slow this machine is
     assert len(together(front.client, [ask("Hello", max_tokens=3)] * 4)) == 4
 
 
@@ -125,10 +128,24 @@ def test_the_only_worker_finishes_its_streams_before_it_drains(services, endless
     workers = {"verifier": services.verifier(endless), "drafter": services.drafter(endless)}
     front = services.gateway(endless, **workers, acceptance="ratio", wait=0)
     expected, finish = REPLY.send(front.client), begin(front.client, REPLY)
-
-    async def drain():
-        workers[role].endpoint.drain.requested.set()
-
-    run(drain())
+    workers[role].drain()
     assert bits(finish()) == bits(expected)
     wait_until(lambda: workers[role].has_ended and not front.gateway.ready)
+
+
+def test_a_request_that_loses_every_verifier_it_meets_is_given_up(services, target):
+    verifiers = [services.verifier(target) for _ in range(2)]
+    for verifier in verifiers:
+        step = verifier.engine.backend.step
+
+        def poisoned(batch, step=step, **options):
+            time.sleep(0.3 * any(99 in segment.tokens for segment in batch))
+            return step(batch, **options)
+
+        verifier.engine.backend.step = poisoned
+    front = services.gateway(
+        target, verifiers, settings={"workers": WorkerSettings(round_seconds=0.2)}
+    )
+    with pytest.raises(RequestError, match="a verifier was lost 5 times"):
+        front.client.generate([99])
+    assert front.client.generate([5], max_tokens=1).token_ids

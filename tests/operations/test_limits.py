@@ -2,12 +2,14 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import grpc
 import pytest
 
+from gateway import admission
 from gateway.config import RequestLimits
 from seedspec import InvalidRequestError, RequestError
 from seedspec.v1 import generation_pb2, generation_pb2_grpc
@@ -103,13 +105,36 @@ def stall_over_http(front):
 
 @pytest.mark.parametrize("stall", [stall_over_grpc, stall_over_http])
 def test_a_client_that_stops_reading_gets_an_error_and_one_that_reads_gets_all(limited, stall):
-    verifier, front = limited(max_unread_bytes=200_000)
+    verifier, front = limited(max_unread_bytes=200_000, max_queue=5)
     read = stall(front)
     wait_until(lambda: len(verifier.engine.cache) == 4)
     request = ask([3], seed=1, max_tokens=300, logprobs=20)  # it too is longer than the limit
     beside = request.send(front.client)
     wait_until(lambda: verifier.is_empty, 60)
+    assert len(front.client.generate_many([[3]], n=4, max_tokens=1)) == 4  # it holds one place
     assert "200000 bytes of the reply unread" in read()
     assert bits(beside) == bits(request.send(front.client))
     name = "gen_ai_server_request_duration_seconds_count"
     assert metric(front.url, name, error_type="RESOURCE_EXHAUSTED") == 1
+
+
+def test_a_client_that_never_reads_again_loses_its_last_place(limited, monkeypatch):
+    monkeypatch.setattr(admission, "_READ_SECONDS", 0.5)
+    verifier, front = limited(max_unread_bytes=200_000)
+    read = stall_over_grpc(front)
+    wait_until(lambda: not verifier.is_empty)
+    wait_until(lambda: front.gateway.is_idle)
+    assert "unread" in read()
+
+
+def test_a_drain_waits_for_a_finished_reply_to_be_read(limited):
+    _, front = limited()
+    body = {"prompt": [3] * 300, "max_tokens": 0, "n": 64, "echo": True, "logprobs": 20}
+    with closing(Http(front.url).send("POST", COMPLETIONS, body)) as connection:
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
+        response = connection.getresponse()
+        front.drain()
+        time.sleep(2)
+        assert not front.has_ended
+        assert len(json.loads(response.read())["choices"]) == 64
+    wait_until(lambda: front.has_ended)

@@ -156,3 +156,9 @@ def test_bad_files_are_named(tmp_path):
     ]:
         with pytest.raises(StartupError, match=cause):
             Tls(*files)
+
+
+def test_files_are_read_once(tmp_path):
+    tls = issue(tmp_path / "rotating", "a")
+    tls.key.unlink()
+    assert tls.channel_credentials()

@@ -37,7 +37,7 @@ def run(coroutine):
 class Service:
     def __init__(self, serve):
         """`serve` takes `on_ready`, and gives the service's coroutine."""
-        ready = Future()
+        ready, self._drain = Future(), Drain()
 
         async def main():
             try:
@@ -53,6 +53,9 @@ class Service:
         self._task = run(start())
         self.address = ready.result()
         self.port = int(self.address.rpartition(":")[2])
+
+    def drain(self):
+        _LOOP.call_soon_threadsafe(self._drain.requested.set)
 
     @property
     def has_ended(self):
@@ -71,8 +74,10 @@ class Service:
 
 class Worker(Service):
     def __init__(self, server, engine, port, host, tls):
-        self.engine, self.endpoint = engine, Endpoint(host, port, tls)
-        super().__init__(lambda on_ready: server.serve(engine, self.endpoint, on_ready))
+        self.engine = engine
+        super().__init__(
+            lambda ready: server.serve(engine, Endpoint(host, port, tls, self._drain), ready)
+        )
 
     @property
     def is_empty(self):
@@ -89,7 +94,7 @@ class Front(Service):
 
             self.gateway = Gateway(config, TextCodec(ModelFiles.locate(config.model)))
             await gateway_server.serve(
-                self.gateway, Ports(HOST, 0, 0 if http else None, tls), on_both_ready, Drain()
+                self.gateway, Ports(HOST, 0, 0 if http else None, tls), on_both_ready, self._drain
             )
 
         super().__init__(serve)
