@@ -144,6 +144,8 @@ class Drafting:
         except WorkerError as error:
             if error.timed_out:  # the same chunk would time out again
                 self._chunk_tokens = max(self._chunk_tokens // 4, 1)
+            for sequence in () if error.retryable else batch:
+                self._handle_refusal(sequence, Refusal(RefusalReason.FAILED, str(error)))
             return
         seconds, lengths = time.perf_counter() - start, []
         if sent >= self._chunk_tokens and seconds < self._timeout / 4:

@@ -190,3 +190,19 @@ def test_a_drafter_cannot_choose_the_rule(services, target, draft, plain, monkey
     else:
         with pytest.raises(RequestError, match="for the other acceptance rule"):
             LONG.send(client)
+
+
+@pytest.mark.parametrize("acceptance", ["coupled", "ratio"])
+def test_a_drafter_that_fails_every_batch_is_not_waited_for(
+    services, target, draft, plain, acceptance
+):
+    drafter = services.drafter(draft)
+    drafter.engine.backend.step = lambda *_, **__: 1 / 0
+    client = services.gateway(
+        target, services.verifier(target), drafter, acceptance=acceptance
+    ).client
+    if acceptance == "coupled":
+        assert bits(LONG.send(client)) == bits(LONG.send(plain))
+    else:
+        with pytest.raises(RequestError, match=r"the drafter failed.*ZeroDivisionError"):
+            LONG.send(client)
