@@ -69,7 +69,13 @@ def demo(
             launcher.start("draft", draft=draft, port=0, threads=threads),
         ]
         verifier, drafter = map(launcher.address_of, workers)
-        shared = {"model": model, "verifier": verifier, "grpc_port": 0, "http_port": 0}
+        shared = {
+            "model": model,
+            "verifier": verifier,
+            "grpc_port": 0,
+            "http_port": 0,
+            "no_request_log": True,
+        }
         front = launcher.start("gateway", drafter=drafter, num_draft_tokens=DRAFT_TOKENS, **shared)
         with Client(launcher.address_of(front)) as speculative:
             console.rule(QUESTION)

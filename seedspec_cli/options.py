@@ -206,6 +206,7 @@ WorkerCa = Annotated[Path | None, flag("worker-ca", "Who must have signed the ot
 
 # Logs.
 LogFormat = Annotated[LogStyle, flag("log-format", "Of the lines on standard error.")]
+NoRequestLog = Annotated[bool, flag("no-request-log", "Log no line for each request.")]
 RecordPrompts = Annotated[bool, flag("record-prompts", "Put prompts in logs and traces.")]
 
 # Sampling.

@@ -54,6 +54,7 @@ def serve(
     tls_cert: opt.TlsCert = None,
     tls_key: opt.TlsKey = None,
     log_format: opt.LogFormat = opt.LogStyle.text,
+    no_request_log: opt.NoRequestLog = False,
     record_prompts: opt.RecordPrompts = False,
 ) -> None:
     """Run the gateway, the draft service and the verifier, and restart any that crashes."""

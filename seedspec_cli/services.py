@@ -50,6 +50,7 @@ def gateway(
     worker_ca: opt.WorkerCa = None,
     drain_seconds: opt.DrainSeconds = DEFAULT_DRAIN_SECONDS,
     log_format: opt.LogFormat = opt.LogStyle.text,
+    no_request_log: opt.NoRequestLog = False,
     record_prompts: opt.RecordPrompts = False,
 ) -> None:
     """Run the gateway. It reads the model's tokenizer, and not its weights."""
@@ -60,6 +61,8 @@ def gateway(
     from seedspec.model_files import ModelFiles
     from seedspec.tracing import exporting
 
+    if no_request_log:
+        logging.getLogger("gateway.observing").setLevel(logging.WARNING)
     config = GatewayConfig(
         model=model,
         verifiers=verifier,

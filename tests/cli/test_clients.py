@@ -71,3 +71,4 @@ def test_the_demo_finds_every_reply_identical(target, draft):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("4 of 4") >= 3
     assert "Every reply has the same tokens" in result.stdout
+    assert "status=OK" not in result.stderr
