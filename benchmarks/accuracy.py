@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from seedspec.model_files import ModelFiles
-from seedspec.protocol import pages_for
+from seedspec.paging import pages_for
 from seedspec.sampling import Sampling
 from seedspec.vocabulary import load_tokenizer
 from seedspec_engine.backends.interface import Segment

@@ -27,6 +27,7 @@ from benchmarks.generated import (
     speculator_of,
 )
 from seedspec.errors import StartupError
+from seedspec.paging import pages_for
 from seedspec.sampling import Sampling
 from seedspec_engine import self_check
 from seedspec_engine.backends.cuda.platform import cuda_platforms, open_device
@@ -84,7 +85,7 @@ def stock_step(model: Any, case: Case) -> Callable[[], object]:
 
 def our_step(backend: Backend, page_size: int, case: Case) -> Callable[[], object]:
     pages, sampling = (
-        -(-(case.context + case.rows) // page_size),
+        pages_for(case.context + case.rows, page_size),
         replace(SAMPLING, top_p=case.top_p),
     )
     tables = [list(range(first, first + pages)) for first in range(0, case.streams * pages, pages)]
@@ -109,7 +110,7 @@ def take_turns(steps: Sequence[Callable[[], object]], repeats: int) -> list[str]
 
 def compare_bits(stock: Any, backend: Backend, page_size: int, tokens: list[int]) -> bool:
     """The last token's hidden state, from a prefill and from a step of its own."""
-    table = range(-(-len(tokens) // page_size))
+    table = range(pages_for(len(tokens), page_size))
 
     def ours(start: int) -> Tensor:
         (output,) = backend.step(
@@ -146,7 +147,7 @@ def time_target(
         return False
     print(f"  the self-check passes, {error:.2%} from the reference")
     size = platform.page_size
-    num_pages = max(case.streams * -(-(case.context + case.rows) // size) for case in cases)
+    num_pages = max(case.streams * pages_for(case.context + case.rows, size) for case in cases)
     backend = platform.load(model, num_pages)
     is_sound = compare_bits(stock, backend, size, list(range(cases[-1].rows)))
     print("\n| Step | seedspec, ms | stock PyTorch, ms |\n|---|---|---|")

@@ -51,8 +51,7 @@ class Gateway:
 
     @property
     def ready(self) -> bool:
-        has_workers = self._router.has_open_lane and not self._fleet.lacks_drafter
-        return has_workers and not self.admission.draining
+        return self._fleet.can_serve and not self.admission.draining
 
     @property
     def is_idle(self) -> bool:
@@ -143,7 +142,7 @@ class Gateway:
             await asyncio.sleep(RECONNECT_SECONDS)
             await report()
             router.stranded = [sequence for sequence in router.stranded if not sequence.ended]
-            if router.has_open_lane and not self._fleet.lacks_drafter:
+            if self._fleet.can_serve:
                 last_served = time.monotonic()
             elif time.monotonic() - last_served >= self.config.workers.wait_seconds:
                 _fail(router.stranded, "the verifier is gone")

@@ -78,10 +78,8 @@ class Drafting:
         ]
 
     async def propose(self, undrafted: list[Sequence], plan: DraftPlan) -> None:
-        """Gets drafts for some, all or none of the sequences, and passes on the releases."""
-        batches: dict[DrafterLink, dict[Sequence, ProposeEntry]] = {
-            link: {} for link in self._links if link.info and link.has_releases
-        }
+        """Gets drafts for some, all or none of the sequences."""
+        batches: dict[DrafterLink, dict[Sequence, ProposeEntry]] = {}
         budget = CallBudget(self._chunk_tokens, _USUAL_UPDATE)
         for sequence in undrafted:
             placement = self._placements[sequence]

@@ -43,6 +43,10 @@ class Fleet:
         is_needed = self._config.draft.acceptance is Acceptance.ratio
         return is_needed and not any(link.is_open for link in self.drafters)
 
+    @property
+    def can_serve(self) -> bool:
+        return self.router.has_open_lane and not self.lacks_drafter
+
     async def connect(self) -> None:
         """Waits for the workers that it needs. Raises StartupError if one is a wrong one."""
         await self._wait_for(lambda: self.verifiers, lambda: any(it.info for it in self.verifiers))

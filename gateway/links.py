@@ -15,7 +15,7 @@ from gateway.config import WorkerSettings
 from gateway.discovery import Target
 from seedspec.errors import SeedspecError, StartupError, one_line
 from seedspec.protocol import Draft, ProposeEntry, Refusal, Verdict, VerifyEntry, WorkerInfo
-from seedspec.rpc import CHANNEL_OPTIONS
+from seedspec.rpc import open_async_channel
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, worker_pb2
 
 logger = logging.getLogger(__name__)
@@ -66,8 +66,7 @@ class WorkerLink(ABC):
         self._num_calls = 0
 
         patience = round(1000 * settings.timeout_seconds)
-        options = [
-            *CHANNEL_OPTIONS,
+        options: list[tuple[str, int | str]] = [
             ("grpc.keepalive_time_ms", round(1000 * HEARTBEAT_SECONDS)),
             ("grpc.keepalive_timeout_ms", patience),
             ("grpc.http2.ping_timeout_ms", patience),
@@ -76,11 +75,8 @@ class WorkerLink(ABC):
             ("grpc.enable_http_proxy", 0),  # no_proxy could not name the addresses behind a name
         ]
         if settings.tls:
-            named = [*options, ("grpc.ssl_target_name_override", target.host)]
-            credentials = settings.tls.channel_credentials()
-            self._channel = grpc.aio.secure_channel(target.address, credentials, named)
-        else:
-            self._channel = grpc.aio.insecure_channel(target.address, options)
+            options.append(("grpc.ssl_target_name_override", target.host))
+        self._channel = open_async_channel(target.address, settings.tls, options)
 
     @property
     def is_open(self) -> bool:

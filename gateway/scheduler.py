@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 from gateway.budget import CallBudget
 from gateway.config import BatchLimits
-from seedspec.protocol import pages_for
+from seedspec.paging import pages_for
 
 
 class Schedulable(Protocol):

@@ -13,7 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from seedspec import wire
 from seedspec.errors import InvalidRequestError, RequestError
-from seedspec.rpc import CHANNEL_OPTIONS
+from seedspec.rpc import open_async_channel, open_channel
 from seedspec.tls import Tls
 from seedspec.types import Completion, ModelInfo, Parameters, Prompt
 from seedspec.v1 import generation_pb2 as pb
@@ -69,10 +69,7 @@ class Client:
     ) -> None:
         self.address = address
         self._api_key = api_key
-        if tls:
-            self._channel = grpc.secure_channel(address, tls.channel_credentials(), CHANNEL_OPTIONS)
-        else:
-            self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = open_channel(address, tls)
         self._stub = GenerationServiceStub(self._channel)
 
     def generate(
@@ -136,12 +133,7 @@ class AsyncClient:
     ) -> None:
         self.address = address
         self._api_key = api_key
-        if tls:
-            self._channel = grpc.aio.secure_channel(
-                address, tls.channel_credentials(), CHANNEL_OPTIONS
-            )
-        else:
-            self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = open_async_channel(address, tls)
         self._stub = GenerationServiceStub(self._channel)
 
     async def generate(

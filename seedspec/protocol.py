@@ -309,7 +309,3 @@ class WorkerInfo:
         flat["seat"] = Seat(seat.machine, list(seat.cpus), seat.cores, seat.threads, seat.gpu)
         flat["fingerprint_parts"] = dict(info.fingerprint_parts)
         return WorkerInfo(**flat)
-
-
-def pages_for(num_tokens: int, page_size: int) -> int:
-    return -(-num_tokens // page_size)

@@ -1,7 +1,7 @@
 """gRPC set-up that the three services and their clients share."""
 
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import grpc
@@ -60,6 +60,21 @@ def bind(host: str, port: int) -> socket.socket:
 
 def check_port(host: str, port: int) -> None:
     bind(host, port).close()
+
+
+def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
+    if tls:
+        return grpc.secure_channel(address, tls.channel_credentials(), CHANNEL_OPTIONS)
+    return grpc.insecure_channel(address, CHANNEL_OPTIONS)
+
+
+def open_async_channel(
+    address: str, tls: Tls | None, more_options: Sequence[tuple[str, int | str]] = ()
+) -> grpc.aio.Channel:
+    options = [*CHANNEL_OPTIONS, *more_options]
+    if tls:
+        return grpc.aio.secure_channel(address, tls.channel_credentials(), options)
+    return grpc.aio.insecure_channel(address, options)
 
 
 class Listener:

@@ -7,6 +7,7 @@ import typer
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from seedspec.errors import SeedspecError, one_line
+from seedspec.rpc import open_channel
 from seedspec.tls import Tls
 from seedspec_cli import options as opt
 
@@ -20,10 +21,7 @@ def health(
     tls_key: opt.TlsKey = None,
 ) -> None:
     """Exit with 0 if a service reports SERVING. The certificate is for a worker with mutual TLS."""
-    if tls_ca:
-        channel = grpc.secure_channel(address, Tls(tls_cert, tls_key, tls_ca).channel_credentials())
-    else:
-        channel = grpc.insecure_channel(address)
+    channel = open_channel(address, Tls(tls_cert, tls_key, tls_ca) if tls_ca else None)
     stub: Any = health_pb2_grpc.HealthStub(channel)  # its type stubs lack the methods
     try:
         with channel:

@@ -12,7 +12,8 @@ from seedspec.errors import StartupError
 from seedspec.fingerprint import config_digest
 from seedspec.grammar import GrammarCompiler
 from seedspec.model_files import ModelFiles
-from seedspec.protocol import WorkerInfo, pages_for
+from seedspec.paging import pages_for
+from seedspec.protocol import WorkerInfo
 from seedspec.seat import Seat
 from seedspec.token_bytes import TokenBytes
 from seedspec.vocabulary import Vocabulary, load_tokenizer

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from seedspec.errors import StartupError, one_line
+from seedspec.paging import pages_for
 from seedspec.sampling import Sampling
 from seedspec_engine.backends.interface import (
     Backend,
@@ -39,7 +40,7 @@ _TRUNCATING = Sampling(seed=-7, temperature=0.9, top_k=300, top_p=0.95, logprobs
 # So hot that the noise alone decides: equal tokens then mean the same Philox stream.
 _NOISY = Sampling(seed=-7, choice=1, temperature=1e6, logprobs=0)
 
-# Relative errors. A faulty kernel's are near 1; docs/gpu.md has those of sound ones.
+# Relative errors. A faulty kernel's are near 1; docs/running.md has those of sound ones.
 _FP32_TOLERANCE = 1e-3
 _TOLERANCE = 0.1
 
@@ -131,7 +132,7 @@ def _check_invariance(
 ) -> None:
     """The last rows of `tokens`: alone; behind neighbours, in other pages; and in chunks."""
     length, picks = len(tokens), min(_PICKS, len(tokens))
-    own = range(-(-length // platform.page_size))
+    own = range(pages_for(length, platform.page_size))
     whole = Segment(tokens, 0, own, picks, _TRUNCATING)
     expected = _bits(backend.step([whole], hidden_states=True))
 

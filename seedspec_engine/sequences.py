@@ -8,13 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from seedspec.grammar import GrammarCompiler
-from seedspec.protocol import (
-    Refusal,
-    RefusalReason,
-    SequenceSetup,
-    SequenceUpdate,
-    pages_for,
-)
+from seedspec.paging import pages_for
+from seedspec.protocol import Refusal, RefusalReason, SequenceSetup, SequenceUpdate
 from seedspec.token_log import TokenLog
 from seedspec_engine.backends.interface import Masks
 from seedspec_engine.entry_checks import problem_with

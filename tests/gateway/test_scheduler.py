@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gateway.config import BatchLimits
 from gateway.scheduler import Scheduler
-from seedspec.protocol import pages_for
+from seedspec.paging import pages_for
 
 PAGE = 4
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from seedspec.paging import pages_for
 from seedspec_engine.backends.interface import Segment
 
 # A graph is captured for each of these numbers of rows. A longer step is cut into passes. Each is
@@ -84,7 +85,7 @@ class Layout:
             for at, token in enumerate(segment.tokens[piece.begin : piece.end], first):
                 slot = table[at // size] * size + at % size
                 rows.append((token, at, slot, fork if at == segment.start else -1))
-            pages += table[: -(-end // size)]
+            pages += table[: pages_for(end, size)]
 
         bucket = next(bucket for bucket in BUCKETS if bucket >= len(rows))
         rows += [(0, 0, -1, -1)] * (bucket - len(rows))

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from seedspec.paging import pages_for
 from seedspec_engine.backends.cuda.attention import Attention
 from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Layout, Piece
 from seedspec_engine.backends.cuda.device import Device
@@ -50,7 +51,7 @@ class Decoder:
         self._shape = shape = model.architecture
         self._dtype = operand_dtype(model.dtype)
         self._attention, self._device, location = attention, device, device.location
-        table_pages = -(-shape.context_length // attention.page_size)
+        table_pages = pages_for(shape.context_length, attention.page_size)
         tile_rows = attention.tile_rows(shape, self._dtype)
         self._layout = Layout(attention.page_size, tile_rows, table_pages)
 
