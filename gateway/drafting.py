@@ -30,6 +30,10 @@ class Placement:
     is_whole: bool = False  # the drafter had caught up, and the draft is its answer
     given_up: bool = False
 
+    @property
+    def needs_hidden_state(self) -> bool:
+        return self.link.info is not None and self.link.info.wants_hidden_state
+
 
 class Drafting:
     """A drafter first hears of a sequence after its first token, so that token never waits for
@@ -46,7 +50,7 @@ class Drafting:
 
     @property
     def wants_hidden_state(self) -> bool:
-        return any(link.wants_hidden_state for link in self._links)
+        return any(link.info.wants_hidden_state for link in self._links if link.info)
 
     def plan(self, streams: int, verifier: Seat) -> DraftPlan:
         drafters = [link.info for link in self._links if link.info]
@@ -74,7 +78,7 @@ class Drafting:
         return [
             sequence
             for sequence, at in placed
-            if at and at.draft is None and (sequence.hidden_state or not at.link.wants_hidden_state)
+            if at and at.draft is None and (sequence.hidden_state or not at.needs_hidden_state)
         ]
 
     async def propose(self, undrafted: list[Sequence], plan: DraftPlan) -> None:

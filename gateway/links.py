@@ -199,16 +199,10 @@ class VerifierLink(WorkerLink):
 
 class DrafterLink(WorkerLink):
     role = "drafter"
-    wants_hidden_state = False  # by its last handshake, so also while it is down
 
     @cached_property
     def _stub(self) -> "draft_pb2_grpc.DraftServiceAsyncStub":
         return draft_pb2_grpc.DraftServiceStub(self._channel)
-
-    async def connect(self) -> WorkerInfo:
-        info = await super().connect()
-        self.wants_hidden_state = info.wants_hidden_state
-        return info
 
     async def propose(
         self, entries: Sequence[ProposeEntry], timeout: float

@@ -29,6 +29,11 @@ class RatioDrafting(Drafting):
         self._length = config.draft.fixed_length or 0
         self._overflowed = False
 
+    @property
+    def wants_hidden_state(self) -> bool:
+        """Also while no drafter is there to ask, since the next round can't go on without it."""
+        return super().wants_hidden_state or not any(link.info for link in self._links)
+
     def lookahead(self, sequence: Sequence) -> int:
         return max(min(self._length, sequence.reply.tokens_left - 1), 0)
 

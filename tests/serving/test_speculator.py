@@ -1,10 +1,12 @@
 """Trained MLP speculators through the real services. Equal output would prove nothing about one."""
 
 from dataclasses import replace
+from urllib.request import urlopen
 
 import pytest
 import torch
 
+from gateway import discovery, fleet
 from gateway.planning import DraftPlan
 from seedspec.errors import StartupError
 from seedspec_cli.demo import PHRASE
@@ -142,3 +144,25 @@ def test_a_speculator_for_another_model_is_refused(services, target, tmp_path, s
     other = speculators.Speculator(**size).save(tmp_path)
     with pytest.raises(StartupError, match=f"'{other}' is for a model with .* and '{target}' has"):
         services.serve(target, other)
+
+
+def test_under_the_ratio_rule_a_reply_may_start_between_two_speculators(
+    services, target, speculator, monkeypatch
+):
+    """The old one has left its name, and the new one has not yet answered."""
+    listed = ["127.0.0.2"]
+    monkeypatch.setattr(discovery, "look_up", lambda _: listed)
+    monkeypatch.setattr(fleet, "_RESOLVE_SECONDS", 0.02)
+    old = services.drafter(speculator, host="127.0.0.2")
+    name, request = f"drafters.test:{old.port}", ask("Hello", seed=1, max_tokens=20)
+    front = services.gateway(target, services.verifier(target), name, http=True, acceptance="ratio")
+    expected = request.send(front.client)
+    old.stop()
+    listed[:] = ["127.0.0.3"]
+    wait_until(lambda: not front.gateway.ready)
+    wait_until(lambda: old.address not in urlopen(f"{front.url}/metrics").read().decode())
+
+    pieces = front.client.stream(request.prompt, **request.parameters)
+    first = next(pieces)
+    services.drafter(speculator, old.port, host="127.0.0.3")
+    assert bits(first.join([first, *pieces])) == bits(expected)
