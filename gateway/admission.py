@@ -8,7 +8,7 @@ import grpc
 
 from gateway.config import RequestLimits
 from gateway.validation.request import ValidRequest
-from seedspec.errors import InvalidRequestError, RequestError
+from seedspec.errors import QUEUE_IS_FULL, InvalidRequestError, RequestError
 
 MAX_HELD_TOKENS = 1 << 23  # prompt tokens, counted once for each reply: about 700 MB
 _READ_SECONDS = 60.0
@@ -79,5 +79,5 @@ class Admission:
             if held + wanted > most:
                 raise RequestError(
                     grpc.StatusCode.RESOURCE_EXHAUSTED,
-                    f"the queue is full: it holds {held} of {most} {what}; try again later",
+                    f"{QUEUE_IS_FULL}: it holds {held} of {most} {what}; try again later",
                 )

@@ -15,14 +15,17 @@ class CallBudget:
         self._decoding_tokens = decoding_tokens
         self._setup_bytes = _SETUP_BYTES
 
+    def take(self, wanted: int) -> int:
+        """As many as are left of the chunk."""
+        taken = min(wanted, self._tokens)
+        self._tokens -= taken
+        return taken
+
     def grant(self, offset: int, wanted: int, setup_size: int) -> int:
         """How many of the `wanted` tokens from `offset` on to send."""
         if offset == 0 and self._setup_bytes <= 0:
             return 0
-        granted = wanted
-        if wanted > self._decoding_tokens:
-            granted = min(wanted, self._tokens)
-            self._tokens -= granted
+        granted = wanted if wanted <= self._decoding_tokens else self.take(wanted)
         if offset == 0 and granted:
             self._setup_bytes -= setup_size
         return granted

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from seedspec.errors import StartupError
 from seedspec.sampling import Acceptance
@@ -70,6 +71,7 @@ class GatewayConfig:
     requests: RequestLimits = RequestLimits()
     api_keys: Sequence[str] = field(default=(), repr=False)
     record_prompts: bool = False
+    receipts: Path | None = None
 
     @property
     def propose_timeout_seconds(self) -> float:

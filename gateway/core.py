@@ -16,6 +16,9 @@ from gateway.lane import Lane
 from gateway.observing.metrics import Metrics
 from gateway.observing.requests import RequestWatch
 from gateway.outbox import Outbox
+from gateway.receipts.audit import compare, read_replay
+from gateway.receipts.issuing import with_receipts
+from gateway.receipts.log import ReceiptLog
 from gateway.reply import ReplyBuilder
 from gateway.sequence import Sequence
 from gateway.text.codec import TextCodec
@@ -23,11 +26,11 @@ from gateway.validation.grammar_check import GrammarChecker
 from gateway.validation.request import DecodedPrompt, ValidRequest, validate
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.grammar import GrammarError
-from seedspec.types import Chat, Completion, ModelInfo, Parameters
+from seedspec.types import Audit, Chat, Completion, ModelInfo, Parameters
 
 
 class Gateway:
-    """A front calls `receive`, and within that `validate` and then `generate`."""
+    """A front calls `receive`, and within that `validate` and then `generate`, or else `replay`."""
 
     def __init__(self, config: GatewayConfig, codec: TextCodec) -> None:
         config.draft.check(has_drafter=bool(config.drafters))
@@ -40,6 +43,7 @@ class Gateway:
         self._fleet = Fleet(config, self._workers, self.metrics)
         self._router = self._fleet.router
         self._grammars = GrammarChecker(codec.tokenizer)
+        self._receipts = ReceiptLog(config.receipts) if config.receipts else None
         self.metrics.watch_workers(lambda: self._fleet.links)
         self.metrics.queue_depth.set_function(
             lambda: len(self._router.stranded) + sum(len(it.scheduler.waiting) for it in self.lanes)
@@ -86,14 +90,11 @@ class Gateway:
         self, watch: RequestWatch, prompts: list[DecodedPrompt], parameters: Parameters
     ) -> ValidRequest:
         """Tokenising and compiling take a while, so they run beside the other streams."""
-        watch.name_operation(is_chat=any(isinstance(prompt, Chat) for prompt in prompts))
+        if any(isinstance(prompt, Chat) for prompt in prompts):
+            watch.name_operation("chat")
         with self.admission.holding(1, 0):
             request = await asyncio.to_thread(validate, prompts, parameters, self.codec, self.model)
-            for grammar in dict.fromkeys(each.grammar for each in request.prompts if each.grammar):
-                try:
-                    await self._grammars.check(grammar.source)
-                except GrammarError as error:
-                    raise InvalidRequestError(grammar.field, str(error)) from error
+            await self._check_grammars(request)
         watch.describe(request, self.model.fingerprint)
         return request
 
@@ -113,10 +114,24 @@ class Gateway:
                         sequences[index].leader = sequences[index - choice]
                     self._router.place(sequences[-1:])
                     await asyncio.sleep(0)  # hashing thousands of prompts must not hold up rounds
-                yield outbox.pieces()
+                pieces, log = outbox.pieces(), self._receipts if request.recorded is None else None
+                if log or request.return_receipt:
+                    replies = [sequence.reply for sequence in sequences]
+                    pieces = with_receipts(pieces, request, replies, self.model, log)
+                yield pieces
             finally:
                 for sequence in sequences:
                     sequence.cancel()
+
+    async def replay(self, watch: RequestWatch, text: str, cache_salt: str) -> Audit:
+        """The receipt's reply is generated again, with its own tokens as one long draft."""
+        watch.name_operation("replay")
+        with self.admission.holding(1, 0):
+            receipt, request = await asyncio.to_thread(read_replay, text, cache_salt, self.model)
+            await self._check_grammars(request)
+        watch.describe(request, self.model.fingerprint)
+        async with self.generate(watch, request) as pieces:
+            return await compare(receipt, pieces, self.codec.token_bytes)
 
     async def connect(self) -> None:
         """Waits until it is ready. Raises StartupError if a worker that answers is a wrong one."""
@@ -134,6 +149,13 @@ class Gateway:
     async def aclose(self) -> None:
         self._grammars.close()
         await self._fleet.aclose()
+
+    async def _check_grammars(self, request: ValidRequest) -> None:
+        for grammar in dict.fromkeys(each.grammar for each in request.prompts if each.grammar):
+            try:
+                await self._grammars.check(grammar.source)
+            except GrammarError as error:
+                raise InvalidRequestError(grammar.field, str(error)) from error
 
     async def _watch_health(self, report: Callable[[], Awaitable[None]]) -> None:
         """Requests wait for a lost worker, but the clock is the outage's and not each one's."""

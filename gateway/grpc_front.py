@@ -60,6 +60,14 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
                 completion = wire.encode_completion(piece)
                 await context.write(pb.GenerateStreamResponse(completion=completion))
 
+    async def Replay(
+        self, request: pb.ReplayRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.ReplayResponse:
+        async with _status_codes(context):
+            with self._gateway.receive(_headers(context)) as watch:
+                audit = await self._gateway.replay(watch, request.receipt, request.cache_salt)
+        return wire.encode_audit(audit)
+
     async def GetModel(
         self, request: pb.GetModelRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> pb.GetModelResponse:

@@ -69,7 +69,8 @@ class Lane:
         for work in batch:
             is_decoding = work.samples and work.num_tokens == 1 and work.sequence.reply.num_tokens
             work.sequence.watch.enter("decode" if is_decoding else "prefill")
-        decoding = [w.sequence for w in batch if w.samples and w.sequence.reply.num_tokens]
+        picking = (work.sequence for work in batch if work.samples and not work.sequence.is_replay)
+        decoding = [sequence for sequence in picking if sequence.reply.num_tokens]
         plan = self.drafting.plan(len(decoding), info.seat)
         undrafted = self.drafting.undrafted(decoding) if plan.length else []
         if plan.overlapped and undrafted:
@@ -102,7 +103,7 @@ class Lane:
         batch = [w for w in batch if not (w.samples and self.drafting.awaits_draft(w.sequence))]
         drafts = self.drafting.planner.prune(
             [self.drafting.draft_of(work.sequence) if work.samples else Draft() for work in batch],
-            sum(work.num_tokens for work in batch),
+            sum(work.num_tokens + work.num_recorded for work in batch),
             plan,
         )
         entries = list(map(self._entry, batch, drafts))
@@ -125,7 +126,7 @@ class Lane:
             if isinstance(outcome, Refusal):
                 self._handle_refusal(work.sequence, outcome)
             else:
-                self._commit(work, outcome, len(entry.draft))
+                self._commit(work, entry, outcome)
 
     def _blame(self, batch: list[Sequence], error: WorkerError) -> None:
         """A verifier that fails every batch is always the least loaded, and a request that ends
@@ -144,6 +145,8 @@ class Lane:
 
     def _entry(self, work: Work[Sequence], draft: Draft) -> VerifyEntry:
         sequence, start = work.sequence, work.sequence.num_cached_tokens
+        if sequence.is_replay:
+            draft = Draft(sequence.recorded(work.num_recorded))
         return VerifyEntry(
             sequence.update(start, work.num_tokens),
             draft.tokens[: max(sequence.reply.tokens_left - 1, 0)],  # nothing follows the last
@@ -154,16 +157,17 @@ class Lane:
             wants_hidden_state=work.samples and self.drafting.wants_hidden_state,
         )
 
-    def _commit(self, work: Work[Sequence], verdict: Verdict, num_drafted: int) -> None:
+    def _commit(self, work: Work[Sequence], entry: VerifyEntry, verdict: Verdict) -> None:
         sequence = work.sequence
         if sequence.reply.cached_tokens is None:
             sequence.reply.cached_tokens = sequence.num_cached_tokens
         sequence.num_cached_tokens += work.num_tokens + verdict.num_accepted
         sequence.reply.note_scores(verdict)
         if work.samples and not sequence.ended:
-            sequence.commit(verdict, num_drafted)
-            self._metrics.note_draft(num_drafted, verdict.num_accepted)
-            self.drafting.note_verdict(sequence, verdict)
+            sequence.commit(verdict, entry.draft)
+            if not sequence.is_replay:
+                self._metrics.note_draft(len(entry.draft), verdict.num_accepted)
+                self.drafting.note_verdict(sequence, verdict)
 
     def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
         match refusal.reason:

@@ -12,7 +12,8 @@ from seedspec.types import Completion
 
 def _size(piece: Completion) -> int:
     """About the bytes that it takes here. The prompt's part is bounded by the prompt."""
-    return 400 + 40 * len(piece.token_ids) + sum(200 + 130 * len(it.top) for it in piece.logprobs)
+    logprobs = sum(200 + 130 * len(it.top) for it in piece.logprobs)
+    return 400 + 40 * len(piece.token_ids) + 120 * len(piece.origins) + logprobs
 
 
 class Outbox:

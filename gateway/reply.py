@@ -9,7 +9,26 @@ from gateway.text.stops import StopMatcher
 from gateway.tools.parser import CallParser
 from gateway.validation.request import ValidRequest
 from seedspec.protocol import Verdict
-from seedspec.types import Completion, FinishReason, LogprobsMode, TokenLogprobs, ToolCall, Usage
+from seedspec.types import (
+    Completion,
+    FinishReason,
+    LogprobsMode,
+    Origin,
+    TokenLogprobs,
+    TokenOrigin,
+    ToolCall,
+    Usage,
+)
+
+
+def origins_of(tokens: Sequence[int], draft: Sequence[int]) -> list[Origin]:
+    """Of a verdict's tokens. After a leaf, which leaves the draft, nothing had been guessed."""
+    *accepted, last = tokens
+    guess = draft[len(accepted) :][:1] if accepted == list(draft[: len(accepted)]) else ()
+    origins: list[Origin] = ["draft"] * len(accepted)
+    if guess and guess[0] != last:
+        return [*origins, "correction"]
+    return [*origins, "bonus" if accepted else "plain"]
 
 
 class ReplyBuilder:
@@ -43,6 +62,7 @@ class ReplyBuilder:
         self._accepted = 0
         self.cached_tokens: int | None = None  # None until its first prefill starts
         self.num_tokens = 0
+        self.written = ""  # its text, with any tool calls still in it
         self.finish_reason: FinishReason | None = None
 
     @property
@@ -65,24 +85,29 @@ class ReplyBuilder:
     def note_scores(self, verdict: Verdict) -> None:
         self._prompt_logprobs += self._with_bytes(verdict.prompt_logprobs)
 
-    def commit(self, verdict: Verdict, num_drafted: int) -> Completion:
+    def commit(self, verdict: Verdict, draft: Sequence[int]) -> Completion:
         """Takes the verdict's tokens up to the end of the reply, and returns them as a piece."""
         base = self._blank if self.num_tokens else self._opening()
         if self.tokens_left == 0:
             self.finish_reason = "length"
-        text, calls, count = "", [], 0
-        while count < len(verdict.tokens) and not self.finish_reason:
-            new_text, new_calls = self._take_calls(self._add(verdict.tokens[count]))
-            text, count = text + new_text, count + 1
+        texts, calls = [], []
+        for token in verdict.tokens:
+            if self.finish_reason:
+                break
+            text, new_calls = self._take_calls(self._add(token))
+            texts.append(text)
             calls += new_calls
-        self._drafted += num_drafted
+        count = len(texts)
+        origins = origins_of(verdict.tokens, draft) if self._request.return_origins else []
+        self._drafted += len(draft)
         self._accepted += min(count, verdict.num_accepted)
         return replace(
             base,
-            text=text,
+            text="".join(texts),
             token_ids=tuple(verdict.tokens[:count]),
             logprobs=self._with_bytes(verdict.logprobs[:count]),
             tool_calls=tuple(calls),
+            origins=tuple(map(TokenOrigin, origins, texts)),
             finish_reason=self.finish_reason,
             usage=self._usage() if self.finish_reason else None,
         )
@@ -113,7 +138,9 @@ class ReplyBuilder:
             self.finish_reason = "stop"
         elif is_last:
             self.finish_reason = "length"
-        return text + self._stops.flush() if is_last else text
+        text += self._stops.flush() if is_last else ""
+        self.written += text
+        return text
 
     def _take_calls(self, text: str) -> tuple[str, list[ToolCall]]:
         if self._calls is None:

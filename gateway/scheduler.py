@@ -23,6 +23,9 @@ class Schedulable(Protocol):
     @property
     def leader(self) -> object: ...
 
+    @property
+    def num_recorded(self) -> int: ...
+
 
 S = TypeVar("S", bound=Schedulable)
 
@@ -34,6 +37,7 @@ class Work(Generic[S]):
     sequence: S
     num_tokens: int
     samples: bool  # they reach its end, so the round will pick its next token
+    num_recorded: int = 0  # of a replay's recorded tokens, those that follow as its draft
 
 
 class Scheduler(Generic[S]):
@@ -58,7 +62,6 @@ class Scheduler(Generic[S]):
         self._free_pages = 0
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
-        self.num_preemptions = 0
         self.on_preempt: Callable[[S], None] = lambda _: None
 
     def __len__(self) -> int:
@@ -95,7 +98,6 @@ class Scheduler(Generic[S]):
         """It will be prefilled again, ahead of those that have not started."""
         self._evict(sequence)
         self.waiting.appendleft(sequence)
-        self.num_preemptions += 1
         self.on_preempt(sequence)
 
     def shed(self) -> None:
@@ -108,8 +110,8 @@ class Scheduler(Generic[S]):
             self.preempt(self.running[-1])
         self._admit(spare)
 
-        # Decoding rows always run. Prefills share what the chunk allows, oldest first, and one
-        # waits while its leader is filling pages that it can then share.
+        # Decoding rows always run. Prefills and replays share what the chunk allows, oldest first.
+        # A prefill waits while its leader is filling pages that it can then share.
         batch, budget = [], CallBudget(self._limits.prefill_chunk_tokens, decoding_tokens=1)
         prefilling: set[object] = set()
         for sequence in self.running:
@@ -120,7 +122,9 @@ class Scheduler(Generic[S]):
             if sequence.parked or (sequence.leader in prefilling and cached == 0):
                 continue
             if count := budget.grant(cached, uncached, sequence.setup_size):
-                batch.append(Work(sequence, count, samples=count == uncached))
+                samples = count == uncached
+                recorded = budget.take(sequence.num_recorded) if samples else 0
+                batch.append(Work(sequence, count, samples, recorded))
         return batch
 
     def _admit(self, spare: int) -> None:

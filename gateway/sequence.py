@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import abc
 
 from gateway.observing.requests import ReplyWatch
 from gateway.outbox import Outbox
@@ -36,6 +37,8 @@ class Sequence:
         self.watch = watch
         self.arrived_at = time.monotonic()
         self.cache_salt = request.cache_salt
+        self.is_replay = request.recorded is not None
+        self._recorded = request.recorded or ()  # it is dropped where the reply parts from it
         self._ended = False
         self._setup = request.setup_of(index)
         self.setup_size = self._setup.size
@@ -58,6 +61,14 @@ class Sequence:
         """It sits out the rounds meanwhile."""
         self._parked_until = time.monotonic() + seconds
 
+    @property
+    def num_recorded(self) -> int:
+        """The recorded tokens that are still to be drafted. The last needs no row."""
+        return max(len(self._recorded) - self.reply.num_tokens - 1, 0)
+
+    def recorded(self, count: int) -> tuple[int, ...]:
+        return self._recorded[self.reply.num_tokens : self.reply.num_tokens + count]
+
     def update(self, offset: int, count: int) -> SequenceUpdate:
         """For a worker that holds `offset` tokens: the next `count`."""
         # A cached row gives no logits, which the last one must, and any that scores the prompt.
@@ -73,8 +84,10 @@ class Sequence:
             traceparent=self.watch.traceparent,
         )
 
-    def commit(self, verdict: Verdict, num_drafted: int) -> None:
-        piece = self.reply.commit(verdict, num_drafted)
+    def commit(self, verdict: Verdict, draft: abc.Sequence[int]) -> None:
+        if self._recorded and self.recorded(len(verdict.tokens)) != tuple(verdict.tokens):
+            self._recorded = ()
+        piece = self.reply.commit(verdict, draft)
         self.tokens.extend(piece.token_ids)
         self.hidden_state, self.num_lost_rounds = verdict.hidden_state, 0
         self._ended = piece.finish_reason is not None

@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING
 from seedspec.errors import InvalidRequestError, RequestError, SeedspecError
 from seedspec.tls import Tls
 from seedspec.types import (
+    Audit,
     Chat,
     Completion,
     FinishReason,
     LogprobsMode,
     Message,
     ModelInfo,
+    Origin,
     Parameters,
     Prompt,
     TokenLogprobs,
+    TokenOrigin,
     Tool,
     ToolCall,
     ToolMode,
@@ -35,6 +38,7 @@ else:
 
 __all__ = [
     "AsyncClient",
+    "Audit",
     "Chat",
     "Client",
     "Completion",
@@ -43,12 +47,14 @@ __all__ = [
     "LogprobsMode",
     "Message",
     "ModelInfo",
+    "Origin",
     "Parameters",
     "Prompt",
     "RequestError",
     "SeedspecError",
     "Tls",
     "TokenLogprobs",
+    "TokenOrigin",
     "Tool",
     "ToolCall",
     "ToolMode",

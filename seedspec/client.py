@@ -4,9 +4,9 @@ with Client() as client:
     print(client.generate("Once upon a time", seed=7, max_tokens=32).text)
 """
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -15,7 +15,7 @@ from seedspec import wire
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.rpc import open_async_channel, open_channel
 from seedspec.tls import Tls
-from seedspec.types import Completion, ModelInfo, Parameters, Prompt
+from seedspec.types import Audit, Completion, ModelInfo, Parameters, Prompt
 from seedspec.v1 import generation_pb2 as pb
 from seedspec.v1.generation_pb2_grpc import GenerationServiceStub
 
@@ -108,6 +108,21 @@ class Client:
         finally:
             call.cancel()
 
+    def replay(
+        self,
+        receipt: str | Mapping[str, Any],
+        *,
+        cache_salt: str | None = None,
+        timeout: float | None = None,
+    ) -> Audit:
+        """A receipt that is malformed, or has another fingerprint, raises RequestError."""
+        request = wire.encode_replay(receipt, cache_salt)
+        with _request_errors(self.address):
+            response = self._stub.Replay(
+                request, timeout=timeout, metadata=_metadata(self._api_key)
+            )
+        return wire.decode_audit(response)
+
     def model(self, *, timeout: float | None = None) -> ModelInfo:
         with _request_errors(self.address):
             response = self._stub.GetModel(
@@ -177,6 +192,20 @@ class AsyncClient:
                     yield wire.decode_completion(response.completion)
         finally:
             call.cancel()
+
+    async def replay(
+        self,
+        receipt: str | Mapping[str, Any],
+        *,
+        cache_salt: str | None = None,
+        timeout: float | None = None,
+    ) -> Audit:
+        request = wire.encode_replay(receipt, cache_salt)
+        with _request_errors(self.address):
+            response = await self._stub.Replay(
+                request, timeout=timeout, metadata=_metadata(self._api_key)
+            )
+        return wire.decode_audit(response)
 
     async def model(self, *, timeout: float | None = None) -> ModelInfo:
         with _request_errors(self.address):

@@ -2,6 +2,8 @@
 
 import grpc
 
+QUEUE_IS_FULL = "the queue is full"  # it starts the one RESOURCE_EXHAUSTED that is worth a retry
+
 
 class SeedspecError(Exception):
     """The base of them all."""

@@ -1,6 +1,7 @@
 """Grammars, compiled by llguidance. The gateway checks them, and the workers mask by them."""
 
 import functools
+import importlib.metadata
 import re
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ from seedspec.errors import SeedspecError, one_line
 from seedspec.threads import deep_stack_executor
 from seedspec.token_bytes import TokenBytes
 
+LLGUIDANCE_VERSION = importlib.metadata.version("llguidance")
 MAX_GRAMMAR_BYTES = 256 << 10
 
 # Otherwise llguidance works out all the text that is forced, which can take minutes, and allows

@@ -16,7 +16,8 @@ def parse_object(text: str | bytes, field: str) -> dict[str, Any]:
         value = json.loads(text)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError:
-        raise InvalidRequestError(field, "holds a lone surrogate, which is not text") from None
+        problem = "holds a lone surrogate, or bytes that are not UTF-8"
+        raise InvalidRequestError(field, problem) from None
     except RecursionError:
         raise InvalidRequestError(field, _TOO_DEEP) from None
     except ValueError as error:

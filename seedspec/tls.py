@@ -1,4 +1,4 @@
-"""TLS for gRPC, from PEM files. A bad file is named at start, where gRPC would only log."""
+"""TLS, from PEM files. A bad file is named at start, where gRPC would only log."""
 
 import ssl
 from dataclasses import dataclass, field
@@ -46,6 +46,9 @@ class Tls:
         assert key
         assert certificate
         return grpc.ssl_server_credentials([(key, certificate)], authority, bool(authority))
+
+    def client_context(self) -> ssl.SSLContext:
+        return ssl.create_default_context(cafile=self.authority)
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(*self._pems)

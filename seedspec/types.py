@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 LogprobsMode: TypeAlias = Literal["raw", "sampled"]
+Origin: TypeAlias = Literal["plain", "draft", "correction", "bonus"]
 ToolMode: TypeAlias = Literal["auto", "none", "required"]
 
 
@@ -70,6 +71,8 @@ class Parameters(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     echo: bool | None
     return_token_ids: bool | None
+    return_receipt: bool | None
+    return_origins: bool | None
     cache_salt: str | None
     json_object: bool | None
     json_schema: Mapping[str, Any] | None
@@ -91,6 +94,11 @@ class TokenLogprobs:
     token_bytes: bytes = b""
 
 
+class TokenOrigin(NamedTuple):
+    origin: Origin
+    text: str
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     prompt_tokens: int
@@ -104,7 +112,8 @@ class Usage:
 class Completion:
     """A reply, or a piece of one.
 
-    Only the first piece has the prompt's fields, and only the last `finish_reason` and `usage`.
+    Only the first piece has the prompt's fields, and only the last `finish_reason`, `usage` and
+    `receipt`.
     """
 
     text: str
@@ -120,6 +129,8 @@ class Completion:
     prompt_text: str = ""
     prompt_token_ids: tuple[int, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()
+    receipt: str = ""  # one line of JSON
+    origins: tuple[TokenOrigin, ...] = ()
 
     @staticmethod
     def join(pieces: Iterable["Completion"]) -> "Completion":
@@ -131,8 +142,10 @@ class Completion:
             token_ids=tuple(chain.from_iterable(part.token_ids for part in parts)),
             logprobs=tuple(chain.from_iterable(part.logprobs for part in parts)),
             tool_calls=tuple(chain.from_iterable(part.tool_calls for part in parts)),
+            origins=tuple(chain.from_iterable(part.origins for part in parts)),
             finish_reason=parts[-1].finish_reason,
             usage=parts[-1].usage,
+            receipt=parts[-1].receipt,
         )
 
     @staticmethod
@@ -142,6 +155,19 @@ class Completion:
         for piece in pieces:
             by_index.setdefault(piece.index, []).append(piece)
         return [Completion.join(by_index[index]) for index in sorted(by_index)]
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What a replay found."""
+
+    finding: str
+    proved_tokens: int
+    expected_token_id: int | None = None
+
+    @property
+    def proved(self) -> bool:
+        return not self.finding
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,18 @@ from typing import Any, TypeVar, cast
 from seedspec.errors import InvalidRequestError, one_line
 from seedspec.strict_json import parse_object
 from seedspec.types import (
+    Audit,
     Chat,
     Completion,
     FinishReason,
     LogprobsMode,
     Message,
     ModelInfo,
+    Origin,
     Parameters,
     Prompt,
     TokenLogprobs,
+    TokenOrigin,
     Tool,
     ToolCall,
     ToolMode,
@@ -38,6 +41,12 @@ _LOGPROBS_MODES: dict[LogprobsMode | None, logprobs_pb2.LogprobsMode.ValueType] 
     None: logprobs_pb2.LOGPROBS_MODE_UNSPECIFIED,
     "raw": logprobs_pb2.LOGPROBS_MODE_RAW,
     "sampled": logprobs_pb2.LOGPROBS_MODE_SAMPLED,
+}
+_ORIGINS: dict[Origin, pb.Origin.ValueType] = {
+    "plain": pb.ORIGIN_PLAIN,
+    "draft": pb.ORIGIN_DRAFT,
+    "correction": pb.ORIGIN_CORRECTION,
+    "bonus": pb.ORIGIN_BONUS,
 }
 _TOOL_MODES: dict[ToolMode, prompt_pb2.ToolMode.ValueType] = {
     "auto": prompt_pb2.TOOL_MODE_AUTO,
@@ -209,6 +218,10 @@ def encode_completion(completion: Completion) -> pb.Completion:
         prompt_text=completion.prompt_text,
         prompt_token_ids=completion.prompt_token_ids,
         prompt_logprobs=map(encode_logprobs, completion.prompt_logprobs),
+        receipt=completion.receipt,
+        origins=[
+            pb.TokenOrigin(origin=_ORIGINS[name], text=text) for name, text in completion.origins
+        ],
     )
 
 
@@ -227,6 +240,10 @@ def decode_completion(completion: pb.Completion) -> Completion:
         prompt_text=completion.prompt_text,
         prompt_token_ids=tuple(completion.prompt_token_ids),
         prompt_logprobs=tuple(map(decode_logprobs, completion.prompt_logprobs)),
+        receipt=completion.receipt,
+        origins=tuple(
+            TokenOrigin(_name_of(_ORIGINS, it.origin), it.text) for it in completion.origins
+        ),
     )
 
 
@@ -238,6 +255,21 @@ def _decode_usage(usage: pb.Usage) -> Usage:
         usage.rejected_draft_tokens,
         usage.cached_tokens,
     )
+
+
+def encode_replay(receipt: str | Mapping[str, Any], cache_salt: str | None) -> pb.ReplayRequest:
+    with _naming("receipt"):
+        text = receipt if isinstance(receipt, str) else json.dumps(receipt)
+        return pb.ReplayRequest(receipt=text, cache_salt=cache_salt)
+
+
+def encode_audit(audit: Audit) -> pb.ReplayResponse:
+    return pb.ReplayResponse(**vars(audit))
+
+
+def decode_audit(audit: pb.ReplayResponse) -> Audit:
+    expected = audit.expected_token_id if audit.HasField("expected_token_id") else None
+    return Audit(audit.finding, audit.proved_tokens, expected)
 
 
 def encode_model(model: ModelInfo) -> pb.Model:

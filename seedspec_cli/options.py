@@ -17,6 +17,7 @@ DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_GRPC_PORT = 50051
 DEFAULT_HTTP_PORT = 8000
+DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_HTTP_PORT}"
 DEFAULT_DRAFT_PORT = 50052
 DEFAULT_VERIFY_PORT = 50053
 MAX_DRAFT_TOKENS = 64
@@ -208,6 +209,7 @@ WorkerCa = Annotated[Path | None, flag("worker-ca", "Who must have signed the ot
 LogFormat = Annotated[LogStyle, flag("log-format", "Of the lines on standard error.")]
 NoRequestLog = Annotated[bool, flag("no-request-log", "Log no line for each request.")]
 RecordPrompts = Annotated[bool, flag("record-prompts", "Put prompts in logs and traces.")]
+Receipts = Annotated[Path | None, flag("receipts", "Append each reply's receipt to this file.")]
 
 # Sampling.
 Seed = Annotated[int | None, flag("seed", "The seed.", show_default="a fresh one")]
@@ -220,6 +222,10 @@ TopP = Annotated[float | None, flag("top-p", "Keep the likeliest tokens that hol
 MinP = Annotated[float | None, flag("min-p", "Drop tokens below this fraction of the likeliest.")]
 Stop = Annotated[list[str] | None, flag("stop", "End the reply before this text. Repeatable.")]
 System = Annotated[str | None, flag("system", "A system message.")]
+
+# Clients that send many requests.
+Concurrency = Annotated[int, flag("concurrency", "Requests to send at once.", min=1, max=1024)]
+ExtraBody = Annotated[str, flag("extra-body", "More fields for each request, as JSON.")]
 
 
 def parse_num_draft_tokens(value: str) -> int | None:

@@ -10,6 +10,7 @@ from types import FrameType
 
 from gateway.api_keys import ApiKeys
 from gateway.config import BatchLimits, DraftSettings, RequestLimits, WorkerSettings
+from gateway.receipts.log import ReceiptLog
 from seedspec.drain import DEFAULT_DRAIN_SECONDS
 from seedspec.sampling import Acceptance
 from seedspec_cli import options as opt
@@ -56,6 +57,7 @@ def serve(
     log_format: opt.LogFormat = opt.LogStyle.text,
     no_request_log: opt.NoRequestLog = False,
     record_prompts: opt.RecordPrompts = False,
+    receipts: opt.Receipts = None,
 ) -> None:
     """Run the gateway, the draft service and the verifier, and restart any that crashes."""
     given = locals().copy()
@@ -67,6 +69,8 @@ def serve(
     opt.read_chat_template(chat_template)
     opt.front_tls(tls_cert, tls_key)
     ApiKeys(api_key or ())
+    if receipts:
+        ReceiptLog(receipts)
 
     def flags_for(command: Callable[..., None], **own: object) -> dict[str, object]:
         """Each child gets those of these flags that its command has."""

@@ -52,6 +52,7 @@ def gateway(
     log_format: opt.LogFormat = opt.LogStyle.text,
     no_request_log: opt.NoRequestLog = False,
     record_prompts: opt.RecordPrompts = False,
+    receipts: opt.Receipts = None,
 ) -> None:
     """Run the gateway. It reads the model's tokenizer, and not its weights."""
     set_up("gateway", log_format, host, grpc_port, http_port)
@@ -83,6 +84,7 @@ def gateway(
         requests=RequestLimits(max_queue, max_request_bytes, max_unread_bytes),
         api_keys=api_key or (),
         record_prompts=record_prompts,
+        receipts=receipts,
     )
     codec = TextCodec(ModelFiles.locate(model), opt.read_chat_template(chat_template))
     ports, drain = (

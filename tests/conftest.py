@@ -13,7 +13,7 @@ transformers.logging.disable_progress_bar()
 
 
 def pytest_collection_finish():
-    gc.freeze()  # as the services do: see seedspec_cli/services.py
+    gc.freeze()  # as the services do: see seedspec_cli/running.py
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from gateway.http.responses import Json, Renderer
 from gateway.observing.requests import RequestWatch
 from seedspec.drain import first_of
 from seedspec.errors import InvalidRequestError, RequestError
+from seedspec.strict_json import parse_object
 from seedspec.types import Completion
 
 _EVENT_STREAM = [
@@ -43,7 +44,7 @@ class Generation(Response):
         self,
         gateway: Gateway,
         request: Request,
-        translate: Callable[[bytes], Translation],
+        translate: Callable[[Json], Translation],
         renderer: type[Renderer],
     ) -> None:
         super().__init__()
@@ -54,7 +55,8 @@ class Generation(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._gateway.receive(self._request.headers) as watch:
-                asked = await asyncio.to_thread(self._translate, await self._read_body())
+                raw = await self._read_body()
+                asked = await asyncio.to_thread(lambda: self._translate(parse_object(raw, "body")))
                 check_model(self._gateway, asked.body.model)
                 try:
                     await self._run(watch, asked, scope, receive, send)

@@ -3,9 +3,7 @@
 import datetime
 import re
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
-
-from pydantic import ValidationError
+from typing import Any, cast
 
 from gateway.http.schemas import (
     ChatBody,
@@ -14,14 +12,14 @@ from gateway.http.schemas import (
     GenerationBody,
     SharedParameters,
 )
+from gateway.validation.parameters import check_bias_keys
 from gateway.validation.request import DecodedPrompt
+from gateway.validation.shapes import read_as
 from seedspec.errors import InvalidRequestError, one_line
 from seedspec.strict_json import parse_object
 from seedspec.types import Chat, Message, Parameters, Tool, ToolCall
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, on /v1/completions
-
-_Body = TypeVar("_Body", bound=GenerationBody)
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,8 @@ class Translation:
         return InvalidRequestError(self.names.get(field, field), error.problem)
 
 
-def translate_completion(raw: bytes) -> Translation:
-    data = parse_object(raw, "body")
-    body = _read(CompletionBody, data)
+def translate_completion(data: dict[str, Any]) -> Translation:
+    body = read_as(CompletionBody, data)
     parameters, names = _shared(body)
     parameters.update({"logprobs": body.logprobs, "echo": body.echo})
     if "max_tokens" not in data:
@@ -52,8 +49,8 @@ def translate_completion(raw: bytes) -> Translation:
     return Translation(body, prompts, parameters, names)
 
 
-def translate_chat(raw: bytes) -> Translation:
-    body = _read(ChatBody, parse_object(raw, "body"))
+def translate_chat(data: dict[str, Any]) -> Translation:
+    body = read_as(ChatBody, data)
     parameters, names = _shared(body)
     if body.max_completion_tokens is not None:
         if body.max_tokens not in (None, body.max_completion_tokens):
@@ -105,9 +102,7 @@ def _shared(body: GenerationBody) -> tuple[Parameters, dict[str, str]]:
     }
     if body.best_of not in (None, 1, body.n):
         raise InvalidRequestError("best_of", "is not supported, unless it equals n")
-    if not all(re.fullmatch(r"[0-9]{1,10}", token) for token in body.logit_bias):
-        raise InvalidRequestError("logit_bias", "its keys must be token ids")
-    parameters["logit_bias"] = {int(token): amount for token, amount in body.logit_bias.items()}
+    parameters["logit_bias"] = check_bias_keys(body.logit_bias)
 
     formats = [each for each in _formats(body) if each[2] is not None and each[2] is not False]
     if len(formats) > 1:
@@ -140,34 +135,3 @@ def _formats(body: GenerationBody) -> list[tuple[str, str, Any]]:
         ("guided_regex", "regex", body.guided_regex),
         ("guided_choice", "choice", body.guided_choice),
     ]
-
-
-def _read(schema: type[_Body], data: dict[str, Any]) -> _Body:
-    try:
-        return schema.model_validate(data)
-    except ValidationError as failure:
-        errors = [
-            (_path(data, error["loc"], error["type"] == "missing"), error)
-            for error in failure.errors(include_url=False, include_input=False)
-        ]
-    # A value is tried as each type of a union. The one that it got furthest into was meant.
-    path, error = max(errors, key=lambda pair: len(pair[0]))
-    problem = {
-        "extra_forbidden": "is not supported",
-        "missing": "is required",
-        "model_type": "Input should be an object",
-    }.get(error["type"], error["msg"])
-    raise InvalidRequestError(one_line("".join(path).removeprefix("."), 100), problem)
-
-
-def _path(data: Any, location: tuple[int | str, ...], is_missing: bool) -> list[str]:
-    """Pydantic's location, less the names of union members, which are not in the body."""
-    steps = []
-    for index, step in enumerate(location, 1):
-        if isinstance(step, int):
-            steps.append(f"[{step}]")
-            data = data[step]
-        elif isinstance(data, dict) and (step in data or (is_missing and index == len(location))):
-            steps.append(f".{step}")
-            data = data.get(step)
-    return steps

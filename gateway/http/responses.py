@@ -1,5 +1,6 @@
 """A request's replies as OpenAI's objects, whole or in chunks."""
 
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -45,7 +46,9 @@ class Renderer(ABC):
 
     def chunk(self, piece: Completion) -> Json | None:
         """None if the piece has nothing to show, as when all of its text is held back."""
-        shown = piece.text or piece.tool_calls or piece.logprobs or piece.finish_reason
+        shown = (
+            piece.text or piece.tool_calls or piece.logprobs or piece.origins or piece.finish_reason
+        )
         if not (shown or self._request.return_token_ids or piece.index not in self._started):
             return None
         return self._envelope(self.chunk_object, [self._choice(piece, streamed=True)])
@@ -74,6 +77,10 @@ class Renderer(ABC):
         choice = {"index": piece.index, **content, "finish_reason": piece.finish_reason}
         if self._request.return_token_ids:
             choice["token_ids"] = piece.token_ids
+        if self._request.return_origins:
+            choice["origins"] = [each._asdict() for each in piece.origins]
+        if piece.receipt:
+            choice["receipt"] = json.loads(piece.receipt)
         return choice
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:

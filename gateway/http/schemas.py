@@ -67,6 +67,8 @@ class SharedParameters(_Object):
     ignore_eos: bool | None = None
     logprobs_mode: Literal["raw", "sampled"] | None = None
     return_token_ids: bool | None = None
+    return_receipt: bool | None = None
+    return_origins: bool | None = None
     cache_salt: str | None = None
 
 

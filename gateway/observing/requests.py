@@ -33,10 +33,9 @@ class RequestWatch:
         self._model, self._record_prompts = model, record_prompts
         self._fields: dict[str, object] = {**log_fields(self.span)}
         self._replies: list[ReplyWatch] = []
-        self.name_operation(is_chat=False)
+        self.name_operation("text_completion")
 
-    def name_operation(self, is_chat: bool) -> None:
-        operation = "chat" if is_chat else "text_completion"
+    def name_operation(self, operation: str) -> None:
         self.labels = operation, _PROVIDER, self._model
         self.span.update_name(f"{operation} {self._model}")
         self.span.set_attribute("gen_ai.operation.name", operation)

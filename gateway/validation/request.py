@@ -11,6 +11,7 @@ from gateway.validation.grammars import Grammar, answer_format, reply_grammar
 from gateway.validation.parameters import (
     bounded,
     check_listed_tokens,
+    check_salt,
     check_sampling,
     check_stops,
     check_token_ids,
@@ -23,8 +24,8 @@ from seedspec.types import Chat, ModelInfo, Parameters
 
 MAX_N = 128
 MAX_REPLIES = 2048
-MAX_SALT = 256
 MAX_PROMPT_TOKENS = 1 << 21  # in a request, counted once for each reply
+MAX_RECEIPT_BYTES = 32 << 20  # that a request asks to have returned
 
 DecodedPrompt: TypeAlias = str | list[int] | Chat
 
@@ -46,9 +47,12 @@ class ValidRequest:
     stop: tuple[str, ...]
     end_token_ids: frozenset[int]
     min_tokens: int
-    echo: bool
-    return_token_ids: bool
     cache_salt: str
+    echo: bool = False
+    return_token_ids: bool = False
+    return_receipt: bool = False
+    return_origins: bool = False
+    recorded: tuple[int, ...] | None = None  # for a replay: the reply that its receipt claims
 
     @property
     def num_replies(self) -> int:
@@ -66,7 +70,7 @@ class ValidRequest:
         grammar = prompt.grammar.source if prompt.grammar else None
         return SequenceSetup(
             len(prompt.token_ids),
-            replace(self.sampling, choice=index % self.n),
+            replace(self.sampling, choice=self.sampling.choice + index % self.n),
             Constraints(tuple(sorted(self.end_token_ids)), self.min_tokens, grammar),
             self.cache_salt,
         )
@@ -82,8 +86,6 @@ def validate(
     stop_token_ids = frozenset(parameters.get("stop_token_ids") or ())
     check_listed_tokens("stop_token_ids", stop_token_ids, model.vocab_size)
     eos_token_ids = () if parameters.get("ignore_eos") else codec.eos_token_ids
-    salt = parameters.get("cache_salt") or ""
-    require(len(salt) <= MAX_SALT, "cache_salt", f"at most {MAX_SALT} characters", len(salt))
     answer = answer_format(parameters)
     request = ValidRequest(
         n=n,
@@ -93,7 +95,9 @@ def validate(
         min_tokens=parameters.get("min_tokens") or 0,
         echo=bool(parameters.get("echo")),
         return_token_ids=bool(parameters.get("return_token_ids")),
-        cache_salt=salt,
+        return_receipt=bool(parameters.get("return_receipt")),
+        return_origins=bool(parameters.get("return_origins")),
+        cache_salt=check_salt(parameters.get("cache_salt")),
         prompts=_within_limit(
             (
                 _check_prompt(prompt, f"prompts[{index}]", parameters, answer, codec, model)
@@ -112,7 +116,19 @@ def validate(
             _check_endings(parameters, must_be_whole)
             if not request.end_token_ids:
                 raise InvalidRequestError(prompt.grammar.field, "the model has no EOS to end on")
+    if request.return_receipt:
+        _check_receipts_fit(request)
     return request
+
+
+def _check_receipts_fit(request: ValidRequest) -> None:
+    """Each repeats the request's parameters, so a small request could ask for gigabytes."""
+    stops = sum(len(stop.encode()) for stop in request.stop)
+    firsts = range(0, request.num_replies, request.n)
+    size = request.n * sum(request.setup_of(index).size + stops for index in firsts)
+    if size > MAX_RECEIPT_BYTES:
+        problem = f"the receipts would take over {MAX_RECEIPT_BYTES} bytes; ask for fewer replies"
+        raise InvalidRequestError("return_receipt", problem)
 
 
 def _within_limit(prompts: Iterable[ValidPrompt], n: int) -> list[ValidPrompt]:

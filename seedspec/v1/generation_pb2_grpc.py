@@ -51,6 +51,11 @@ class GenerationServiceStub:
                 request_serializer=seedspec_dot_v1_dot_generation__pb2.GenerateStreamRequest.SerializeToString,
                 response_deserializer=seedspec_dot_v1_dot_generation__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Replay = channel.unary_unary(
+                '/seedspec.v1.GenerationService/Replay',
+                request_serializer=seedspec_dot_v1_dot_generation__pb2.ReplayRequest.SerializeToString,
+                response_deserializer=seedspec_dot_v1_dot_generation__pb2.ReplayResponse.FromString,
+                _registered_method=True)
         self.GetModel = channel.unary_unary(
                 '/seedspec.v1.GenerationService/GetModel',
                 request_serializer=seedspec_dot_v1_dot_generation__pb2.GetModelRequest.SerializeToString,
@@ -82,6 +87,14 @@ class GenerationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Replay(self, request, context):
+        """Audits a receipt, in one pass of the target model. One with another fingerprint, or from the
+        ratio rule, gets FAILED_PRECONDITION, with a message that names the parts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModel(self, request, context):
         """Describes the served model.
         """
@@ -101,6 +114,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=seedspec_dot_v1_dot_generation__pb2.GenerateStreamRequest.FromString,
                     response_serializer=seedspec_dot_v1_dot_generation__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'Replay': grpc.unary_unary_rpc_method_handler(
+                    servicer.Replay,
+                    request_deserializer=seedspec_dot_v1_dot_generation__pb2.ReplayRequest.FromString,
+                    response_serializer=seedspec_dot_v1_dot_generation__pb2.ReplayResponse.SerializeToString,
             ),
             'GetModel': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModel,
@@ -169,6 +187,33 @@ class GenerationService:
             '/seedspec.v1.GenerationService/GenerateStream',
             seedspec_dot_v1_dot_generation__pb2.GenerateStreamRequest.SerializeToString,
             seedspec_dot_v1_dot_generation__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Replay(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedspec.v1.GenerationService/Replay',
+            seedspec_dot_v1_dot_generation__pb2.ReplayRequest.SerializeToString,
+            seedspec_dot_v1_dot_generation__pb2.ReplayResponse.FromString,
             options,
             channel_credentials,
             insecure,

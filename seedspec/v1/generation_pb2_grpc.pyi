@@ -44,6 +44,10 @@ class GenerationServiceStub:
     """Generates whole replies: `n` for each prompt."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_generation_pb2.GenerateStreamRequest, _generation_pb2.GenerateStreamResponse]
     """Generates the same replies in pieces, as their tokens are verified."""
+    Replay: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ReplayRequest, _generation_pb2.ReplayResponse]
+    """Audits a receipt, in one pass of the target model. One with another fingerprint, or from the
+    ratio rule, gets FAILED_PRECONDITION, with a message that names the parts.
+    """
     GetModel: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GetModelRequest, _generation_pb2.GetModelResponse]
     """Describes the served model."""
 
@@ -63,6 +67,10 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     """Generates whole replies: `n` for each prompt."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateStreamRequest, _generation_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """Generates the same replies in pieces, as their tokens are verified."""
+    Replay: _aio.UnaryUnaryMultiCallable[_generation_pb2.ReplayRequest, _generation_pb2.ReplayResponse]  # type: ignore[assignment]
+    """Audits a receipt, in one pass of the target model. One with another fingerprint, or from the
+    ratio rule, gets FAILED_PRECONDITION, with a message that names the parts.
+    """
     GetModel: _aio.UnaryUnaryMultiCallable[_generation_pb2.GetModelRequest, _generation_pb2.GetModelResponse]  # type: ignore[assignment]
     """Describes the served model."""
 
@@ -91,6 +99,16 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_generation_pb2.GenerateStreamResponse], _abc.AsyncIterator[_generation_pb2.GenerateStreamResponse]]:
         """Generates the same replies in pieces, as their tokens are verified."""
+
+    @_abc_1.abstractmethod
+    def Replay(
+        self,
+        request: _generation_pb2.ReplayRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ReplayResponse, _abc.Awaitable[_generation_pb2.ReplayResponse]]:
+        """Audits a receipt, in one pass of the target model. One with another fingerprint, or from the
+        ratio rule, gets FAILED_PRECONDITION, with a message that names the parts.
+        """
 
     @_abc_1.abstractmethod
     def GetModel(

@@ -20,6 +20,7 @@ class Job:
     parked: bool = False
     setup_size: int = 0
     leader: object = None
+    num_recorded: int = 0
 
 
 def shapes(batch):
@@ -32,6 +33,15 @@ def test_prefills_share_a_chunk_beside_the_decoding_rows():
     for job in (Job([0] * 6, 9), Job([0] * 9, 9), Job([0] * 5, 9), Job([0] * 8, 9, 7)):
         scheduler.add(job)
     assert shapes(scheduler.schedule()) == [(6, True), (4, False), (1, True)]
+
+
+def test_replays_share_that_chunk_too():
+    scheduler = Scheduler(BatchLimits(prefill_chunk_tokens=10), lambda _: None)
+    scheduler.observe(PAGE, 100)
+    for prompt, cached, recorded in [(3, 0, 2), (8, 7, 90), (8, 7, 90)]:
+        scheduler.add(Job([0] * prompt, 99, cached, num_recorded=recorded))
+    batch = scheduler.schedule()
+    assert [(work.num_tokens, work.num_recorded) for work in batch] == [(3, 2), (1, 5), (1, 0)]
 
 
 def test_a_parked_sequence_leaves_the_chunk_to_others():

@@ -106,7 +106,7 @@ class Front(Service):
 
     @property
     def num_preemptions(self):
-        return sum(lane.scheduler.num_preemptions for lane in self.gateway.lanes)
+        return int(self.gateway.metrics.registry.get_sample_value("seedspec_preemptions_total"))
 
     @property
     def num_overlapped_rounds(self):

@@ -1,0 +1,1 @@
+"""Receipts: all that is needed to reproduce a reply, and their audit."""

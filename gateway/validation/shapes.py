@@ -1,0 +1,41 @@
+"""Holds a JSON object to a pydantic model, and names the field that breaks it."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from seedspec.errors import InvalidRequestError, one_line
+
+_Shape = TypeVar("_Shape", bound=BaseModel)
+
+
+def read_as(schema: type[_Shape], data: dict[str, Any]) -> _Shape:
+    """Raises InvalidRequestError."""
+    try:
+        return schema.model_validate(data)
+    except ValidationError as failure:
+        errors = [
+            (_path(data, error["loc"], error["type"] == "missing"), error)
+            for error in failure.errors(include_url=False, include_input=False)
+        ]
+    # A value is tried as each type of a union. The one that it got furthest into was meant.
+    path, error = max(errors, key=lambda pair: len(pair[0]))
+    problem = {
+        "extra_forbidden": "is not supported",
+        "missing": "is required",
+        "model_type": "Input should be an object",
+    }.get(error["type"], error["msg"])
+    raise InvalidRequestError(one_line("".join(path).removeprefix("."), 100), problem)
+
+
+def _path(data: Any, location: tuple[int | str, ...], is_missing: bool) -> list[str]:
+    """Pydantic's location, less the names of union members, which are not in the data."""
+    steps = []
+    for index, step in enumerate(location, 1):
+        if isinstance(step, int):
+            steps.append(f"[{step}]")
+            data = data[step]
+        elif isinstance(data, dict) and (step in data or (is_missing and index == len(location))):
+            steps.append(f".{step}")
+            data = data.get(step)
+    return steps
