@@ -16,6 +16,7 @@ from seedspec.sampling import Acceptance
 from seedspec_cli.bench.prompts import read_prompts
 from seedspec_cli.launcher import Launcher
 from seedspec_cli.options import DEFAULT_DRAFT, DEFAULT_MODEL
+from seedspec_cli.stack import Stack
 
 
 def accepted_by_round(
@@ -50,26 +51,13 @@ def main(
 ) -> None:
     texts = [prompt.text for prompt in read_prompts(questions, per_task)]
     with Launcher() as launcher, ThreadPoolExecutor(8) as pool:
-        workers = [
-            launcher.start("verify", model=model, port=0),
-            # Under the coupled rule, a hit in its prefix cache would cost a round its draft.
-            launcher.start("draft", draft=draft, port=0, no_prefix_cache=True),
-        ]
-        verifier, drafter = map(launcher.address_of, workers)
-        flags = {
-            "model": model,
-            "verifier": verifier,
-            "drafter": drafter,
-            "grpc_port": 0,
-            "http_port": 0,
-        }
-        start = partial(launcher.start, "gateway", num_draft_tokens=length, **flags)
-        fronts = {rule: start(acceptance=rule) for rule in Acceptance}
+        # Under the coupled rule, a hit in the drafter's prefix cache would cost a round its draft.
+        stack = Stack(launcher, model, draft, no_prefix_cache=True)
         print(
             "| Temperature | Rule | Rounds | Accepted | Tokens in a round |\n|---|---|---|---|---|"
         )
-        for rule, front in fronts.items():
-            client = Client(launcher.address_of(front))
+        for rule in Acceptance:
+            client = stack.client(num_draft_tokens=length, acceptance=rule)
             for temperature in (0.0, 0.8, 1.0):
                 count = partial(accepted_by_round, client, temperature, max_tokens)
                 replies = list(pool.map(count, texts, range(len(texts))))

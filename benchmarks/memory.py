@@ -11,11 +11,11 @@ import grpc
 import psutil
 import typer
 
-from seedspec import Client
 from seedspec.model_files import ModelFiles
 from seedspec.v1 import verify_pb2, verify_pb2_grpc
 from seedspec_cli.launcher import Launcher
 from seedspec_cli.options import DEFAULT_MODEL
+from seedspec_cli.stack import Stack
 from seedspec_engine.backends.cpu.backend import CpuPlatform
 from seedspec_engine.models import open_model
 
@@ -25,16 +25,14 @@ def main(model: str = DEFAULT_MODEL, streams: int = 4, prompt_tokens: int = 1000
     weights, page_bytes = described.num_bytes, CpuPlatform(threads=1).page_bytes(described)
 
     with Launcher() as launcher:
-        verifier = launcher.start("verify", model=model, port=0, device="cpu")
-        address = launcher.address_of(verifier)
-        front = launcher.start("gateway", model=model, verifier=address, grpc_port=0, http_port=0)
-        client = Client(launcher.address_of(front))
-        stub = verify_pb2_grpc.VerifyServiceStub(grpc.insecure_channel(address))
+        stack = Stack(launcher, model, None, device="cpu")
+        client = stack.client()
+        stub = verify_pb2_grpc.VerifyServiceStub(grpc.insecure_channel(stack.verifier_address))
 
         def report(moment: str) -> None:
             info = stub.Handshake(verify_pb2.VerifyServiceHandshakeRequest()).info
             in_use = (info.num_pages - info.load.free_pages + info.load.kept_pages) * page_bytes
-            resident = psutil.Process(verifier.process.pid).memory_info().rss
+            resident = psutil.Process(stack.verifier.process.pid).memory_info().rss
             print(
                 f"{moment}: {resident / 1e6:.0f} MB resident, "
                 f"of {(1.15 * weights + in_use + 600e6) / 1e6:.0f} MB allowed; "

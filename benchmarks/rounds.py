@@ -6,7 +6,6 @@ python -m benchmarks.rounds QUESTIONS.jsonl
 import statistics
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -19,28 +18,26 @@ from seedspec.model_files import ModelFiles
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc
 from seedspec_cli.bench.figures import decode_rate
 from seedspec_cli.bench.prompts import BenchPrompt, read_prompts
-from seedspec_cli.bench.server import Server
+from seedspec_cli.bench.timing import time_request
 from seedspec_cli.launcher import Launcher
+from seedspec_cli.openai_server import Server
 from seedspec_cli.options import DEFAULT_DRAFT, DEFAULT_MODEL
+from seedspec_cli.parallel import in_order
+from seedspec_cli.stack import Stack
 from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.host import default_threads
 
 
-class Stack:
-    """Two workers, a gateway that drafts, and one that doesn't."""
+class Clocked:
+    """A gateway that drafts, and one that doesn't."""
 
-    def __init__(self, launcher: Launcher, model: str, draft: str) -> None:
-        children = [
-            launcher.start("verify", model=model, port=0),
-            launcher.start("draft", draft=draft, port=0),
-        ]
-        verifier, drafter = map(launcher.address_of, children)
-        self._verifier = verify_pb2_grpc.VerifyServiceStub(grpc.insecure_channel(verifier))
-        self._drafter = draft_pb2_grpc.DraftServiceStub(grpc.insecure_channel(drafter))
-        flags = {"model": model, "verifier": verifier, "grpc_port": 0, "http_port": 0}
-        fronts = [launcher.start("gateway", drafter=each, **flags) for each in (None, drafter)]
-        for front in fronts:
-            launcher.address_of(front)
+    def __init__(self, stack: Stack) -> None:
+        verifier, drafter = map(
+            grpc.insecure_channel, (stack.verifier_address, stack.drafter_address)
+        )
+        self._verifier = verify_pb2_grpc.VerifyServiceStub(verifier)
+        self._drafter = draft_pb2_grpc.DraftServiceStub(drafter)
+        fronts = stack.gateway(drafted=False), stack.gateway()
         self.plain, self.drafted = (Server(front.url) for front in fronts)
         self._gateway = psutil.Process(fronts[1].process.pid)
 
@@ -52,15 +49,16 @@ class Stack:
         return [time.perf_counter(), *steps, sum(self._gateway.cpu_times()[:2])]
 
 
-def shares(stack: Stack, prompts: Sequence[BenchPrompt], streams: int, tokens: int) -> list[float]:
+def shares(
+    stack: Clocked, prompts: Sequence[BenchPrompt], streams: int, tokens: int
+) -> list[float]:
     """The prompts are cached first, or long rounds of prefill would hide the overhead."""
     settings = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     asked = list(islice(cycle(prompts), streams))
     for prompt in set(asked):
-        stack.drafted.time(prompt, {**settings, "max_tokens": 4}, cold=False)
+        time_request(stack.drafted, prompt, {**settings, "max_tokens": 4}, cold=False)
     before = stack.clocks()
-    with ThreadPoolExecutor(streams) as pool:
-        list(pool.map(lambda prompt: stack.drafted.time(prompt, settings, cold=False), asked))
+    list(in_order(lambda it: time_request(stack.drafted, it, settings, cold=False), asked, streams))
     wall, verifying, drafting, cpu = (b - a for a, b in zip(before, stack.clocks(), strict=True))
     return [100 * part / wall for part in (verifying, drafting, wall - verifying - drafting, cpu)]
 
@@ -80,11 +78,11 @@ def main(
     checkpoint, probe = Checkpoint(ModelFiles.locate(model)), Probe(default_threads())
     weight_bytes = checkpoint.num_weights * checkpoint.dtype.itemsize
     with Launcher() as launcher:
-        stack = Stack(launcher, model, draft)
+        stack = Clocked(Stack(launcher, model, draft))
         turns, settings = [], {"max_tokens": max_tokens, "temperature": 0}
         for prompt in prompts:
             bandwidth = probe.bytes_per_second()
-            if rate := decode_rate([stack.plain.time(prompt, settings, cold=True)]):
+            if rate := decode_rate([time_request(stack.plain, prompt, settings, cold=True)]):
                 turns.append((bandwidth / 1e9, rate, 100 * rate * weight_bytes / bandwidth))
         names = ["bandwidth, GB/s", "plain decoding, tokens/s", "weights read, % of bandwidth"]
         for name, values in zip(names, zip(*turns, strict=True), strict=True):

@@ -24,6 +24,7 @@ from seedspec import Client
 from seedspec_cli.bench.prompts import read_prompts
 from seedspec_cli.launcher import Launcher
 from seedspec_cli.options import DEFAULT_DRAFT, DEFAULT_MODEL
+from seedspec_cli.stack import Stack
 from seedspec_engine.host import default_threads
 
 
@@ -91,14 +92,9 @@ def main(
     tokenizer: Any = AutoTokenizer.from_pretrained(model)
     theirs = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
     with Launcher() as launcher:
-        verifier = launcher.address_of(launcher.start("verify", model=model, port=0))
-        drafter = launcher.address_of(launcher.start("draft", draft=draft, port=0))
+        stack = Stack(launcher, model, draft)
         runners: list[Callable[[list[int], int], Timing]] = [partial(time_transformers, theirs)]
-        for address in (None, drafter):
-            flags = {"model": model, "verifier": verifier, "drafter": address}
-            front = launcher.start("gateway", grpc_port=0, http_port=0, **flags)
-            client = Client(launcher.address_of(front))
-            runners.append(partial(time_seedspec, client))
+        runners += [partial(time_seedspec, stack.client(drafted)) for drafted in (False, True)]
         for warm_up in runners:
             warm_up([100] * 8, 8)
 

@@ -18,6 +18,7 @@ from seedspec import Client, Message
 from seedspec_cli.bench.prompts import read_prompts
 from seedspec_cli.launcher import Launcher
 from seedspec_cli.options import DEFAULT_DRAFT, DEFAULT_MODEL
+from seedspec_cli.stack import Stack
 
 _ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 
@@ -40,16 +41,10 @@ def main(
     os.environ["OTEL_BSP_SCHEDULE_DELAY"] = "500"  # so that spans leave in their own turn
     os.environ[_ENDPOINT] = collector
     with Launcher() as launcher:
-        workers = [
-            launcher.start("verify", model=model, port=0, no_prefix_cache=True),
-            launcher.start("draft", draft=draft, port=0, no_prefix_cache=True),
-        ]
-        verifier, drafter = map(launcher.address_of, workers)
-        flags = {"model": model, "verifier": verifier, "drafter": drafter, "num_draft_tokens": 3}
-        fronts = [launcher.start("gateway", grpc_port=0, http_port=0, **flags)]
+        stack = Stack(launcher, model, draft, no_prefix_cache=True)
+        traced = stack.client(num_draft_tokens=3)
         del os.environ[_ENDPOINT]
-        fronts.append(launcher.start("gateway", grpc_port=0, http_port=0, **flags))
-        traced, plain = (Client(launcher.address_of(front)) for front in fronts)
+        plain = stack.client(num_draft_tokens=3)
 
         ratios = []
         for turn, text in enumerate(texts[: turns + 1]):

@@ -11,8 +11,9 @@ from seedspec_cli.parent import Parent
 
 
 def build_app() -> typer.Typer:
-    from seedspec_cli import chat, demo, generate, health, serve, services
+    from seedspec_cli import chat, demo, generate, health, replay, serve, services
     from seedspec_cli.bench.command import bench
+    from seedspec_cli.check.command import check
 
     app = typer.Typer(
         help="A speculative-decoding LLM server: the same seed, the same bits.",
@@ -22,7 +23,7 @@ def build_app() -> typer.Typer:
     )
     for server in (serve.serve, services.gateway, services.draft, services.verify):
         app.command(rich_help_panel="Servers")(server)
-    for client in (generate.generate, chat.chat, bench, health.health):
+    for client in (generate.generate, chat.chat, bench, check, replay.replay, health.health):
         app.command(rich_help_panel="Clients")(client)
     app.command()(demo.demo)
     return app

@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
+from typing import Annotated
 
 from seedspec import Client, InvalidRequestError, Message, Parameters
 from seedspec_cli import options as opt
-from seedspec_cli.display import print_stream, print_summary
+from seedspec_cli.display import LEGEND, print_stream, print_summary
 from seedspec_cli.generate import opening_messages
 
 
@@ -17,6 +18,9 @@ def chat(
     top_k: opt.TopK = None,
     top_p: opt.TopP = None,
     min_p: opt.MinP = None,
+    color: Annotated[
+        bool, opt.flag("color", "Colour each token by how the verifier came by it.", "colour")
+    ] = False,
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
     api_key: opt.ApiKey = None,
@@ -33,10 +37,13 @@ def chat(
         top_k=top_k,
         top_p=top_p,
         min_p=min_p,
+        return_origins=color,
     )
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
         name = client.model().name
         print(f"{name}: /clear starts over, Ctrl-C cuts a reply, Ctrl-D leaves", file=sys.stderr)
+        if color:
+            print(LEGEND, file=sys.stderr)
         history = opening_messages(system)
         while (line := _read_line()) is not None:
             if line == "/clear":

@@ -1,13 +1,8 @@
-"""`seedspec demo`: streams a reply, then puts the promise to the test.
-
-The waves are those of vLLM issue 9441, where an unseeded request that was batched with seeded
-ones under speculation came out as gibberish.
-"""
+"""`seedspec demo`: streams a reply, then puts the promise to the test."""
 
 import time
 import uuid
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -16,42 +11,20 @@ from rich.table import Table
 
 from seedspec import Client, Completion, Message, SeedspecError
 from seedspec_cli import options as opt
+from seedspec_cli.check.cases import Case, waves
 from seedspec_cli.display import print_stream, print_summary
 from seedspec_cli.launcher import Launcher
+from seedspec_cli.parallel import in_order
+from seedspec_cli.stack import Stack
 
 QUESTION = "Write a Python function that checks whether a number is prime."
-PHRASE = (
-    "Write the following phrase exactly 20 times: I will never miss any tokens.\n"
-    "1: I will never miss any tokens.\n2: "
-)
-PIZZA = "How to make pizza"
 DRAFT_TOKENS = 4  # fixed, because auto would stop drafting under the load of a wave
-
-
-@dataclass(frozen=True)
-class Case:
-    prompt: str
-    temperature: float
-    seed: int | None
 
 
 @dataclass(frozen=True)
 class Run:
     replies: list[Completion]
     seconds: float
-
-
-def waves(half: int) -> dict[str, list[Case]]:
-    """Each wave has `2 * half` requests, greedy and sampled by turns."""
-
-    def cases(prompt: str, seed: int | None, count: int) -> list[Case]:
-        return [Case(prompt, 0.8 * (index % 2), seed) for index in range(count)]
-
-    return {
-        "unseeded": cases(PHRASE, None, 2 * half),
-        "seeded": cases(PHRASE, 0, half) + cases(PIZZA, 0, half),
-        "mixed": cases(PHRASE, None, half) + cases(PIZZA, 0, half),
-    }
 
 
 def demo(
@@ -64,20 +37,8 @@ def demo(
     console = Console(markup=False, highlight=False)
     with Launcher() as launcher:
         console.rule("Starting the services")
-        workers = [
-            launcher.start("verify", model=model, port=0, threads=threads),
-            launcher.start("draft", draft=draft, port=0, threads=threads),
-        ]
-        verifier, drafter = map(launcher.address_of, workers)
-        shared = {
-            "model": model,
-            "verifier": verifier,
-            "grpc_port": 0,
-            "http_port": 0,
-            "no_request_log": True,
-        }
-        front = launcher.start("gateway", drafter=drafter, num_draft_tokens=DRAFT_TOKENS, **shared)
-        with Client(launcher.address_of(front)) as speculative:
+        stack = Stack(launcher, model, draft, threads=threads)
+        with stack.client(num_draft_tokens=DRAFT_TOKENS) as speculative:
             console.rule(QUESTION)
             question = [Message(role="user", content=QUESTION)]
             pieces = speculative.stream(
@@ -86,7 +47,7 @@ def demo(
             print_summary(print_stream(pieces))
 
             console.rule("Starting a second gateway, with no drafter")
-            with Client(launcher.address_of(launcher.start("gateway", **shared))) as plain:
+            with stack.client(drafted=False) as plain:
                 console.rule("The waves of vLLM issue 9441")
                 differing = _compare(console, speculative, plain, max_tokens)
     if differing:
@@ -97,7 +58,7 @@ def demo(
 def _compare(console: Console, speculative: Client, plain: Client, max_tokens: int) -> int:
     """Prints the table, and returns how many replies differ from their references."""
     loaded: dict[str, tuple[list[Case], Run]] = {}
-    for name, cases in waves(half=2).items():
+    for name, cases in waves(half=2, temperatures=[0, 0.8]).items():
         console.print(f"{name} wave: {len(cases)} requests at once")
         run = _run(speculative, cases, max_tokens, at_once=len(cases))
         # An unseeded request is replayed with the seed that it was given.
@@ -131,16 +92,12 @@ def _run(client: Client, cases: Sequence[Case], max_tokens: int, at_once: int) -
             temperature=case.temperature,
             seed=case.seed,
             max_tokens=max_tokens,
-            stop="20:",
             logprobs=2,
             cache_salt=uuid.uuid4().hex,  # each run computes all of its own bits
         )
 
-    pool, start = ThreadPoolExecutor(at_once), time.perf_counter()
-    try:
-        return Run(list(pool.map(send, cases)), time.perf_counter() - start)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C doesn't wait for replies
+    start = time.perf_counter()
+    return Run(list(in_order(send, cases, at_once)), time.perf_counter() - start)
 
 
 def _bits(reply: Completion) -> str:

@@ -1,22 +1,33 @@
-"""`seedspec generate`: one prompt, one reply."""
+"""`seedspec generate`: one prompt's reply, or a file's."""
 
-import dataclasses
 import json
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from seedspec import Completion, InvalidRequestError, Message, Parameters, Prompt
+from seedspec import InvalidRequestError, Message, Parameters, Prompt, SeedspecError
 from seedspec_cli import options as opt
 from seedspec_cli.display import print_stream, print_summary
+from seedspec_cli.reply_json import reply_json
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="The text to continue. - reads standard input.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="The text to continue. - reads standard input.")
+    ] = None,
+    input_file: Annotated[
+        Path | None, opt.flag("input", "In place of a prompt: a JSONL file of requests.")
+    ] = None,
+    output: Annotated[
+        Path | None, opt.flag("output", "Where their rows go. If it has some, the run resumes.")
+    ] = None,
     chat: Annotated[bool, opt.flag("chat", "Send the prompt as a user's chat message.")] = False,
     system: opt.System = None,
-    seed: opt.Seed = None,
+    seed: Annotated[
+        int | None, opt.flag("seed", "The seed, or a file's run seed.", show_default="a fresh one")
+    ] = None,
     max_tokens: opt.MaxTokens = None,
     temperature: opt.Temperature = None,
     top_k: opt.TopK = None,
@@ -26,19 +37,17 @@ def generate(
     logprobs: Annotated[
         int | None, opt.flag("logprobs", "Print JSON, with this many top logprobs for each token.")
     ] = None,
+    receipt: Annotated[bool, opt.flag("receipt", "Print JSON, with the reply's receipt.")] = False,
     as_json: Annotated[bool, opt.flag("json", "Print the whole reply as JSON.")] = False,
+    concurrency: opt.Concurrency = 32,
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
     api_key: opt.ApiKey = None,
     tls_ca: opt.TlsCa = None,
 ) -> None:
-    """Stream one reply from a running server. --system implies --chat."""
-    text = _read_standard_input() if prompt == "-" else prompt
-    request: Prompt = text
-    if chat or system is not None:
-        request = [*opening_messages(system), Message(role="user", content=text)]
+    """Stream a reply from a running server, or run a file of requests. --system implies --chat."""
+    opening = opening_messages(system) if chat or system is not None else None
     parameters = Parameters(
-        seed=seed,
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -46,10 +55,25 @@ def generate(
         min_p=min_p,
         stop=stop,
         logprobs=logprobs,
+        return_receipt=receipt or None,
     )
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
-        if as_json or logprobs is not None:
-            print(_to_json(client.generate(request, **parameters)))
+        if prompt is None and input_file and output:
+            from seedspec_cli.batch.lines import read_jobs
+            from seedspec_cli.batch.run import run_batch
+
+            run_batch(client, read_jobs(input_file, parameters, opening), output, seed, concurrency)
+            return
+        if prompt is None or input_file or output:
+            raise SeedspecError("give either a prompt, or both --input and --output")
+
+        text = _read_standard_input() if prompt == "-" else prompt
+        request: Prompt = text
+        if opening is not None:
+            request = [*opening, Message(role="user", content=text)]
+        parameters["seed"] = seed
+        if as_json or receipt or logprobs is not None:
+            print(json.dumps(reply_json(client.generate(request, **parameters))))
         else:
             print_summary(print_stream(client.stream(request, **parameters)))
 
@@ -64,10 +88,3 @@ def _read_standard_input() -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InvalidRequestError("prompt", f"standard input is not UTF-8: {error}") from error
-
-
-def _to_json(reply: Completion) -> str:
-    fields = dataclasses.asdict(reply)
-    for entry in fields["logprobs"]:
-        entry["top"] = [other._asdict() for other in entry["top"]]
-    return json.dumps(fields, default=list)  # bytes become lists of numbers

@@ -1,10 +1,8 @@
 """The command: its flags, and the order of its runs."""
 
 import importlib.util
-import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
@@ -12,7 +10,6 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import Progress
 
 from seedspec.errors import SeedspecError, one_line
 from seedspec.strict_json import parse_object
@@ -20,16 +17,19 @@ from seedspec_cli import options as opt
 from seedspec_cli.bench import report
 from seedspec_cli.bench.figures import Run, summarize
 from seedspec_cli.bench.prompts import DEFAULT_PROMPTS, BenchPrompt, read_prompts
-from seedspec_cli.bench.server import Sample, Server
+from seedspec_cli.bench.timing import Sample, time_request
+from seedspec_cli.display import progress_bar
+from seedspec_cli.openai_server import Server
+from seedspec_cli.parallel import in_order
+from seedspec_cli.text_files import check_destination, write_json
 
-_DEFAULT_URL = f"http://{opt.DEFAULT_HOST}:{opt.DEFAULT_HTTP_PORT}"
 _WARM_UP = BenchPrompt("", "Count to twenty.")
 
 
 def bench(
     urls: Annotated[
         list[str] | None,
-        typer.Argument(help="The servers, each a URL or NAME=URL.", show_default=_DEFAULT_URL),
+        typer.Argument(help="The servers, each a URL or NAME=URL.", show_default=opt.DEFAULT_URL),
     ] = None,
     prompts: Annotated[
         Path | None, opt.flag("prompts", "A prompt a line, as text or as JSON.")
@@ -40,13 +40,13 @@ def bench(
     max_tokens: Annotated[int, opt.flag("max-tokens", "The most in a reply.", min=1)] = 128,
     temperature: Annotated[float, opt.flag("temperature", "0 is greedy.")] = 0.0,
     warm: Annotated[bool, opt.flag("warm", "Let the servers use their prefix caches.")] = False,
-    extra_body: Annotated[
-        str, opt.flag("extra-body", "More fields for each request, as JSON.")
-    ] = "{}",
+    extra_body: opt.ExtraBody = "{}",
     output: Annotated[
         Path | None, opt.flag("output", "Write every figure and sample as JSON.")
     ] = None,
     plot: Annotated[Path | None, opt.flag("plot", "Write a .png, .svg or .pdf plot.")] = None,
+    api_key: opt.ApiKey = None,
+    tls_ca: opt.TlsCa = None,
 ) -> None:
     """Time OpenAI-compatible servers. They take turns, so that ratios come from one run."""
     levels = _parse_levels(concurrency)
@@ -54,19 +54,18 @@ def bench(
     asked = read_prompts(prompts, per_task) if prompts else DEFAULT_PROMPTS
     settings = {"max_tokens": max_tokens, "temperature": temperature}
     settings |= parse_object(extra_body, "--extra-body")
-    servers = [Server(url) for url in urls or [_DEFAULT_URL]]
+    servers = [Server(url, None, api_key, tls_ca) for url in urls or [opt.DEFAULT_URL]]
 
     runs = []
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=1) as progress:
-        total = len(servers) * repeats * sum(max(level, len(asked)) for level in levels)
-        bar = progress.add_task("requests", total=total)
+    total = len(servers) * repeats * sum(max(level, len(asked)) for level in levels)
+    with progress_bar("requests", total) as step:
         for server in servers:
-            server.time(_WARM_UP, {**settings, "max_tokens": min(max_tokens, 16)}, cold=True)
+            time_request(
+                server, _WARM_UP, {**settings, "max_tokens": min(max_tokens, 16)}, cold=True
+            )
         for level, _, (place, server) in product(levels, range(repeats), enumerate(servers)):
             start = time.perf_counter()
-            samples = _send_all(
-                server, asked, settings, level, not warm, lambda: progress.advance(bar)
-            )
+            samples = _send_all(server, asked, settings, level, not warm, step)
             runs.append(Run(place, level, time.perf_counter() - start, samples))
 
     def turns(place: int, level: int) -> list[Run]:
@@ -86,14 +85,13 @@ def bench(
     console.print(report.table(rows))
     if len(rows[0]["by_task"]) > 1:
         console.print("", report.task_table(rows))
+    if output:
+        write_json(output, {"settings": settings, "results": rows, "runs": list(map(asdict, runs))})
     try:
-        if output:
-            everything = {"settings": settings, "results": rows, "runs": list(map(asdict, runs))}
-            output.write_text(json.dumps(everything, indent=1) + "\n")
         if plot:
             report.plot(rows, plot)
     except OSError as error:
-        raise SeedspecError(f"cannot write the results: {one_line(error)}") from error
+        raise SeedspecError(f"cannot write the plot: {one_line(error)}") from error
 
 
 def _parse_levels(text: str) -> list[int]:
@@ -104,10 +102,8 @@ def _parse_levels(text: str) -> list[int]:
 
 
 def _check_destinations(output: Path | None, plot: Path | None) -> None:
-    """Now, and not after an hour of measuring."""
-    for path in filter(None, (output, plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise SeedspecError(f"cannot write {str(path)!r}: it is not a file in a folder")
+    check_destination(output)
+    check_destination(plot)
     if plot and plot.suffix not in (".png", ".svg", ".pdf"):
         raise SeedspecError("--plot must end in .png, .svg or .pdf")
     if plot and not importlib.util.find_spec("matplotlib"):
@@ -125,12 +121,10 @@ def _send_all(
     """Each prompt, and some again with other seeds if there are more streams than prompts."""
 
     def send(index: int) -> Sample:
-        sample = server.time(prompts[index % len(prompts)], {"seed": index, **settings}, cold)
+        sample = time_request(
+            server, prompts[index % len(prompts)], {"seed": index, **settings}, cold
+        )
         on_done()
         return sample
 
-    pool = ThreadPoolExecutor(streams)
-    try:
-        return list(pool.map(send, range(max(streams, len(prompts)))))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return list(in_order(send, range(max(streams, len(prompts))), streams))

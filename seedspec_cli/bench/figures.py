@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seedspec_cli.bench.server import Sample
+from seedspec_cli.bench.timing import Sample
 
 
 @dataclass(frozen=True)

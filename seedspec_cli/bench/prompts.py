@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seedspec.errors import SeedspecError
-from seedspec_cli.text_files import read_text_file
+from seedspec_cli.text_files import read_lines
 
 # Spec-Bench counts these categories together as one task.
 _CONVERSATION = {
@@ -45,8 +45,7 @@ def read_prompts(path: Path, per_task: int | None) -> list[BenchPrompt]:
     """One prompt a line. If the first is a JSON object, all are: with `prompt`, or with
     Spec-Bench's `turns` and `category`.
     """
-    lines = read_text_file(path, "--prompts").split("\n")
-    numbered = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    numbered = list(read_lines(path, "--prompts"))
     is_json = path.suffix == ".jsonl" or numbered[0][1].startswith('{"')
     by_task = defaultdict(list)
     for number, line in numbered:

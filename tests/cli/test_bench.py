@@ -7,7 +7,7 @@ import pytest
 from seedspec import SeedspecError
 from seedspec_cli.bench.figures import Run, summarize
 from seedspec_cli.bench.prompts import BenchPrompt, read_prompts
-from seedspec_cli.bench.server import Sample
+from seedspec_cli.bench.timing import Sample
 from tests.support.processes import seedspec
 
 

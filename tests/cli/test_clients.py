@@ -1,6 +1,7 @@
 """`seedspec generate`, `chat` and `demo`."""
 
 import json
+import re
 import socket
 
 import pytest
@@ -64,6 +65,22 @@ def test_chat_keeps_the_history_until_it_is_cleared(flags, plain):
     history += [{"role": "assistant", "content": first}, {"role": "user", "content": "two"}]
     assert result.stdout == as_read(f"{first}\n{reply(plain, history).text}\n{first}\n")
     assert "leave no room for a reply" in result.stderr
+
+
+def test_chat_colours_tokens_by_origin(flags, plain):
+    result = seedspec("chat", "--color", *flags, "--max-tokens", 80, stdin="one\n")
+    text = plain.generate([{"role": "user", "content": "one"}], seed=3, max_tokens=80).text
+    shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda it: ascii(it[0])[1:-1], text)
+    assert re.sub(r"\x1b\[[\d;]+m", "", result.stdout) == shown + "\n"
+    for style, name in [("32", "accepted draft"), ("4;31", "correction"), ("36", "bonus")]:
+        assert f"\x1b[{style}m" in result.stdout
+        assert f"\x1b[{style}m{name}" in result.stderr
+    assert re.search(r"tokens/s, \d+ of \d+ drafts accepted \(\d+%\)", result.stderr)
+
+
+def test_generate_wants_a_prompt_or_two_files():
+    for arguments in ([], ["Hi", "--input", "a", "--output", "b"], ["--input", "a"]):
+        assert "either a prompt, or both" in seedspec("generate", *arguments).stderr
 
 
 def test_the_demo_finds_every_reply_identical(target, draft):

@@ -1,0 +1,76 @@
+"""The output: a row for each job, in order. It is all the state that a run has.
+
+Users keep these files: a change to a row needs a new version, and earlier ones must still open.
+"""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from seedspec.errors import SeedspecError, one_line
+
+VERSION = 1
+_START = b'{"batch_version":'
+
+
+class RowFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._length = 0  # of its whole rows
+
+    def stored(self) -> Iterator[dict[str, Any]]:
+        """A last row that an interruption cut short is left out. Any other stray text is an error,
+        since the file may be something else.
+        """
+        self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            is_whole = line.endswith(b"\n")
+            if not is_whole and _START.startswith(line.rstrip(b"\0")[: len(_START)]):
+                return  # a power cut can leave zeros
+            yield _parse(number, line)
+            self._length += len(line)
+
+    def cut_torn_row(self) -> None:
+        """Once all that are stored have been read."""
+        self._file.truncate(self._length)
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        line = json.dumps({"batch_version": VERSION, **row}, separators=(",", ":"))
+        self._file.write(line.encode() + b"\n")
+        self._file.flush()
+
+
+def _parse(number: int, line: bytes) -> dict[str, Any]:
+    try:
+        row = json.loads(line) if line.startswith(_START) and line.endswith(b"}\n") else None
+    except (ValueError, RecursionError):
+        row = None
+    if row is None:
+        raise SeedspecError(
+            f"line {number} of --output is not a row as a batch writes it; name a new file"
+        )
+    if row["batch_version"] != VERSION:
+        raise SeedspecError(
+            f"line {number} of --output has batch_version {one_line(row['batch_version'], 20)}, "
+            f"and this release reads version {VERSION}"
+        )
+    return dict(row)
+
+
+@contextmanager
+def open_rows(path: Path) -> Iterator[RowFile]:
+    try:
+        if path.exists() and not path.is_file():
+            raise SeedspecError(f"--output {str(path)!r} is not a regular file")
+        with path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield RowFile(file)
+            os.fsync(file.fileno())
+    except BlockingIOError as error:
+        raise SeedspecError(f"another run is writing {str(path)!r}") from error
+    except OSError as error:
+        raise SeedspecError(f"cannot write --output {str(path)!r}: {error.strerror}") from error

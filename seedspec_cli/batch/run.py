@@ -1,0 +1,136 @@
+"""Runs the jobs that have no row yet. A row depends on its job, the run seed and the model."""
+
+import hashlib
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gateway.validation.parameters import fresh_seed
+from seedspec import Client, Completion, InvalidRequestError, RequestError, SeedspecError
+from seedspec.errors import one_line
+from seedspec_cli.batch.lines import Job
+from seedspec_cli.batch.rows import open_rows
+from seedspec_cli.display import progress_bar
+from seedspec_cli.parallel import in_order
+from seedspec_cli.reply_json import reply_json
+from seedspec_cli.retrying import is_about_the_request, patiently
+
+_RESUME = "run the same command to resume"
+
+
+@dataclass
+class _Tally:
+    """What the rows so far say."""
+
+    num_rows: int = 0
+    run_seed: int | None = None
+    fingerprint: str | None = None
+    refused: list[int] = field(default_factory=list)  # line numbers
+
+    def add(self, job: Job, row: dict[str, Any]) -> None:
+        self.num_rows += 1
+        self.run_seed = row.get("run_seed", self.run_seed)
+        self.fingerprint = row.get("fingerprint")
+        self.refused += [job.number] * ("error" in row)
+
+
+def seed_of(run_seed: int, index: int) -> int:
+    """A published format. It has 53 bits, as a gateway's fresh seeds do."""
+    return int.from_bytes(hashlib.sha256(f"{run_seed}:{index}".encode()).digest()[:8]) >> 11
+
+
+def run_batch(
+    client: Client, jobs: Sequence[Job], output: Path, run_seed: int | None, concurrency: int
+) -> None:
+    model = client.model()
+    for job in jobs:
+        if (named := job.request.body.model) not in (None, model.name):
+            problem = f"{one_line(named, 100)!r} is not served here; {model.name!r} is"
+            raise SeedspecError(f"line {job.number} of --input: model: {problem}")
+
+    with open_rows(output) as rows:
+        tally = _check_stored(rows.stored(), jobs, run_seed, model.fingerprint)
+        rows.cut_torn_row()
+        num_stored, rest = tally.num_rows, jobs[tally.num_rows :]
+        run_seed = next(it for it in (tally.run_seed, run_seed, fresh_seed()) if it is not None)
+        send = partial(_row_of, client, run_seed, model.fingerprint)
+        try:
+            with progress_bar("rows", len(jobs), num_stored) as step:
+                for job, row in zip(rest, in_order(send, rest, concurrency), strict=True):
+                    rows.append(row)
+                    tally.add(job, row)
+                    if "error" in row:
+                        _say(f"line {job.number} of --input: {one_line(row['error'])}")
+                    step()
+        except KeyboardInterrupt:
+            _say(f"interrupted: {_RESUME}")
+            raise
+
+    facts = [f"{len(jobs)} rows", *[f"{num_stored} from before"] * bool(num_stored)]
+    facts += [f"run seed {run_seed}"] * (tally.run_seed is not None)
+    print(", ".join([*facts, model.fingerprint]), file=sys.stderr)
+    if refused := tally.refused:
+        raise SeedspecError(
+            f"the server refused {len(refused)} of the lines, first line {refused[0]}; "
+            "their rows have an `error`"
+        )
+
+
+def _check_stored(
+    stored: Iterable[dict[str, Any]], jobs: Sequence[Job], run_seed: int | None, fingerprint: str
+) -> _Tally:
+    """A run resumes only if it would have written the same rows."""
+    tally = _Tally()
+    for index, row in enumerate(stored):
+        if index == len(jobs):
+            raise _cannot_resume(f"it has more rows than --input's {len(jobs)} lines")
+        if (row.get("index"), row.get("request")) != (index, jobs[index].digest):
+            raise _cannot_resume(
+                f"its row {index + 1} is not of line {jobs[index].number} of --input, "
+                "with these flags"
+            )
+        tally.add(jobs[index], row)
+    if None not in (run_seed, tally.run_seed) and run_seed != tally.run_seed:
+        raise _cannot_resume(f"its run seed is {one_line(tally.run_seed)}, not {run_seed}")
+    if tally.fingerprint not in (None, fingerprint):
+        theirs = one_line(tally.fingerprint)
+        raise _cannot_resume(f"its rows are from {theirs}, and this server is {fingerprint}")
+    return tally
+
+
+def _cannot_resume(cause: str) -> SeedspecError:
+    return SeedspecError(f"cannot resume --output: {cause}; name a new file to start afresh")
+
+
+def _row_of(client: Client, run_seed: int, fingerprint: str, job: Job) -> dict[str, Any]:
+    request, row = job.request, {"index": job.index, **job.labels}
+    parameters = request.parameters.copy()
+    if parameters.get("seed") is None:
+        row["run_seed"], parameters["seed"] = run_seed, seed_of(run_seed, job.index)
+    row |= {"seed": parameters["seed"], "request": job.digest, "fingerprint": fingerprint}
+    try:
+        replies = patiently(lambda: client.generate_many(request.prompts, **parameters))
+    except InvalidRequestError as error:
+        return row | {"error": str(request.rename(error))}
+    except RequestError as error:
+        if is_about_the_request(error):
+            return row | {"error": str(error)}
+        raise SeedspecError(f"line {job.number} of --input: {error}; {_RESUME}") from error
+    if replies[0].fingerprint != fingerprint:
+        raise SeedspecError(f"the server changed from {fingerprint} to {replies[0].fingerprint}")
+    return row | {"choices": list(map(_choice_of, replies))}
+
+
+def _choice_of(reply: Completion) -> dict[str, Any]:
+    """Without what the row has already, or the counts that vary with load."""
+    choice = reply_json(reply)
+    del choice["seed"], choice["fingerprint"]
+    choice["usage"] = {it: choice["usage"][it] for it in ("prompt_tokens", "completion_tokens")}
+    return choice
+
+
+def _say(message: str) -> None:
+    print(f"seedspec: {message}", file=sys.stderr)

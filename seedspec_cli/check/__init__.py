@@ -1,0 +1,1 @@
+"""`seedspec check`: tests whether any OpenAI-compatible server's replies repeat."""

@@ -1,0 +1,199 @@
+"""The checks. A reference is the same request alone, whole, and cold if it can be."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, combinations, cycle, islice
+
+from seedspec_cli.check.cases import LONG_PROMPT, NEIGHBOURS, REFERENCES, SEEDS, STORY, Case, waves
+from seedspec_cli.check.degeneracy import LONGEST_RUN, degeneracy
+from seedspec_cli.check.replies import Reply
+from seedspec_cli.check.results import Finding, Result, compared
+from seedspec_cli.check.subject import Subject
+from seedspec_cli.openai_server import RefusedError, ServerError
+from seedspec_cli.parallel import in_order
+
+# Two samples this unlikely, or else this long, are not equal by chance.
+_UNLIKELY_LOGPROB = -15.0
+_LONG_TEXT = 80
+
+
+@dataclass(frozen=True)
+class Trial:
+    subject: Subject
+    other: Subject | None
+    concurrency: int
+
+    @property
+    def references(self) -> list[Case]:
+        return self.askable(REFERENCES)
+
+    def askable(self, cases: Sequence[Case]) -> list[Case]:
+        return [case for case in cases if case.seed is None or not self.subject.no_seeds]
+
+    def enough(self, cases: Sequence[Case], count: int) -> list[Case]:
+        """All of them, and some again if they are fewer than `count`."""
+        return list(islice(cycle(cases), max(count, len(cases))))
+
+    def together(self, cases: Sequence[Case]) -> list[Reply]:
+        return list(in_order(self.subject.ask, cases, len(cases)))
+
+    def against_references(self, cases: Sequence[Case], replies: Sequence[Reply]) -> Result:
+        references = list(map(self.subject.reference, cases))
+        return compared(zip(cases, references, replies, strict=True))
+
+
+def repeats(trial: Trial) -> Result:
+    """Again, alone."""
+    subject = trial.subject
+    references = list(map(subject.reference, trial.references))
+    again = map(subject.ask, trial.references)
+    return compared(zip(trial.references, references, again, strict=True))
+
+
+def load(trial: Trial) -> Result:
+    """All at once."""
+    cases = trial.enough(trial.references, trial.concurrency)
+    references = list(map(trial.subject.reference, cases))
+    return compared(zip(cases, references, trial.together(cases), strict=True))
+
+
+def neighbours(trial: Trial) -> Result:
+    """Beside unseeded and differently configured requests. Not every server takes every one."""
+
+    def send(case: Case) -> Reply | None:
+        try:
+            return trial.subject.ask(case)
+        except RefusedError:
+            if case not in NEIGHBOURS:
+                raise
+            return None
+
+    references = {case: trial.subject.reference(case) for case in trial.references}
+    others = trial.enough(trial.askable(NEIGHBOURS), trial.concurrency - len(trial.references))
+    mixed = sorted([*others, *trial.references], key=lambda case: case.prompt)
+    replies = dict(zip(mixed, in_order(send, mixed, len(mixed)), strict=True))
+    if not any(map(replies.get, others)):
+        return Result("skipped", "it refused every neighbour")
+    return compared((case, references[case], got) for case in references if (got := replies[case]))
+
+
+def vllm_9441(trial: Trial) -> Result:
+    """At temperature 0, where a seed can make no difference."""
+    if trial.subject.no_seeds:
+        return Result("skipped", "it takes no seed")
+    sent = waves(trial.concurrency // 2, [0]).values()
+    cases = list(chain.from_iterable(sent))
+    references = [trial.subject.reference(replace(case, seed=None)) for case in cases]
+    replies = chain.from_iterable(map(trial.together, sent))
+    return compared(zip(cases, references, replies, strict=True))
+
+
+def unseeded(trial: Trial) -> Result:
+    """Unseeded replies from among seeded ones, against replays of the seeds that they report."""
+    subject, cases = trial.subject, [Case(STORY, 0.8), Case(STORY, 1)]
+    if subject.no_seeds:
+        return Result("skipped", "it takes no seed")
+    if subject.ask(replace(cases[0], fields=(("max_tokens", 2),))).seed is None:
+        return Result("skipped", "it does not report the seed that it drew")
+    replies = trial.together([*cases, *trial.references[-2:]])[: len(cases)]
+    replays = [replace(case, seed=it.seed) for case, it in zip(cases, replies, strict=True)]
+    return trial.against_references(replays, replies)
+
+
+def cache(trial: Trial) -> Result:
+    """A prompt that no server has seen, twice."""
+    subject, pairs = trial.subject, []
+    for case in trial.askable([Case(LONG_PROMPT, 0), Case(LONG_PROMPT, 0.8, 7)]):
+        salt = uuid.uuid4().hex
+        if not subject.server.can_be_cold:
+            case = replace(case, prompt=f"Puzzle {salt[:8]}. {case.prompt}")
+        pairs.append((case, subject.ask(case, salt=salt), subject.ask(case, cold=False, salt=salt)))
+    result = compared(pairs)
+    was_hit = all(warm.cached_tokens > cold.cached_tokens for _, cold, warm in pairs)
+    if result.status == "passed" and not was_hit:
+        return Result("skipped", "the replies are the same, but it reported no cache hit")
+    return result
+
+
+def streaming(trial: Trial) -> Result:
+    """A stream's chunks, joined."""
+    cases = trial.references[::2]
+    return trial.against_references(cases, [trial.subject.ask(it, stream=True) for it in cases])
+
+
+def seeds(trial: Trial) -> Result:
+    """A server that always gave one reply would pass all the rest."""
+    if trial.subject.no_seeds:
+        return Result("skipped", "it takes no seed")
+    replies = {seed: trial.subject.ask(Case(STORY, 1, seed)) for seed in SEEDS[:-1]}
+    with suppress(RefusedError):  # it is honest to refuse a seed that is too wide
+        replies[SEEDS[-1]] = trial.subject.ask(Case(STORY, 1, SEEDS[-1]))
+    equal = [(a, b) for a, b in combinations(replies, 2) if replies[a].text == replies[b].text]
+    findings = [
+        Finding(Case(STORY, 1, b), f"its reply is that of seed {a}", [replies[b].text])
+        for a, b in equal
+        if _is_unlikely(replies[a])
+    ]
+    distinct = len({reply.text for reply in replies.values()})
+    summary = f"{len(replies)} seeds gave {distinct} different replies"
+    if equal and not findings:
+        return Result("skipped", f"{summary}, but too short or too likely to judge by")
+    return Result("failed" if findings else "passed", summary, findings)
+
+
+def _is_unlikely(reply: Reply) -> bool:
+    logprob = sum(token.logprob for token in reply.tokens)
+    # Logprobs of 0 are those after truncation, which say nothing of how open the prompt was.
+    return logprob < _UNLIKELY_LOGPROB if logprob < 0 else len(reply.text) >= _LONG_TEXT
+
+
+def against(trial: Trial) -> Result:
+    """The other server's replies alone."""
+    if not (other := trial.other):
+        return Result("skipped", "no --against was given")
+    cases = [case for case in trial.references if case.seed is None or not other.no_seeds]
+    result = trial.against_references(cases, list(map(other.reference, cases)))
+    if other.no_seeds:
+        return replace(result, summary=f"{result.summary}; the other server takes no seed")
+    return result
+
+
+def degenerate(trial: Trial) -> Result:
+    """In all the replies that the other checks have had."""
+    if trial.subject.settings.max_tokens < LONGEST_RUN:
+        return Result("skipped", f"it needs --max-tokens of at least {LONGEST_RUN}")
+    for case in trial.references:
+        trial.subject.reference(case)
+    answered = trial.subject.answered + (trial.other.answered if trial.other else [])
+    findings = [
+        Finding(case, problem, [reply.text])
+        for case, reply in answered
+        if (problem := degeneracy(reply))
+    ]
+    summary = f"{len(findings) or 'none'} of {len(answered)} replies"
+    return Result("failed" if findings else "passed", summary, findings)
+
+
+CHECKS: dict[str, Callable[[Trial], Result]] = {
+    "repeats": repeats,
+    "load": load,
+    "neighbours": neighbours,
+    "waves": vllm_9441,
+    "unseeded": unseeded,
+    "cache": cache,
+    "streaming": streaming,
+    "seeds": seeds,
+    "against": against,
+    "degenerate": degenerate,
+}
+
+
+def run_check(name: str, trial: Trial) -> Result:
+    try:
+        return CHECKS[name](trial)
+    except RefusedError as error:
+        return Result("skipped", str(error))
+    except ServerError as error:
+        return Result("failed", str(error))

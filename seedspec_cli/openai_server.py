@@ -1,0 +1,126 @@
+"""Any OpenAI-compatible server, as `bench` and `check` see it."""
+
+import json
+import re
+import urllib.error
+import urllib.request
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.client import HTTPException, HTTPResponse
+from pathlib import Path
+from typing import Any
+
+from seedspec import Tls
+from seedspec.errors import SeedspecError, one_line
+
+_SILENCE_SECONDS = 600
+_SALTED = ("seedspec", "vllm")
+
+
+class ServerError(SeedspecError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class RefusedError(ServerError):
+    """The server won't take such a request, as against failing at it."""
+
+
+class Server:
+    def __init__(
+        self,
+        given: str,
+        model: str | None = None,
+        api_key: str | None = None,
+        authority: Path | None = None,
+    ) -> None:
+        """`given` is a URL, or NAME=URL. The model is the first that it lists, unless named."""
+        named = re.fullmatch(r"([^=/]+)=(.*)", given)
+        url = named[2] if named else given
+        self.url = re.sub(r"(/v1(/(chat/)?completions)?)?/*$", "", url)
+        if not self.url.startswith(("http://", "https://")):
+            raise SeedspecError(f"{url!r} is not an http:// or https:// URL")
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise SeedspecError("an API key must be printable ASCII")
+        self.name = named[1] if named else self.url.partition("://")[2]
+        self._api_key = api_key
+        self._tls = Tls(authority=authority).client_context() if authority else None
+        try:
+            with self._call("models") as response:
+                listed = json.load(response)["data"][0]
+                self.model, self._owner = model or str(listed["id"]), listed.get("owned_by")
+        except RefusedError:
+            if not model:
+                raise
+            self.model, self._owner = model, None
+
+    @property
+    def can_be_cold(self) -> bool:
+        return self._owner in ("llamacpp", *_SALTED)
+
+    def own_fields(self, cold: bool, salt: str | None = None) -> dict[str, Any]:
+        """What makes the servers that we know of sample alike, and use no cached prefix if `cold`.
+        A warm request finds the prefixes of those that had its `salt`.
+        """
+        if self._owner == "llamacpp":
+            return {"top_k": 0, "top_p": 1, "min_p": 0, "cache_prompt": not cold}
+        if self._owner in _SALTED and (cold or salt):
+            return {"cache_salt": salt or uuid.uuid4().hex}
+        return {}
+
+    @contextmanager
+    def post(self, route: str, body: Mapping[str, Any]) -> Iterator[Iterator[dict[str, Any]]]:
+        """Gives the chunks of a stream, or else the one response. A field that is None is left out.
+
+        Within it, the errors of reading an unexpected shape become ServerError.
+        """
+        sent = {name: value for name, value in body.items() if value is not None}
+        with self._call(route, {"model": self.model, **sent}) as response:
+            is_stream = response.headers.get_content_type() != "application/json"
+            if sent.get("stream") and not is_stream:
+                raise RefusedError(f"{self.url} answered a streamed request whole")
+            yield self._chunks(response) if sent.get("stream") else iter([json.load(response)])
+
+    def _chunks(self, response: HTTPResponse) -> Iterator[dict[str, Any]]:
+        for line in response:
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                chunk = json.loads(data)
+                if chunk.get("error"):
+                    raise ServerError(f"{self.url} failed: {one_line(chunk['error'])}")
+                yield chunk
+
+    @contextmanager
+    def _call(self, route: str, body: object = None) -> Iterator[HTTPResponse]:
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"content-type": "application/json", "user-agent": "seedspec"}
+        try:
+            request = urllib.request.Request(f"{self.url}/v1/{route}", data, headers)
+            if self._api_key:  # a redirect may lead to another host
+                request.add_unredirected_header("authorization", f"Bearer {self._api_key}")
+            with urllib.request.urlopen(
+                request, timeout=_SILENCE_SECONDS, context=self._tls
+            ) as response:
+                yield response
+        except urllib.error.HTTPError as error:
+            is_refusal = 400 <= error.code < 500 or error.code == HTTPStatus.NOT_IMPLEMENTED
+            message = f"{self.url} answered {error.code}: {_explanation(error)}"
+            raise (RefusedError if is_refusal else ServerError)(message, error.code) from error
+        except (OSError, HTTPException) as error:
+            raise ServerError(f"cannot reach {self.url}: {one_line(error)}") from error
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ServerError(
+                f"{self.url} does not speak OpenAI's API: {one_line(repr(error))}"
+            ) from error
+
+
+def _explanation(error: urllib.error.HTTPError) -> str:
+    text = str(error.reason)
+    try:
+        with error:
+            text = error.read().decode(errors="replace") or text
+        return one_line(json.loads(text)["error"]["message"])
+    except (OSError, HTTPException, ValueError, LookupError, TypeError):
+        return one_line(text)

@@ -1,0 +1,35 @@
+"""Services on free ports, for the demo and the benchmarks."""
+
+from seedspec import Client
+from seedspec_cli.launcher import Child, Launcher
+
+
+class Stack:
+    """One verifier and perhaps a drafter, which any number of gateways share."""
+
+    def __init__(self, launcher: Launcher, model: str, draft: str | None, **flags: object) -> None:
+        """The flags are both workers'. It waits until they are ready."""
+        self._launcher, self._model = launcher, model
+        self.verifier = launcher.start("verify", model=model, port=0, **flags)
+        drafter = launcher.start("draft", draft=draft, port=0, **flags) if draft else None
+        self.verifier_address = launcher.address_of(self.verifier)
+        self.drafter_address = launcher.address_of(drafter) if drafter else ""
+
+    def gateway(self, drafted: bool = True, **flags: object) -> Child:
+        """A new one, once it is ready."""
+        front = self._launcher.start(
+            "gateway",
+            model=self._model,
+            verifier=self.verifier_address,
+            drafter=self.drafter_address if drafted and self.drafter_address else None,
+            grpc_port=0,
+            http_port=0,
+            no_request_log=True,
+            **flags,
+        )
+        self._launcher.address_of(front)
+        return front
+
+    def client(self, drafted: bool = True, **flags: object) -> Client:
+        """Of a new gateway."""
+        return Client(self._launcher.address_of(self.gateway(drafted, **flags)))

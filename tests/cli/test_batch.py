@@ -1,0 +1,200 @@
+"""`seedspec generate --input --output`."""
+
+import fcntl
+import json
+import random
+import signal
+import subprocess
+
+import pytest
+
+from gateway.config import RequestLimits
+from seedspec import SeedspecError
+from seedspec_cli.batch.lines import read_jobs
+from seedspec_cli.batch.run import run_batch, seed_of
+from tests.support.processes import COMMAND, seedspec
+from tests.support.services import wait_until
+
+MESSAGES = [{"role": "user", "content": "Héllo\u2028世界"}]
+LINES = [
+    {"id": "a", "prompt": "Hello"},
+    {"prompt": "Hello", "metadata": {"answer": 42}},
+    {"messages": MESSAGES, "seed": 0, "n": 2, "logprobs": True, "top_logprobs": 1},
+    {"prompt": [7, 8], "max_tokens": 3, "temperature": 0, "return_receipt": True},
+    {
+        "custom_id": "e",
+        "url": "/v1/completions",
+        "body": {"prompt": "a", "guided_regex": "[ab]{5}"},
+    },
+]
+DEFAULTS = {"max_tokens": 20, "temperature": 0.7}
+
+
+def jsonl(lines):
+    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "in.jsonl").write_text(jsonl(LINES))
+    return tmp_path / "in.jsonl"
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+def run(client, source, output, run_seed=None, concurrency=4, defaults=DEFAULTS, opening=None):
+    run_batch(client, read_jobs(source, defaults, opening), output, run_seed, concurrency)
+    return output.read_bytes()
+
+
+def rows_of(data):
+    return list(map(json.loads, data.splitlines()))
+
+
+def test_each_row_is_its_lines_reply_alone(speculative, plain, source, output):
+    a, b, chat, ids, wrapped = rows_of(run(speculative, source, output, run_seed=9))
+    assert (a["id"], b["metadata"], wrapped["custom_id"]) == ("a", {"answer": 42}, "e")
+    assert (a["seed"], b["seed"], chat["seed"]) == (seed_of(9, 0), seed_of(9, 1), 0)
+    assert "run_seed" not in chat
+    for row, prompt, parameters in [
+        (a, "Hello", {}),
+        (b, "Hello", {}),
+        (chat, MESSAGES, {"n": 2}),
+        (ids, [7, 8], {"max_tokens": 3, "temperature": 0}),
+        (wrapped, "a", {"regex": "[ab]{5}"}),
+    ]:
+        replies = plain.generate_many([prompt], **{**DEFAULTS, **parameters}, seed=row["seed"])
+        expected = [(reply.text, list(reply.token_ids)) for reply in replies]
+        assert [(each["text"], each["token_ids"]) for each in row["choices"]] == expected
+    assert a["choices"] != b["choices"]
+    assert plain.replay(ids["choices"][0]["receipt"]).proved
+
+
+def test_a_lines_seed_is_a_published_function():
+    """`printf 9:1 | sha256sum` starts with these 16 digits."""
+    assert seed_of(9, 1) == 0x6C08CC63F95F37D4 >> 11
+
+
+def test_it_resumes_from_any_byte_to_the_same_file(speculative, plain, source, output):
+    whole = run(speculative, source, output)
+    ends = [index + 1 for index, byte in enumerate(whole) if byte == ord("\n")]
+    cuts = [*ends, ends[1] - 1, ends[1] + 5, *random.Random(0).sample(range(ends[0], ends[-1]), 12)]
+    for turn, cut in enumerate(cuts):
+        output.write_bytes(whole[:cut] + b"\0" * (turn % 3))
+        assert run([plain, speculative][turn % 2], source, output, None, 1 + turn % 3) == whole
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_command_resumes_after_an_interruption(front, plain, source, output, ending):
+    source.write_text(jsonl({"prompt": "Hello"} for _ in range(60)))
+    flags = ["--input", source, "--output", output, "--max-tokens", 100, "--grpc-port", front.port]
+    command = [*COMMAND, "generate", *map(str, flags), "--concurrency", "1"]
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        wait_until(lambda: output.exists() and b"\n" in output.read_bytes())
+        process.send_signal(ending)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode
+    stored = rows_of(output.read_bytes())
+
+    result = seedspec("generate", *flags)
+    assert result.stderr.startswith(f"60 rows, {len(stored)} from before, run seed ")
+    assert len(stored) < 60
+    other, run_seed = output.with_name("other"), stored[0]["run_seed"]
+    assert output.read_bytes() == run(plain, source, other, run_seed, 60, {"max_tokens": 100})
+
+
+def test_files_as_people_save_them(plain, source, output):
+    clean, text = run(plain, source, output, 1), jsonl(LINES)
+    respelt = [dict(reversed(line.items())) | {"stop": None} for line in LINES[:-1]]
+    for variant, encoding in [
+        (text, "utf-8-sig"),
+        (text.replace("\n", "\r\n"), "utf-16"),
+        (text.replace("\n", "\r"), "utf-8"),
+        ("\n" + text.replace("\n", " \n\t\n"), "utf-8"),
+        (text.replace("\n", "\n\ufeff"), "utf-8"),
+        (text.rstrip(), "utf-8"),
+        (jsonl([*respelt, LINES[-1]]), "utf-8"),
+    ]:
+        source.write_bytes(variant.encode(encoding))
+        output.unlink()
+        assert run(plain, source, output, 1) == clean
+
+
+def test_chat_makes_each_prompt_a_message(plain, source, output):
+    source.write_text(jsonl([{"prompt": "Hi", "seed": 1, "logprobs": 2}]))
+    system = [{"role": "system", "content": "Be brief"}]
+    ((choice,),) = (row["choices"] for row in rows_of(run(plain, source, output, opening=system)))
+    reply = plain.generate([*system, {"role": "user", "content": "Hi"}], seed=1, **DEFAULTS)
+    assert (choice["text"], len(choice["logprobs"][0]["top"])) == (reply.text, 2)
+
+
+def test_bad_lines_are_named_before_anything_runs(front, source, output):
+    lines = [b'{"prompt": "a"}', b"", b'{"prompt": "a"', b"[]", b'{"text": "a"}']
+    lines += [
+        b'{"prompt": "a", "answer": 1}',
+        b'{"prompt": "caf\xe9"}',
+        b'{"prompt": "a", "n": "2"}',
+    ]
+    source.write_bytes(b"\n".join([*lines, b'{"prompt": "a", "seed": 9223372036854775808}']))
+    result = seedspec("generate", "--input", source, "--output", output, "--grpc-port", front.port)
+    starts = ["is not valid JSON", "must be a JSON object", "has neither `prompt` nor `messages`"]
+    starts += ["answer: is not supported", "holds a lone surrogate, or bytes", "n: ", "seed: "]
+    said = result.stderr.removeprefix("seedspec: ").splitlines()
+    for number, (line, start) in enumerate(zip(said, starts, strict=True), 3):
+        assert line.startswith(f"line {number} of --input: {start}")
+    assert (result.returncode, output.exists()) == (1, False)
+
+
+def test_a_line_that_the_server_refuses_harms_no_other(services, target, source, output, capsys):
+    limits = RequestLimits(max_queue=2, max_request_bytes=2000)
+    client = services.serve(target, settings={"requests": limits}).client
+    lines = [{"prompt": "a"}, {"prompt": "a", "top_p": 2}, {"prompt": "a" * 3000}]
+    source.write_text("\n" + jsonl([*lines, *[{"prompt": "a"}] * 9]))
+    for _ in range(2):
+        with pytest.raises(SeedspecError, match="refused 2 of the lines, first line 3"):
+            run(client, source, output, concurrency=12)
+    rows = rows_of(output.read_bytes())
+    assert ["choices" in row for row in rows] == [True, False, False, *[True] * 9]
+    assert "line 3 of --input: top_p: must be from 0 to 1" in capsys.readouterr().err
+
+
+def test_it_never_mixes_two_runs_or_spoils_another_file(services, draft, plain, source, output):
+    whole = run(plain, source, output, 1)
+    part, edited = whole[: whole.index(b"\n") + 30], source.with_name("edited")
+    edited.write_text(jsonl(LINES[1:]))
+    shorter = source.with_name("shorter")
+    shorter.write_text(jsonl(LINES[:2]))
+    for stored, arguments, cause in [
+        (part, {"source": edited}, "its row 1 is not of line 1 of --input"),
+        (part, {"defaults": {"max_tokens": 21}}, "with these flags"),
+        (part, {"run_seed": 2}, "its run seed is 1, not 2"),
+        (part, {"client": services.serve(draft).client}, "its rows are from fp_"),
+        (whole, {"source": shorter}, "more rows than --input's 2 lines"),
+        (whole.replace(b":1,", b":2,", 1), {}, "has batch_version 2"),
+        (b"my notes", {}, "line 1 of --output is not a row"),
+        (source.read_bytes(), {}, "line 1 of --output is not a row"),
+    ]:
+        output.write_bytes(stored)
+        with pytest.raises(SeedspecError, match=cause):
+            run(**{"client": plain, "source": source, "output": output, **arguments})
+        assert output.read_bytes() == stored
+    with output.open("wb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(SeedspecError, match="another run is writing"):
+            run(plain, source, output)
+
+
+def test_lines_may_be_added_to_a_finished_run(plain, source, output):
+    whole = run(plain, source, output)
+    output.write_bytes(whole[: whole.index(b"\n") + 1])
+    source.write_text(jsonl(LINES[:2]))
+    run(plain, source, output)
+    source.write_text(jsonl(LINES))
+    assert run(plain, source, output) == whole

@@ -1,0 +1,86 @@
+"""`seedspec replay`."""
+
+import json
+
+import pytest
+
+from tests.support.http import CHAT, COMPLETIONS, Http
+from tests.support.processes import Server, seedspec
+
+
+@pytest.fixture
+def replay(front, tmp_path):
+    def run(text, *flags, encoding="utf-8"):
+        (tmp_path / "receipts").write_bytes(text.encode(encoding, "surrogateescape"))
+        return seedspec("replay", tmp_path / "receipts", "--grpc-port", front.port, *flags)
+
+    return run
+
+
+@pytest.fixture
+def receipt(plain):
+    return plain.generate("Hello", seed=1, max_tokens=20, return_receipt=True).receipt
+
+
+def test_a_servers_own_log_is_proved(target, tmp_path):
+    log = tmp_path / "receipts.jsonl"
+    flags = "--model", target, "--grpc-port", 0, "--http-port", 0, "--receipts", log
+    with Server("serve", *flags) as server:
+        Http(server.url).post(COMPLETIONS, prompt=["a", "b"], n=2, max_tokens=10, ignore_eos=True)
+        result = seedspec("replay", log, "--grpc-port", server.port)
+    assert (result.returncode, result.stdout) == (0, "4 of 4 receipts proved: 40 tokens\n")
+
+
+def test_replies_that_carry_receipts_are_read_and_held_to_them(front, replay):
+    http, asked = Http(front.url), {"max_tokens": 10, "return_receipt": True, "seed": 2}
+    chat = {"messages": [{"role": "user", "content": "Hi"}], **asked}
+    flags = "--seed", 2, "--max-tokens", 10, "--grpc-port", front.port
+    records = [
+        json.loads(seedspec("generate", "Hi", "--receipt", *flags).stdout),
+        http.post(CHAT, n=2, **chat),
+        http.post(COMPLETIONS, prompt="Hi", echo=True, return_token_ids=True, **asked),
+        http.stream(CHAT, **chat)[-1],
+        http.stream(COMPLETIONS, prompt="Hi", **asked)[-1],
+    ]
+    assert replay("\n".join(map(json.dumps, records))).stdout.startswith("6 of 6 receipts proved")
+    assert replay(json.dumps(records[1], indent=2)).stdout.startswith("2 of 2 receipts proved")
+
+    records[0]["token_ids"][3] += 1
+    records[1]["choices"][1]["message"]["content"] += "!"
+    records[2]["seed"] = 3
+    differs = "the receipt is proved, but the reply around it differs in"
+    assert replay("\n".join(map(json.dumps, records))).stdout.splitlines() == [
+        f"line 1: {differs} token_ids",
+        f"line 2, choice 1: {differs} text",
+        f"line 3: {differs} seed",
+    ]
+
+
+def test_each_line_that_is_not_proved_is_named_and_the_rest_go_on(replay, receipt):
+    forged = json.loads(receipt)
+    token = forged["token_ids"][7]
+    forged["token_ids"][7] += 1
+    lines = [receipt[:90], "", json.dumps(forged), '{"text": "a"}', '{"a": "\udcff"}', receipt]
+    result = replay("\n".join(lines))
+    assert result.returncode == 1
+    assert result.stderr == "seedspec: 1 of 5 receipts proved, 1 failed, 3 not audited\n"
+    torn, changed, bare, binary = result.stdout.splitlines()
+    assert torn.startswith("line 1: it is not valid JSON")
+    assert changed.startswith(f"line 3: token_ids[7] is {token + 1} ")
+    assert f"where this model and seed give {token} " in changed
+    assert bare == "line 4: it has no receipt"
+    assert binary.startswith("line 5: it holds a lone surrogate, or bytes that are not UTF-8")
+
+    rows = list(map(json.loads, replay("\n".join(lines), "--json").stdout.splitlines()))
+    assert [row["status"] for row in rows][1::3] == ["failed", "proved"]
+    assert (rows[1]["proved_tokens"], rows[1]["expected_token_id"]) == (7, token)
+
+
+def test_a_file_as_windows_saves_it(replay, receipt):
+    result = replay(f"{receipt}\r\n\r\n{receipt}", encoding="utf-16")
+    assert result.stdout == "2 of 2 receipts proved: 40 tokens\n"
+
+
+def test_an_empty_file_proves_nothing(replay):
+    result = replay("\n")
+    assert (result.returncode, result.stderr.endswith("is empty\n")) == (1, True)
