@@ -1,0 +1,125 @@
+"""The seeded requests whose bits are pinned, and the command that pins a new numerics version.
+
+python -m tests.golden.replies
+"""
+
+import hashlib
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from seedspec_engine.backends.interface import NUMERICS_VERSION
+from tests.support import models
+from tests.support.services import Services
+
+PINNED = Path(__file__).with_name(f"numerics-{NUMERICS_VERSION}.json")
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_USUAL = {"max_tokens": 8, "logprobs": 1}
+_LONG = [10 + 7 * index % 200 for index in range(70)]  # past a window, pages and a block of keys
+REQUESTS = [
+    (_LONG, {"seed": 0, "temperature": 0}),
+    ("Hello", {"seed": -7, "temperature": 1.3, "n": 2}),
+    (
+        "never miss",
+        {"seed": 2**40 + 1, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "logprobs_mode": "sampled"},
+    ),
+    (
+        "the the",
+        {
+            "seed": 3,
+            "temperature": 0.7,
+            "repetition_penalty": 1.3,
+            "frequency_penalty": 0.4,
+            "presence_penalty": -0.2,
+            "logit_bias": {40: 2.5},
+            "regex": "[a-z ]+",
+        },
+    ),
+]
+
+_LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+
+
+@dataclass(frozen=True)
+class Subject:
+    build: object
+    dtype: torch.dtype = torch.bfloat16
+    quantize: str = "none"
+    acceptance: str = "coupled"
+
+
+def _llama(family=models.llama, rope=_ROPE):
+    return lambda: family(rope_parameters=dict(rope), rms_norm_eps=1e-5)
+
+
+SUBJECTS = {
+    "llama-bf16": Subject(_llama(rope=_LLAMA_3_ROPE)),
+    "qwen2-int8": Subject(_llama(models.qwen2), quantize="int8"),
+    "qwen3-fp16": Subject(_llama(models.qwen3), torch.float16),
+    "gpt2-fp32": Subject(models.gpt2, torch.float32),
+    "mistral-ratio": Subject(_llama(models.mistral), acceptance="ratio"),
+    "smollm2-135m": Subject(None),
+    "smollm2-135m-int8": Subject(None, quantize="int8"),
+}
+GENERATED = [name for name, subject in SUBJECTS.items() if subject.build]
+PUBLISHED = [name for name in SUBJECTS if name not in GENERATED]
+
+
+def _save(subject, folder):
+    """PyTorch's generators differ between versions and CPUs, so the weights come from a hash."""
+    model = subject.build()
+    for name, weight in model.named_parameters():
+        stream = bytearray(hashlib.shake_256(name.encode()).digest(2 * weight.numel()))
+        is_gain = weight.dim() == 1 and name.endswith("weight")
+        weight.copy_(torch.frombuffer(stream, dtype=torch.int16).view_as(weight) / 2**16 + is_gain)
+    return models.save(model, folder, subject.dtype)
+
+
+def replies_of(name, backend, folder):
+    """Its weights' digest, then a line for each reply, with each token and the likeliest."""
+    subject = SUBJECTS[name]
+    model = _save(subject, folder) if subject.build else PRETRAINED
+    with Services() as services:
+        verifier = services.verifier(model, backend=backend, quantize=subject.quantize)
+        drafter = None
+        if subject.acceptance == "ratio":
+            drafter = services.drafter(model, backend=backend, quantize="int8")
+        client = services.gateway(model, verifier, drafter, acceptance=subject.acceptance).client
+        lines = [f"weights {client.model().fingerprint_parts['weights']}"]
+        for prompt, parameters in REQUESTS:
+            for reply in client.generate_many([prompt], **_USUAL, **parameters):
+                lines.append(" ".join(map(_spelt, reply.logprobs)))
+    return lines
+
+
+def _spelt(entry):
+    (top,) = entry.top
+    values = torch.tensor([entry.logprob, top.logprob]).view(torch.uint32).tolist()
+    return f"{entry.token_id}:{values[0]:08x}/{top.token_id}:{values[1]:08x}"
+
+
+def main():
+    if PINNED.exists():
+        raise SystemExit(f"{PINNED.name} exists. Other bits need another NUMERICS_VERSION.")
+    pinned = {}
+    for backend, names in [("native", SUBJECTS), ("reference", GENERATED)]:
+        for name in names:
+            with tempfile.TemporaryDirectory() as folder:
+                pinned[f"{backend} {name}"] = replies_of(name, backend, Path(folder))
+    PINNED.write_text(json.dumps(pinned, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Files that users have stored, one for each version of each format. They are never rewritten."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from seedspec_cli.batch.lines import read_jobs
+from seedspec_cli.batch.run import run_batch
+from tests.golden.replies import PRETRAINED
+from tests.support.services import Services
+
+pytestmark = pytest.mark.hub
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def client():
+    with Services() as services:
+        yield services.serve(PRETRAINED).client
+
+
+def test_receipts_of_version_1_are_proved(client):
+    lines = (HERE / "receipts-1.jsonl").read_text().splitlines()
+    audits = [(audit.finding, audit.proved_tokens) for audit in map(client.replay, lines)]
+    assert audits == [("", len(json.loads(line)["token_ids"])) for line in lines]
+    assert len(audits) == 5
+
+
+@pytest.mark.parametrize("num_stored", [1, 4])
+def test_a_batch_of_version_1_resumes_to_the_same_bytes(client, tmp_path, num_stored):
+    whole, output = (HERE / "batch-1.jsonl").read_bytes(), tmp_path / "output"
+    output.write_bytes(b"".join(whole.splitlines(keepends=True)[:num_stored]))
+    jobs = read_jobs(HERE / "batch-input.jsonl", {"max_tokens": 8}, None)
+    run_batch(client, jobs, output, None, 2)
+    assert output.read_bytes() == whole
