@@ -12,7 +12,7 @@ generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	$(PROTOS)
 
-.PHONY: demo test test-sanitized soak check-deploy gpu-check lint install protos check-protos format clean
+.PHONY: demo test test-sanitized soak check-install check-deploy gpu-check lint install protos check-protos format clean
 
 demo: install  ## Stream a reply from the default models, then show the promise holding.
 	$(BIN)/seedspec demo
@@ -30,6 +30,9 @@ test-sanitized: install  ## The extension's tests under AddressSanitizer and UBS
 
 soak: install  ## 5,000 requests, through workers that are killed and paused.
 	$(BIN)/python -m tests.soak
+
+check-install: install  ## Serve from a wheel, and from a git URL, each in a new environment.
+	$(BIN)/python -m tests.installs
 
 check-deploy:  ## It needs docker-compose, hadolint, kustomize and kubernetes-validate on the path.
 	docker-compose config --quiet

@@ -84,10 +84,8 @@ def stock_step(model: Any, case: Case) -> Callable[[], object]:
 
 
 def our_step(backend: Backend, page_size: int, case: Case) -> Callable[[], object]:
-    pages, sampling = (
-        pages_for(case.context + case.rows, page_size),
-        replace(SAMPLING, top_p=case.top_p),
-    )
+    pages = pages_for(case.context + case.rows, page_size)
+    sampling = replace(SAMPLING, top_p=case.top_p)
     tables = [list(range(first, first + pages)) for first in range(0, case.streams * pages, pages)]
     if case.context:
         backend.step([Segment([1] * case.context, 0, table, 0, sampling) for table in tables])

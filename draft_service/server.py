@@ -8,6 +8,7 @@ import grpc
 from draft_service.model_drafter import ModelDrafter
 from draft_service.speculator_drafter import SpeculatorDrafter
 from draft_service.suffix_drafter import SuffixDrafter
+from draft_service.token_keeper import TokenKeeper
 from seedspec.model_files import ModelFiles
 from seedspec.protocol import Draft, ProposeEntry, Refusal
 from seedspec.rpc import Listener
@@ -24,9 +25,7 @@ KV_MEMORY_SHARE = 0.15
 
 
 class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
-    def __init__(
-        self, worker: Worker, drafter: ModelDrafter | SpeculatorDrafter | SuffixDrafter
-    ) -> None:
+    def __init__(self, worker: Worker, drafter: ModelDrafter | TokenKeeper) -> None:
         self._worker = worker
         self._drafter = drafter
 
@@ -55,7 +54,7 @@ def _describe(entry: ProposeEntry, draft: Draft) -> dict[str, int]:
     return {"seedspec.tokens.drafted": len(draft.tokens)}
 
 
-def load(config: EngineConfig) -> Engine | SpeculatorDrafter | SuffixDrafter:
+def load(config: EngineConfig) -> Engine | TokenKeeper:
     """Whichever `config.model` names."""
     if config.model == "suffix":
         return SuffixDrafter()
@@ -65,9 +64,7 @@ def load(config: EngineConfig) -> Engine | SpeculatorDrafter | SuffixDrafter:
 
 
 async def serve(
-    engine: Engine | SpeculatorDrafter | SuffixDrafter,
-    at: Endpoint,
-    on_ready: Callable[[str], None],
+    engine: Engine | TokenKeeper, at: Endpoint, on_ready: Callable[[str], None]
 ) -> None:
     """Runs until it has drained, or is cancelled. `on_ready` gets the bound address."""
     listener = Listener(

@@ -1,8 +1,10 @@
 """What the drafters without keys and values share: a cache that holds only tokens."""
 
 import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-from seedspec.protocol import ProposeEntry, WorkerInfo
+from seedspec.protocol import Draft, ProposeEntry, Refusal, WorkerInfo
 from seedspec.seat import Seat
 from seedspec_engine.sequences import CachedSequence, CacheLimits, SequenceCache
 
@@ -11,7 +13,7 @@ _PAGE_SIZE = 256
 _NUM_PAGES = 1 << 14
 
 
-class TokenKeeper:
+class TokenKeeper(ABC):
     def __init__(self, name: str, vocab_size: int) -> None:
         capacity = _PAGE_SIZE * _NUM_PAGES
         limits = CacheLimits(
@@ -31,7 +33,11 @@ class TokenKeeper:
             seat=Seat(),
         )
 
-    def return_spare_memory(self) -> None:
+    @abstractmethod
+    def propose(self, entries: Sequence[ProposeEntry]) -> list[Draft | Refusal]:
+        """Afterwards each sequence holds its entry's tokens, and all of its draft but the last."""
+
+    def return_spare_memory(self) -> None:  # noqa: B027 - it is not for subclasses
         """Its pages have none."""
 
     def _reserve(self, entry: ProposeEntry, sequence: CachedSequence, wanted: int) -> int:

@@ -1,13 +1,29 @@
 """The command's entry point."""
 
+import importlib.metadata
 import io
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from seedspec_cli.parent import Parent
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"seedspec {importlib.metadata.version('seedspec')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """A speculative-decoding LLM server: the same seed, the same bits."""
 
 
 def build_app() -> typer.Typer:
@@ -16,7 +32,7 @@ def build_app() -> typer.Typer:
     from seedspec_cli.check.command import check
 
     app = typer.Typer(
-        help="A speculative-decoding LLM server: the same seed, the same bits.",
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -87,10 +87,8 @@ def gateway(
         receipts=receipts,
     )
     codec = TextCodec(ModelFiles.locate(model), opt.read_chat_template(chat_template))
-    ports, drain = (
-        Ports(host, grpc_port, http_port, opt.front_tls(tls_cert, tls_key)),
-        Drain(drain_seconds),
-    )
+    ports = Ports(host, grpc_port, http_port, opt.front_tls(tls_cert, tls_key))
+    drain = Drain(drain_seconds)
     if not (api_key or is_loopback(host)):
         logger.warning("anyone who can reach %s may use this server: see --api-key", host)
     with exporting("gateway"):
@@ -130,12 +128,12 @@ def draft(
 
     config = EngineConfig(
         draft,
-        backend,
-        threads,
-        kv_cache_tokens,
-        max_model_len,
-        draft_quantize,
-        not no_prefix_cache,
+        backend=backend,
+        threads=threads,
+        kv_cache_tokens=kv_cache_tokens,
+        max_model_len=max_model_len,
+        quantize=draft_quantize,
+        prefix_cache=not no_prefix_cache,
         device=device,
         gpu_memory_fraction=gpu_memory_fraction,
     )
@@ -173,12 +171,12 @@ def verify(
 
     config = EngineConfig(
         model,
-        backend,
-        threads,
-        kv_cache_tokens,
-        max_model_len,
-        quantize,
-        not no_prefix_cache,
+        backend=backend,
+        threads=threads,
+        kv_cache_tokens=kv_cache_tokens,
+        max_model_len=max_model_len,
+        quantize=quantize,
+        prefix_cache=not no_prefix_cache,
         device=device,
         gpu_memory_fraction=gpu_memory_fraction,
     )

@@ -21,9 +21,9 @@ import psutil
 import typer
 
 from seedspec import AsyncClient, Completion, RequestError
-from tests.serving.test_invariance import draw_request
 from tests.support import models
 from tests.support.cluster import Cluster
+from tests.support.drawn import draw_request
 from tests.support.services import Services, bits, run, wait_until
 
 _DISTINCT_REQUESTS = 500

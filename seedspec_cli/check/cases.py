@@ -54,11 +54,11 @@ LONG_PROMPT = (
 # The last two are equal in their low 32 bits.
 SEEDS = [2, 3, 1, 2**32 + 1]
 
-_PHRASE = (
+PHRASE = (
     "Write the following phrase exactly 20 times: I will never miss any tokens.\n"
     "1: I will never miss any tokens.\n2: "
 )
-_PIZZA = "How to make pizza"
+PIZZA = "How to make pizza"
 
 
 def waves(half: int, temperatures: Sequence[float]) -> dict[str, list[Case]]:
@@ -70,7 +70,7 @@ def waves(half: int, temperatures: Sequence[float]) -> dict[str, list[Case]]:
         return [Case(prompt, each, seed) for each in islice(cycle(temperatures), count)]
 
     return {
-        "unseeded": cases(_PHRASE, None, 2 * half),
-        "seeded": cases(_PHRASE, 0, half) + cases(_PIZZA, 0, half),
-        "mixed": cases(_PHRASE, None, half) + cases(_PIZZA, 0, half),
+        "unseeded": cases(PHRASE, None, 2 * half),
+        "seeded": cases(PHRASE, 0, half) + cases(PIZZA, 0, half),
+        "mixed": cases(PHRASE, None, half) + cases(PIZZA, 0, half),
     }

@@ -78,6 +78,10 @@ def test_chat_colours_tokens_by_origin(flags, plain):
     assert re.search(r"tokens/s, \d+ of \d+ drafts accepted \(\d+%\)", result.stderr)
 
 
+def test_the_version():
+    assert re.fullmatch(r"seedspec \d+\.\d+\.\d+\n", seedspec("--version").stdout)
+
+
 def test_generate_wants_a_prompt_or_two_files():
     for arguments in ([], ["Hi", "--input", "a", "--output", "b"], ["--input", "a"]):
         assert "either a prompt, or both" in seedspec("generate", *arguments).stderr

@@ -26,18 +26,8 @@ def has_ended(process):
 def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
     request, seeds = ask("Hello", max_tokens=30), set()
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
-        flags = [
-            "--model",
-            target,
-            "--draft",
-            draft,
-            "--num-draft-tokens",
-            4,
-            "--grpc-port",
-            0,
-            "--http-port",
-            0,
-        ]
+        flags = ["--model", target, "--draft", draft, "--num-draft-tokens", 4]
+        flags += ["--grpc-port", 0, "--http-port", 0]
         with Server("serve", *flags) as server, Client(server.address) as client:
             assert client.generate("Hello", regex="Hi").text == "Hi"
             children = psutil.Process(server.process.pid).children(recursive=True)

@@ -74,14 +74,10 @@ def worker(request, target, tmp_path_factory):
             name = {"model": target, "speculator": speculator}.get(role, role)
             started, message = services.drafter(name, **options), draft_pb2.ProposeRequest
         with grpc.insecure_channel(started.address) as channel:
-            verify, draft = (
-                verify_pb2_grpc.VerifyServiceStub(channel),
-                draft_pb2_grpc.DraftServiceStub(channel),
-            )
-            method, worker_id = (
-                verify.Verify if role == "verifier" else draft.Propose,
-                started.engine.info.worker_id,
-            )
+            verify = verify_pb2_grpc.VerifyServiceStub(channel)
+            draft = draft_pb2_grpc.DraftServiceStub(channel)
+            method = verify.Verify if role == "verifier" else draft.Propose
+            worker_id = started.engine.info.worker_id
 
             def call(*entries):
                 results = method(message(worker_id=worker_id, entries=entries)).results

@@ -9,26 +9,14 @@ from seedspec.protocol import (
     Leaf,
     ProposeEntry,
     RefusalReason,
-    SequenceSetup,
-    SequenceUpdate,
     VerifyEntry,
 )
 from seedspec.sampling import Proposal, Sampling
-from seedspec.token_log import TokenLog
 from seedspec_engine.backends.interface import Segment
 from tests.support.services import engine
 from tests.support.tokenizers import VOCAB_SIZE
+from tests.support.updates import PROMPT, SAMPLING, update
 from verify_service.verifier import Verifier
-
-SAMPLING = Sampling(seed=1, logprobs=1)
-PROMPT = list(range(10, 30))
-
-
-def update(tokens, offset=0, name="one", sampling=SAMPLING):
-    setup = None if offset else SequenceSetup(len(PROMPT), sampling)
-    return SequenceUpdate(
-        name, offset, TokenLog(tokens).prefix_hash(offset), tokens[offset:], setup
-    )
 
 
 @pytest.fixture

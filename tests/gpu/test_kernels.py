@@ -34,10 +34,8 @@ def test_matmul_and_look_up(device, outputs, inputs, biased, dtype):
     weight, bias = normal(outputs, inputs), normal(outputs) if biased else None
     is_int8 = dtype == torch.int8
     linear = quantize(Linear(weight, bias)) if is_int8 else Linear(weight.to(dtype), bias)
-    matrix, x = (
-        Matrix.of(linear, device.location),
-        normal(70, inputs, seed=1).to(operand_dtype(dtype)),
-    )
+    matrix = Matrix.of(linear, device.location)
+    x = normal(70, inputs, seed=1).to(operand_dtype(dtype))
     assert_close(check_rows(device, matrix.apply, x), ops.apply(linear, x.float(), ops.linear))
     indices = torch.tensor([44, 0, -1, 17], dtype=torch.int32)
     assert_same_bits(check_rows(device, matrix.look_up, indices), linear.rows(indices.clamp(min=0)))
@@ -83,11 +81,9 @@ def test_activations(device, activation):
 
 def test_a_speculators_mixing(device):
     shape = SpeculatorShape(9, 9, 100, 4, tied=False, scale_input=False)
-    norm, projected, embedded = (
-        Norm(normal(100), normal(100, seed=1)),
-        normal(3, 100, seed=2),
-        normal(3, 100, seed=3),
-    )
+    norm = Norm(normal(100), normal(100, seed=1))
+    projected = normal(3, 100, seed=2)
+    embedded = normal(3, 100, seed=3)
     mixed = shape.state_weight * projected + shape.token_weight * embedded
     on_device = rowwise.norm_on(device.location, norm)
     ours = check_rows(

@@ -17,9 +17,8 @@ except Exception as error:  # the stubs raise errors of their own under an older
 def test_a_small_model_and_its_speculator_generate_end_to_end(tmp_path):
     built = models.without_eos(models.llama(max_position_embeddings=24)).bfloat16().float()
     prompt, greedy = [5, 6, 7], {"temperature": 0, "max_tokens": 10}  # with no near tie
-    expected = built.generate(torch.tensor([prompt]), max_new_tokens=10, do_sample=False)[
-        0, 3:
-    ].tolist()
+    generated = built.generate(torch.tensor([prompt]), max_new_tokens=10, do_sample=False)
+    expected = generated[0, 3:].tolist()
     draft = speculators.trained(built, [(prompt, expected)], steps=30).save(tmp_path / "draft")
     target = models.save(built, tmp_path / "target", torch.bfloat16)
     requests = [ask(prompt, seed=0, **greedy), ask([9] * 14, seed=1, top_p=0.9, max_tokens=4)]

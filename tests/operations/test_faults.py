@@ -7,15 +7,14 @@ from contextlib import closing
 import grpc
 import pytest
 
-from seedspec import Client, Completion, RequestError
+from seedspec import Client, RequestError
 from seedspec.v1 import generation_pb2, generation_pb2_grpc
 from seedspec.wire import encode_parameters, encode_prompt
-from tests.serving.test_lifecycle import health
 from tests.support import models
 from tests.support.cluster import Cluster
 from tests.support.http import Http
 from tests.support.processes import Server, seedspec
-from tests.support.services import Services, ask, bits, wait_until
+from tests.support.services import Services, ask, begin, bits, health, wait_until
 
 CONTEXT = 16384
 REPLY = ask(list(range(10, 210)), seed=4, max_tokens=900, frequency_penalty=0.1)
@@ -54,13 +53,6 @@ def cluster(started):
     wait_until(started.is_empty)
 
 
-def begin(client, request=REPLY):
-    """Returns a function that reads the rest, and gives the whole reply."""
-    pieces = client.stream(request.prompt, **request.parameters)
-    first = [next(pieces), next(pieces)]
-    return lambda: Completion.join([*first, *pieces])
-
-
 def busy_verifier(cluster):
     return max(
         cluster.verifiers,
@@ -74,7 +66,7 @@ def readiness(cluster):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
 def test_a_stream_goes_on_at_another_verifier(cluster, alone, number):
-    before, finish = cluster.metric("seedspec_failovers_total"), begin(cluster.client)
+    before, finish = cluster.metric("seedspec_failovers_total"), begin(cluster.client, REPLY)
     victim = busy_verifier(cluster)
     victim.signal(number)
     assert bits(finish()) == bits(REPLY.send(alone))
@@ -85,7 +77,7 @@ def test_a_stream_goes_on_at_another_verifier(cluster, alone, number):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_drafter_costs_only_speed_and_is_taken_back(cluster, alone, number):
-    finish = begin(cluster.client)
+    finish = begin(cluster.client, REPLY)
     cluster.drafters[0].signal(number)
     reply = finish()
     assert bits(reply) == bits(REPLY.send(alone))
@@ -96,7 +88,7 @@ def test_a_drafter_costs_only_speed_and_is_taken_back(cluster, alone, number):
 
 
 def test_with_every_verifier_paused_readiness_says_so_and_streams_wait(cluster, alone):
-    finish = begin(cluster.client)
+    finish = begin(cluster.client, REPLY)
     for verifier in cluster.verifiers:
         verifier.signal(signal.SIGSTOP)
     wait_until(lambda: readiness(cluster) == (503, "NOT_SERVING"))
@@ -180,7 +172,7 @@ def test_sigterm_lets_a_second_gateways_streams_finish_and_refuses_new_ones(clus
         Server("gateway", *flags, "--grpc-port", 0, "--http-port", 0) as second,
         Client(second.address) as client,
     ):
-        theirs, ours = begin(cluster.client), begin(client)
+        theirs, ours = begin(cluster.client, REPLY), begin(client, REPLY)
         cluster.verifiers[0].signal(signal.SIGSTOP)  # so that it is still running when it is asked
         second.process.terminate()
         wait_until(lambda: health(second.address) == "NOT_SERVING")

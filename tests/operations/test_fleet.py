@@ -10,9 +10,8 @@ from gateway import discovery, fleet
 from gateway.config import WorkerSettings
 from seedspec import Completion, RequestError
 from seedspec.errors import StartupError
-from tests.operations.test_faults import begin
 from tests.support.models import LONG
-from tests.support.services import ask, bits, together, wait_until
+from tests.support.services import ask, begin, bits, together, wait_until
 
 REPLY = ask([3], seed=4, max_tokens=600)
 
@@ -91,11 +90,9 @@ def test_a_verifier_whose_engine_hangs_is_left_until_it_moves(services, endless)
     stuck, sound = services.verifier(endless), services.verifier(endless)
     settings = {"workers": WorkerSettings(round_seconds=1)}
     front = services.gateway(endless, [stuck, sound], settings=settings)
-    finish, released, step = (
-        begin(front.client, REPLY),
-        threading.Event(),
-        stuck.engine.backend.step,
-    )
+    finish = begin(front.client, REPLY)
+    released = threading.Event()
+    step = stuck.engine.backend.step
     stuck.engine.backend.step = lambda *batch, **options: (
         released.wait() and step(*batch, **options)
     )

@@ -33,16 +33,8 @@ def test_metrics_add_up_to_the_replies(services, target, draft):
     accepted = [read("seedspec_drafts_accepted_total", position=n) for n in "1234"]
     judged = [read("seedspec_drafts_judged_total", position=n) for n in "123"]
     assert sum(accepted) == draft_counts(replies)[0]
-    assert (
-        judged[0]
-        > accepted[0]
-        >= judged[1]
-        > accepted[1]
-        >= judged[2]
-        > accepted[2]
-        > accepted[3]
-        == 0
-    )
+    assert judged[0] > accepted[0] >= judged[1] > accepted[1] >= judged[2] > accepted[2]
+    assert accepted[2] > accepted[3] == 0
     assert read("seedspec_preemptions_total") > 0
     assert read("seedspec_batch_size_sum") > read("seedspec_batch_size_count") > 0
     assert read("seedspec_worker_kv_pages", role="verifier") == 16

@@ -12,10 +12,10 @@ import trustme
 from gateway.api_keys import ApiKeys
 from seedspec import Client, RequestError, Tls
 from seedspec.errors import StartupError
+from seedspec.rpc import open_channel
 from seedspec.v1 import verify_pb2, verify_pb2_grpc
-from tests.serving.test_lifecycle import health
 from tests.support.processes import Server, seedspec
-from tests.support.services import ask, bits
+from tests.support.services import ask, bits, health
 
 
 def issue(folder, *names):
@@ -41,7 +41,8 @@ def get(url, authorization=None, body=None, context=None):
             return error.status
 
 
-def test_every_way_in_needs_a_key_but_health_and_metrics(services, target):
+def test_every_way_in_needs_a_key_but_health_and_metrics(services, target, plain):
+    receipt = plain.generate("a", max_tokens=1, return_receipt=True).receipt
     front = services.serve(target, http=True, settings={"api_keys": ["one", "two"]})
     body = {"prompt": "a", "max_tokens": 1}
     chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
@@ -67,6 +68,7 @@ def test_every_way_in_needs_a_key_but_health_and_metrics(services, target):
                 client.model,
                 lambda: client.generate("a", max_tokens=1),
                 lambda: [*client.stream("a", max_tokens=1)],
+                lambda: client.replay(receipt),
             ]
             for call in calls:
                 if is_right:
@@ -90,14 +92,8 @@ def test_a_key_that_no_header_could_carry_is_refused(key):
 def test_tls_on_both_fronts_and_mutual_tls_to_a_worker(target, plain, tmp_path):
     public, inner = issue(tmp_path / "public", "127.0.0.1"), issue(tmp_path / "inner", "localhost")
     stranger = issue(tmp_path / "stranger", "localhost")
-    mutual = [
-        "--worker-cert",
-        inner.certificate,
-        "--worker-key",
-        inner.key,
-        "--worker-ca",
-        inner.authority,
-    ]
+    mutual = ["--worker-cert", inner.certificate, "--worker-key", inner.key]
+    mutual += ["--worker-ca", inner.authority]
     fronts = ["--tls-cert", public.certificate, "--tls-key", public.key, "--api-key", "sesame"]
     with Server("verify", "--model", target, "--port", 0, *mutual) as verifier:
         name = f"localhost:{verifier.port}"
@@ -117,20 +113,12 @@ def test_tls_on_both_fronts_and_mutual_tls_to_a_worker(target, plain, tmp_path):
             context = ssl.create_default_context(cafile=public.authority)
             assert get(f"{front.url}/v1/models", "Bearer sesame", context=context) == 200
             keys = ["--tls-ca", public.authority, "--api-key", "sesame"]
-            assert (
-                seedspec(
-                    "generate", "a", "--max-tokens", 1, "--grpc-port", front.port, *keys
-                ).returncode
-                == 0
-            )
+            generate = "generate", "a", "--max-tokens", 1, "--grpc-port", front.port
+            for command in (generate, ("check", front.url, "--only", "repeats")):
+                assert seedspec(*command, *keys).returncode == 0
 
         def handshake(tls):
-            channel = (
-                grpc.secure_channel(name, tls.channel_credentials())
-                if tls
-                else grpc.insecure_channel(name)
-            )
-            with channel:
+            with open_channel(name, tls) as channel:
                 return verify_pb2_grpc.VerifyServiceStub(channel).Handshake(
                     verify_pb2.VerifyServiceHandshakeRequest(), 5
                 )

@@ -10,10 +10,10 @@ from draft_service.suffix_index import SuffixIndex
 from gateway.planning import DraftPlan
 from seedspec.protocol import ProposeEntry
 from seedspec.sampling import Sampling
-from tests.engine.test_worker_protocol import PROMPT, update
 from tests.support import models
 from tests.support.services import ask, bits, draft_counts, engine, together, wait_until
 from tests.support.tokenizers import letters
+from tests.support.updates import PROMPT, update
 
 
 @pytest.mark.parametrize(

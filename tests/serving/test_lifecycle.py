@@ -4,7 +4,6 @@ import asyncio
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
@@ -12,15 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from seedspec import AsyncClient, Completion, InvalidRequestError, RequestError
 from seedspec.errors import StartupError
 from tests.support.models import LONG
-from tests.support.services import ask, bits, run, wait_until
-
-
-def health(address, service=""):
-    with grpc.insecure_channel(address) as channel:
-        reply = health_pb2_grpc.HealthStub(channel).Check(
-            health_pb2.HealthCheckRequest(service=service)
-        )
-    return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
+from tests.support.services import ask, bits, health, run, wait_until
 
 
 def test_each_service_has_health_and_reflection(services, target, draft):

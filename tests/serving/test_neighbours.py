@@ -2,34 +2,8 @@
 
 import pytest
 
-from seedspec_cli.demo import PHRASE, PIZZA
 from tests.support.services import ask, bits, draft_counts, together, wait_until
-
-
-def check_9441_waves(client, reference_client, temperature, max_tokens=220):
-    """vLLM issue 9441: an unseeded request beside seeded ones printed `!!!!`."""
-
-    def five(prompt, seed):
-        return [
-            ask(prompt, seed=seed, temperature=temperature, stop="20:", max_tokens=max_tokens)
-        ] * 5
-
-    references, all_replies = {}, []
-    for wave in (
-        five(PHRASE, None) + five(PHRASE, None),
-        five(PHRASE, 0) + five(PIZZA, 0),
-        five(PHRASE, None) + five(PIZZA, 0),
-    ):
-        replies = together(client, wave)
-        all_replies += replies
-        for request, reply in zip(wave, replies, strict=True):
-            key = request.prompt, reply.seed
-            if key not in references:
-                references[key] = request.replaying(reply).send(reference_client)
-            assert bits(reply) == bits(references[key])
-    distinct = {reply.token_ids for (prompt, _), reply in references.items() if prompt == PHRASE}
-    assert (len(distinct) == 1) == (temperature == 0)
-    return all_replies
+from tests.support.waves import check_9441_waves
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])

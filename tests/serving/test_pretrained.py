@@ -3,8 +3,8 @@
 import pytest
 
 from seedspec_engine.host import default_threads
-from tests.serving.test_neighbours import check_9441_waves
 from tests.support.services import Services, ask, bits, draft_counts
+from tests.support.waves import check_9441_waves
 
 pytestmark = pytest.mark.hub
 

@@ -12,7 +12,7 @@ from gateway.planning import DraftPlan
 from seedspec import Completion, RequestError
 from seedspec.errors import StartupError
 from seedspec.fingerprint import differing_parts
-from tests.serving.test_invariance import CONTEXT, draw_request, draw_worker
+from tests.support.drawn import CONTEXT, draw_request, draw_worker
 from tests.support.services import Services, ask, bits, draft_counts, together, wait_until
 
 LONG = ask("Hello", seed=3, max_tokens=400)

@@ -11,8 +11,8 @@ import pytest
 from seedspec import AsyncClient, Chat, Completion, InvalidRequestError, RequestError
 from seedspec.errors import StartupError
 from seedspec.fingerprint import fingerprint
-from tests.serving.test_invariance import draw_request
 from tests.support import models, tools
+from tests.support.drawn import draw_request
 from tests.support.http import CHAT, COMPLETIONS, Http
 from tests.support.services import ask, bits, run, together
 from tests.support.tokenizers import VOCAB_SIZE

@@ -9,12 +9,12 @@ import torch
 from gateway import discovery, fleet
 from gateway.planning import DraftPlan
 from seedspec.errors import StartupError
-from seedspec_cli.demo import PHRASE
+from seedspec_cli.check.cases import PHRASE
 from seedspec_engine.hidden_states import decode_state, encode_state
-from tests.serving.test_neighbours import check_9441_waves
 from tests.support import models, speculators
 from tests.support.services import Services, ask, bits, draft_counts, together, wait_until
 from tests.support.tokenizers import VOCAB_SIZE, ids, letters
+from tests.support.waves import check_9441_waves
 
 # With so few tokens to choose from, the last one says little of the next: the state has to.
 FEW = {

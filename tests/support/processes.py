@@ -26,14 +26,15 @@ def seedspec(*arguments, stdin="", env=None):
 class Server(contextlib.AbstractContextManager):
     """A server command, once it has said that it is ready. `log` is all that it has said."""
 
-    def __init__(self, command, *arguments, env=None, wait=True):
+    def __init__(self, command, *arguments, env=None, wait=True, program=COMMAND, cwd=None):
         self.command, self.log, self._ready = command, "", threading.Event()
         self.process = subprocess.Popen(
             # With SIGINT ignored, as a script's `&` starts it.
-            ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *COMMAND, command, *map(str, arguments)],
+            ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *program, command, *map(str, arguments)],
             stderr=subprocess.PIPE,
             text=True,
             env={**os.environ, **(env or {})},
+            cwd=cwd,
             start_new_session=True,
         )
         self.address = None

@@ -10,12 +10,15 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
 from draft_service import server as draft_server
 from gateway import server as gateway_server
 from gateway.config import BatchLimits, DraftSettings, GatewayConfig, Ports, WorkerSettings
 from gateway.core import Gateway
 from gateway.text.codec import TextCodec
-from seedspec import Client
+from seedspec import Client, Completion
 from seedspec.drain import Drain
 from seedspec.model_files import ModelFiles
 from seedspec.sampling import Acceptance
@@ -196,6 +199,13 @@ def ask(prompt, **parameters):
     return Ask(prompt, {"logprobs": 2, **parameters})
 
 
+def begin(client, request):
+    """Returns a function that reads the rest, and gives the whole reply."""
+    pieces = client.stream(request.prompt, **request.parameters)
+    first = [next(pieces), next(pieces)]
+    return lambda: Completion.join([*first, *pieces])
+
+
 def together(client, asks):
     """Sends them at once, and returns their replies in order."""
 
@@ -216,6 +226,14 @@ def bits(reply):
 def draft_counts(replies):
     accepted = sum(reply.usage.accepted_draft_tokens for reply in replies)
     return accepted, sum(reply.usage.rejected_draft_tokens for reply in replies)
+
+
+def health(address, service=""):
+    with grpc.insecure_channel(address) as channel:
+        reply = health_pb2_grpc.HealthStub(channel).Check(
+            health_pb2.HealthCheckRequest(service=service)
+        )
+    return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
 
 
 def wait_until(condition, seconds=20.0):

@@ -49,10 +49,8 @@ class Edits:
         """Leaves `raw` as it is."""
         if not (self._places or self._masks):
             return raw
-        edited, upload = (
-            empty_rows(len(raw), self._width, raw.device).copy_(raw),
-            self._device.upload,
-        )
+        edited = empty_rows(len(raw), self._width, raw.device).copy_(raw)
+        upload = self._device.upload
         if self._places:
             places = upload(np.concatenate(self._places))
             bias, repetition, frequency, presence = upload(np.concatenate(self._amounts, axis=1))

@@ -157,10 +157,8 @@ def _copy_forked(
     if source < 0:
         return
     slot, columns = tl.load(slots + tl.program_id(0)), tl.arange(0, DIM_BLOCK)[None, :]
-    read, write = (
-        source * PAGE * KV_HEADS * DIM,
-        (slot // PAGE).to(tl.int64) * PAGE * KV_HEADS * DIM,
-    )
+    read = source * PAGE * KV_HEADS * DIM
+    write = (slot // PAGE).to(tl.int64) * PAGE * KV_HEADS * DIM
     for first in range(0, slot % PAGE, TOKENS):
         tokens = first + tl.arange(0, TOKENS)[:, None]
         at = (tokens * KV_HEADS + tl.program_id(1)) * DIM + columns

@@ -23,9 +23,8 @@ def empty_rows(rows: int, width: int, device: torch.device) -> Tensor:
     """In fp32. PyTorch keeps a block for each new largest size, which a worker that shares the card
     can't take back, so there are few sizes.
     """
-    return torch.empty(triton.next_power_of_2(rows), width, dtype=torch.float32, device=device)[
-        :rows
-    ]
+    rounded = triton.next_power_of_2(rows)
+    return torch.empty(rounded, width, dtype=torch.float32, device=device)[:rows]
 
 
 class _Tile(NamedTuple):

@@ -69,10 +69,8 @@ def _truncate(
 ) -> tl.tensor:
     """The floor of what top_k, top_p and min_p let through."""
     floor, top_k = tl.full([], ranking.FINITE_FLOOR, tl.int64), tl.load(line + settings.TOP_K)
-    top_p, min_p = (
-        settings.load_real(line + settings.TOP_P),
-        settings.load_real(line + settings.MIN_P),
-    )
+    top_p = settings.load_real(line + settings.TOP_P)
+    min_p = settings.load_real(line + settings.MIN_P)
     if (top_k > 0) & (top_k < VOCAB):
         floor = ranking.raise_floor(row, floor, best, scaling, top_k, False, VOCAB, BLOCK)
     if top_p < 1.0:
