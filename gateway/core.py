@@ -16,8 +16,9 @@ from gateway.lane import Lane
 from gateway.observing.metrics import Metrics
 from gateway.observing.requests import RequestWatch
 from gateway.outbox import Outbox
-from gateway.receipts.audit import compare, read_replay
-from gateway.receipts.issuing import with_receipts
+from gateway.receipts.audit import read_replay
+from gateway.receipts.findings import compare
+from gateway.receipts.issuing import check_size, with_receipts
 from gateway.receipts.log import ReceiptLog
 from gateway.reply import ReplyBuilder
 from gateway.sequence import Sequence
@@ -94,6 +95,8 @@ class Gateway:
             watch.name_operation("chat")
         with self.admission.holding(1, 0):
             request = await asyncio.to_thread(validate, prompts, parameters, self.codec, self.model)
+            if self._receipts or request.return_receipt:
+                await asyncio.to_thread(check_size, request)
             await self._check_grammars(request)
         watch.describe(request, self.model.fingerprint)
         return request
@@ -116,8 +119,7 @@ class Gateway:
                     await asyncio.sleep(0)  # hashing thousands of prompts must not hold up rounds
                 pieces, log = outbox.pieces(), self._receipts if request.recorded is None else None
                 if log or request.return_receipt:
-                    replies = [sequence.reply for sequence in sequences]
-                    pieces = with_receipts(pieces, request, replies, self.model, log)
+                    pieces = with_receipts(pieces, request, self.model, log)
                 yield pieces
             finally:
                 for sequence in sequences:

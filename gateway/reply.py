@@ -62,7 +62,6 @@ class ReplyBuilder:
         self._accepted = 0
         self.cached_tokens: int | None = None  # None until its first prefill starts
         self.num_tokens = 0
-        self.written = ""  # its text, with any tool calls still in it
         self.finish_reason: FinishReason | None = None
 
     @property
@@ -138,9 +137,7 @@ class ReplyBuilder:
             self.finish_reason = "stop"
         elif is_last:
             self.finish_reason = "length"
-        text += self._stops.flush() if is_last else ""
-        self.written += text
-        return text
+        return text + self._stops.flush() if is_last else text
 
     def _take_calls(self, text: str) -> tuple[str, list[ToolCall]]:
         if self._calls is None:

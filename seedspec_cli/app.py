@@ -1,5 +1,6 @@
 """The command's entry point."""
 
+import errno
 import importlib.metadata
 import io
 import logging
@@ -27,9 +28,10 @@ def _options(
 
 
 def build_app() -> typer.Typer:
-    from seedspec_cli import chat, demo, generate, health, replay, serve, services
+    from seedspec_cli import chat, demo, generate, health, serve, services
     from seedspec_cli.bench.command import bench
     from seedspec_cli.check.command import check
+    from seedspec_cli.replay.command import replay
 
     app = typer.Typer(
         callback=_options,
@@ -39,7 +41,7 @@ def build_app() -> typer.Typer:
     )
     for server in (serve.serve, services.gateway, services.draft, services.verify):
         app.command(rich_help_panel="Servers")(server)
-    for client in (generate.generate, chat.chat, bench, check, replay.replay, health.health):
+    for client in (generate.generate, chat.chat, bench, check, replay, health.health):
         app.command(rich_help_panel="Clients")(client)
     app.command()(demo.demo)
     return app
@@ -63,3 +65,8 @@ def main() -> None:
         else:
             print(f"seedspec: {error}", file=sys.stderr)
         sys.exit(1)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        print(f"seedspec: cannot write the output: {error.strerror}", file=sys.stderr)
+        os._exit(1)  # Python would try to write it again

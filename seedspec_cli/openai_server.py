@@ -17,16 +17,21 @@ from seedspec.errors import SeedspecError, one_line
 
 _SILENCE_SECONDS = 600
 _SALTED = ("seedspec", "vllm")
+_WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class ServerError(SeedspecError):
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, retry_after: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.retry_after = status, retry_after
 
 
 class RefusedError(ServerError):
     """The server won't take such a request, as against failing at it."""
+
+
+class BusyError(ServerError):
+    """The server may take it later."""
 
 
 class Server:
@@ -52,14 +57,19 @@ class Server:
             with self._call("models") as response:
                 listed = json.load(response)["data"][0]
                 self.model, self._owner = model or str(listed["id"]), listed.get("owned_by")
-        except RefusedError:
+        except ServerError as error:
             if not model:
-                raise
+                hint = "; if it lists no models, name one with --model" if error.status else ""
+                raise ServerError(f"{error}{hint}") from error
             self.model, self._owner = model, None
 
     @property
     def can_be_cold(self) -> bool:
         return self._owner in ("llamacpp", *_SALTED)
+
+    def forget_its_make(self) -> None:
+        """For a version that refuses `own_fields`."""
+        self._owner = None
 
     def own_fields(self, cold: bool, salt: str | None = None) -> dict[str, Any]:
         """What makes the servers that we know of sample alike, and use no cached prefix if `cold`.
@@ -86,7 +96,7 @@ class Server:
 
     def _chunks(self, response: HTTPResponse) -> Iterator[dict[str, Any]]:
         for line in response:
-            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
                 chunk = json.loads(data)
                 if chunk.get("error"):
                     raise ServerError(f"{self.url} failed: {one_line(chunk['error'])}")
@@ -105,15 +115,22 @@ class Server:
             ) as response:
                 yield response
         except urllib.error.HTTPError as error:
-            is_refusal = 400 <= error.code < 500 or error.code == HTTPStatus.NOT_IMPLEMENTED
             message = f"{self.url} answered {error.code}: {_explanation(error)}"
-            raise (RefusedError if is_refusal else ServerError)(message, error.code) from error
+            retry_after = error.headers.get("retry-after", "")
+            raise _kind_of(error.code)(message, error.code, retry_after) from error
         except (OSError, HTTPException) as error:
             raise ServerError(f"cannot reach {self.url}: {one_line(error)}") from error
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except _WRONG_SHAPE as error:
             raise ServerError(
                 f"{self.url} does not speak OpenAI's API: {one_line(repr(error))}"
             ) from error
+
+
+def _kind_of(status: int) -> type[ServerError]:
+    if status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
+        return BusyError
+    is_refusal = 400 <= status < 500 or status == HTTPStatus.NOT_IMPLEMENTED
+    return RefusedError if is_refusal else ServerError
 
 
 def _explanation(error: urllib.error.HTTPError) -> str:
@@ -122,5 +139,5 @@ def _explanation(error: urllib.error.HTTPError) -> str:
         with error:
             text = error.read().decode(errors="replace") or text
         return one_line(json.loads(text)["error"]["message"])
-    except (OSError, HTTPException, ValueError, LookupError, TypeError):
+    except (OSError, HTTPException, *_WRONG_SHAPE):
         return one_line(text)

@@ -1,5 +1,7 @@
 """Which tokens a sequence may pick: `min_tokens`, and its grammar."""
 
+import math
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,13 +32,16 @@ class Masker:
     def is_active(self, reply_length: int) -> bool:
         return self._cursor is not None or reply_length < self._min_tokens
 
-    def masks(self, reply: Sequence[int], draft: Sequence[int] = ()) -> Masks:
+    def masks(
+        self, reply: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
+    ) -> Masks:
         """For the pick after `reply`, and after each drafted token up to the first that is masked
-        or would end the reply. Raises GrammarError if even the first can't be had.
+        or would end the reply, or until `seconds` have passed. Raises GrammarError if even the
+        first can't be had.
         """
-        rows = [self._allowed_after(reply)]
+        deadline, rows = time.monotonic() + seconds, [self._allowed_after(reply)]
         for count, token in enumerate(draft, 1):
-            if not rows[-1][token] or token in self._end_tokens:
+            if not rows[-1][token] or token in self._end_tokens or time.monotonic() > deadline:
                 break
             try:
                 rows.append(self._allowed_after([*reply, *draft[:count]]))

@@ -3,6 +3,7 @@
 The gateway owns the truth. Anything here may be dropped, at the cost of a prefill.
 """
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -41,13 +42,15 @@ class CachedSequence:
     def last_key(self) -> bytes:
         return self.page_keys[-1] if self.page_keys else root_key(self.setup.cache_salt)
 
-    def masks_after(self, new_tokens: Sequence[int], draft: Sequence[int] = ()) -> Masks | None:
+    def masks_after(
+        self, new_tokens: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
+    ) -> Masks | None:
         """Masker.masks once `new_tokens` are added, or None if nothing is masked there."""
         if not self.masker.is_active(len(self.tokens) + len(new_tokens) - self.setup.prompt_length):
             return None
         start = self.setup.prompt_length
         generated = [*self.tokens[start:], *new_tokens[max(start - len(self.tokens), 0) :]]
-        return self.masker.masks(generated, draft)
+        return self.masker.masks(generated, draft, seconds)
 
 
 @dataclass(frozen=True)

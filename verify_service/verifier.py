@@ -1,5 +1,6 @@
 """One round of verification: all of a batch's drafts in one pass of the target model."""
 
+import math
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -13,6 +14,7 @@ from seedspec_engine.hidden_states import encode_state
 from seedspec_engine.sequences import CachedSequence
 from verify_service.acceptance import count_accepted, within
 
+_MASK_SECONDS = 0.25  # for one draft: a slow grammar and a replay's long draft would stall a round
 _NOT_FINITE = Refusal(RefusalReason.FAILED, "the model's logits are not finite")
 
 
@@ -57,7 +59,8 @@ class Verifier:
             return Refusal(RefusalReason.NO_ROOM, "the whole draft does not fit")
         del draft[room:]
         try:
-            masks = sequence.masks_after(update.tokens, draft)
+            seconds = math.inf if entry.proposals else _MASK_SECONDS
+            masks = sequence.masks_after(update.tokens, draft, seconds)
         except GrammarError as error:
             return Refusal(RefusalReason.GRAMMAR, str(error))
         if masks is not None:

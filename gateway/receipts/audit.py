@@ -1,13 +1,15 @@
-"""From a receipt to the request that replays it, and from that request's reply to a finding."""
+"""From a receipt to the request that replays it."""
 
-from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import grpc
 
-from gateway.receipts.format import Receipt, parse
-from gateway.validation.grammars import Grammar
+from gateway.receipts.format import OfferedTools, Receipt, parse
+from gateway.tools.offer import ToolOffer
+from gateway.tools.styles import STYLES
+from gateway.validation.chats import check_tools
+from gateway.validation.grammars import answer_format, reply_grammar
 from gateway.validation.parameters import (
     check_bias_keys,
     check_salt,
@@ -19,10 +21,8 @@ from gateway.validation.parameters import (
 from gateway.validation.request import MAX_N, ValidPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError, one_line
 from seedspec.fingerprint import differing_parts, fingerprint
-from seedspec.grammar import LLGUIDANCE_VERSION
 from seedspec.strict_json import parse_object
-from seedspec.token_bytes import TokenBytes
-from seedspec.types import Audit, Completion, ModelInfo, Parameters
+from seedspec.types import ModelInfo, Parameters, Tool
 
 _MOST_PARTS_SHOWN = 12
 
@@ -66,31 +66,34 @@ def _request_of(receipt: Receipt, cache_salt: str, model: ModelInfo) -> ValidReq
         problem = f"there are {len(receipt.logprobs)}, for {len(recorded)} tokens"
         raise InvalidRequestError("logprobs", problem)
 
-    # One token more than it has would show that it was cut short.
+    # One more token would show that a reply which says that it ran to its length did not.
     max_tokens = min(given.max_tokens, len(recorded) + 1)
-    if (needed := len(prompt) + max(max_tokens, 0)) > model.context_length:
+    room = model.context_length - len(prompt)
+    if (
+        needed := max_tokens if receipt.finish_reason == "length" else max(len(recorded), 1)
+    ) > room:
         raise _refusal(
-            f"it needs a context of {needed} tokens, and this server's is {model.context_length}"
+            f"it needs a context of {len(prompt) + needed} tokens, "
+            f"and this server's is {model.context_length}"
         )
-    grammar = (
-        None if given.grammar is None else Grammar("receipt.parameters.grammar", given.grammar)
-    )
+    max_tokens = min(max_tokens, room)
     try:
+        require(given.max_tokens >= 0, "max_tokens", "at least 0", given.max_tokens)
         rule, least = f"from 0 to max_tokens, which is {given.max_tokens}", given.min_tokens
         require(0 <= least <= given.max_tokens, "min_tokens", rule, least)
         check_token_ids("end_token_ids", set(given.end_token_ids), model.vocab_size)
-        parameters = cast(Parameters, given.model_dump())
-        parameters["seed"] = receipt.seed
-        parameters["logprobs"] = None if receipt.logprobs is None else 0
-        parameters["logit_bias"] = check_bias_keys(given.logit_bias)
+        parameters, offer = _parameters_of(receipt), _offer_of(given.tools) if given.tools else None
+        if grammar := reply_grammar(answer_format(parameters), offer, "tools"):
+            grammar = replace(grammar, field=f"receipt.parameters.{grammar.field}")
         return ValidRequest(
-            prompts=[ValidPrompt(prompt, None, max_tokens, None, grammar)],
+            prompts=[ValidPrompt(prompt, None, max_tokens, offer, grammar)],
             n=1,
             sampling=replace(check_sampling(parameters, model.vocab_size), choice=receipt.choice),
             stop=check_stops(given.stop),
             end_token_ids=frozenset(given.end_token_ids),
             min_tokens=min(least, max_tokens),
             cache_salt=cache_salt,
+            answer_format=parameters,
             # An id that no token has is a finding, like any other wrong one.
             recorded=tuple(each if 0 <= each < model.vocab_size else 0 for each in recorded),
         )
@@ -98,44 +101,29 @@ def _request_of(receipt: Receipt, cache_salt: str, model: ModelInfo) -> ValidReq
         raise InvalidRequestError(f"parameters.{error.field}", error.problem) from error
 
 
+def _parameters_of(receipt: Receipt) -> Parameters:
+    given = receipt.parameters
+    parameters = cast(Parameters, given.model_dump())
+    parameters["seed"] = receipt.seed
+    parameters["logprobs"] = None if receipt.logprobs is None else 0
+    parameters["logit_bias"] = check_bias_keys(given.logit_bias)
+    parameters["json_schema"] = _schema(given.json_schema, "json_schema")
+    return parameters
+
+
+def _offer_of(given: OfferedTools) -> ToolOffer:
+    require(given.style in STYLES, "tools.style", f"one of {', '.join(STYLES)}", given.style)
+    require(len(given.offered) > 0, "tools.offered", "at least one tool", given.offered)
+    tools = [
+        Tool(it.name, None, _schema(it.parameters, "tools"), it.strict) for it in given.offered
+    ]
+    check_tools(tools)
+    return ToolOffer(tools, STYLES[given.style], given.required, given.several)
+
+
+def _schema(text: str | None, field: str) -> dict[str, Any] | None:
+    return None if text is None else parse_object(text, field)
+
+
 def _refusal(cause: str) -> RequestError:
     return RequestError(grpc.StatusCode.FAILED_PRECONDITION, f"cannot audit the receipt: {cause}")
-
-
-async def compare(
-    receipt: Receipt, pieces: AsyncIterator[Completion], token_bytes: TokenBytes
-) -> Audit:
-    """It reads no further than the first difference."""
-    proved, text, finish_reason = 0, "", None
-    async for piece in pieces:
-        for index, token in enumerate(piece.token_ids):
-            if receipt.token_ids[proved : proved + 1] != [token]:
-                return Audit(_wrong_token(receipt, proved, token, token_bytes), proved, token)
-            if receipt.logprobs and receipt.logprobs[proved] != piece.logprobs[index].logprob:
-                values = receipt.logprobs[proved], piece.logprobs[index].logprob
-                return Audit(_differs(f"logprobs[{proved}]", *map(repr, values)), proved)
-            proved += 1
-        text, finish_reason = text + piece.text, piece.finish_reason
-
-    if proved < len(receipt.token_ids):
-        return Audit(f"token_ids[{proved}] comes after the reply's end ({finish_reason})", proved)
-    if finish_reason != receipt.finish_reason:
-        return Audit(_differs("finish_reason", receipt.finish_reason, str(finish_reason)), proved)
-    return Audit("" if text == receipt.text else "text is not what its tokens spell", proved)
-
-
-def _wrong_token(receipt: Receipt, index: int, expected: int, token_bytes: TokenBytes) -> str:
-    def shown(token: int) -> str:
-        spelt = token_bytes[token] if 0 <= token < 2**31 else b""
-        return f"{one_line(token, 20)} {spelt.decode(errors='backslashreplace')!r}"
-
-    recorded = shown(receipt.token_ids[index]) if index < len(receipt.token_ids) else "missing"
-    finding = _differs(f"token_ids[{index}]", recorded, shown(expected))
-    if receipt.parameters.grammar and receipt.llguidance != LLGUIDANCE_VERSION:
-        theirs = one_line(receipt.llguidance, 20)
-        finding += f"; llguidance was {theirs}, and is {LLGUIDANCE_VERSION} here"
-    return finding
-
-
-def _differs(field: str, recorded: str, expected: str) -> str:
-    return f"{field} is {recorded}, where this model and seed give {expected}"

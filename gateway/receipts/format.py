@@ -5,13 +5,12 @@ every earlier one.
 """
 
 import json
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from gateway.validation.shapes import read_as
 from seedspec.errors import InvalidRequestError, one_line
-from seedspec.types import LogprobsMode
+from seedspec.types import FinishReason, LogprobsMode, ToolCall
 
 VERSION = 1
 
@@ -20,8 +19,34 @@ class _Part(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
 
+class OfferedTool(_Part):
+    name: str
+    parameters: str | None
+    strict: bool
+
+
+class OfferedTools(_Part):
+    style: str
+    required: bool
+    several: bool
+    offered: list[OfferedTool]
+
+
+class RecordedCall(_Part):
+    name: str
+    arguments: str
+
+    @staticmethod
+    def of(call: ToolCall) -> "RecordedCall":
+        return RecordedCall(name=call.name, arguments=call.arguments)
+
+
 class EffectiveParameters(_Part):
-    """None is left to a default, which a later release might change."""
+    """Nothing is left to a default, which a later release might change.
+
+    A schema is JSON text, since the order of its keys decides the reply's. There is no grammar, so
+    a receipt can ask no more of a verifier than a request can.
+    """
 
     max_tokens: int
     min_tokens: int
@@ -33,10 +58,14 @@ class EffectiveParameters(_Part):
     frequency_penalty: float
     repetition_penalty: float
     logit_bias: dict[str, float]
+    logprobs_mode: LogprobsMode
     stop: list[str]
     end_token_ids: list[int]
-    grammar: str | None
-    logprobs_mode: LogprobsMode
+    json_object: bool
+    json_schema: str | None
+    regex: str | None
+    choice: list[str] | None
+    tools: OfferedTools | None
 
 
 class Receipt(_Part):
@@ -53,7 +82,8 @@ class Receipt(_Part):
     token_ids: list[int]
     logprobs: list[float] | None
     text: str
-    finish_reason: Literal["stop", "length"]
+    tool_calls: list[RecordedCall]
+    finish_reason: FinishReason
 
     def to_line(self) -> str:
         """ASCII, so that no reader finds a line break in it."""

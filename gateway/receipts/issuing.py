@@ -1,41 +1,55 @@
 """Writes each reply's receipt as the reply ends."""
 
+import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator
+from dataclasses import replace
 
 import numpy as np
 
-from gateway.receipts.format import VERSION, EffectiveParameters, Receipt
+from gateway.receipts.format import (
+    VERSION,
+    EffectiveParameters,
+    OfferedTool,
+    OfferedTools,
+    Receipt,
+    RecordedCall,
+)
 from gateway.receipts.log import ReceiptLog
-from gateway.reply import ReplyBuilder
+from gateway.tools.offer import ToolOffer
 from gateway.validation.parameters import to_float32
-from gateway.validation.request import ValidRequest
+from gateway.validation.request import ValidPrompt, ValidRequest
+from seedspec.errors import InvalidRequestError
 from seedspec.grammar import LLGUIDANCE_VERSION
 from seedspec.types import Completion, ModelInfo
 
+MAX_BYTES = 32 << 20  # of the parameters in one request's receipts
 
-@dataclass
-class _Output:
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+
+def check_size(request: ValidRequest) -> None:
+    """Each receipt repeats the parameters, so a small request could have gigabytes written."""
+    size = 0
+    for prompt in request.prompts:
+        size += request.n * len(json.dumps(_parameters(request, prompt).model_dump()))
+        if size > MAX_BYTES:
+            problem = f"the receipts of so many replies would take over {MAX_BYTES} bytes"
+            raise InvalidRequestError("n", problem)
 
 
 async def with_receipts(
     pieces: AsyncIterator[Completion],
     request: ValidRequest,
-    replies: Sequence[ReplyBuilder],
     model: ModelInfo,
     log: ReceiptLog | None,
 ) -> AsyncIterator[Completion]:
     """A receipt is in the log before its client is told that the reply has ended."""
-    outputs: defaultdict[int, _Output] = defaultdict(_Output)
+    earlier: defaultdict[int, list[Completion]] = defaultdict(list)
     async for piece in pieces:
-        index = piece.index
-        outputs[index].token_ids += piece.token_ids
-        outputs[index].logprobs += (entry.logprob for entry in piece.logprobs)
+        # The likeliest tokens are most of a piece's memory, and no part of a receipt.
+        own = tuple(replace(entry, top=()) for entry in piece.logprobs)
+        earlier[piece.index].append(replace(piece, logprobs=own, prompt_logprobs=(), origins=()))
         if piece.finish_reason:
-            line = _receipt(request, index, replies[index], outputs.pop(index), model).to_line()
+            line = _receipt(request, Completion.join(earlier.pop(piece.index)), model).to_line()
             if log:
                 log.append(line)
             if request.return_receipt:
@@ -43,11 +57,9 @@ async def with_receipts(
         yield piece
 
 
-def _receipt(
-    request: ValidRequest, index: int, reply: ReplyBuilder, output: _Output, model: ModelInfo
-) -> Receipt:
-    prompt, setup = request.prompt_of(index), request.setup_of(index)
-    sampling, constraints = setup.sampling, setup.constraints
+def _receipt(request: ValidRequest, reply: Completion, model: ModelInfo) -> Receipt:
+    assert reply.finish_reason
+    prompt = request.prompt_of(reply.index)
     return Receipt(
         receipt_version=VERSION,
         model=model.name,
@@ -55,29 +67,54 @@ def _receipt(
         fingerprint_parts=dict(sorted(model.fingerprint_parts.items())),
         context_length=model.context_length,
         llguidance=LLGUIDANCE_VERSION,
-        seed=sampling.seed,
-        choice=sampling.choice,
-        parameters=EffectiveParameters(
-            max_tokens=prompt.max_tokens,
-            min_tokens=constraints.min_tokens,
-            temperature=_shortest(sampling.temperature),
-            top_k=sampling.top_k,
-            top_p=_shortest(sampling.top_p),
-            min_p=_shortest(sampling.min_p),
-            presence_penalty=_shortest(sampling.presence_penalty),
-            frequency_penalty=_shortest(sampling.frequency_penalty),
-            repetition_penalty=_shortest(sampling.repetition_penalty),
-            logit_bias={str(token): _shortest(amount) for token, amount in sampling.logit_bias},
-            stop=list(request.stop),
-            end_token_ids=list(constraints.end_token_ids),
-            grammar=constraints.grammar,
-            logprobs_mode="sampled" if sampling.sampled_logprobs else "raw",
-        ),
+        seed=reply.seed,
+        choice=reply.index % request.n,
+        parameters=_parameters(request, prompt),
         prompt_token_ids=list(prompt.token_ids),
-        token_ids=output.token_ids,
-        logprobs=None if sampling.logprobs is None else output.logprobs,
-        text=reply.written,
-        finish_reason="length" if reply.finish_reason == "length" else "stop",
+        token_ids=list(reply.token_ids),
+        logprobs=[entry.logprob for entry in reply.logprobs] if reply.logprobs_mode else None,
+        text=reply.text,
+        tool_calls=list(map(RecordedCall.of, reply.tool_calls)),
+        finish_reason=reply.finish_reason,
+    )
+
+
+def _parameters(request: ValidRequest, prompt: ValidPrompt) -> EffectiveParameters:
+    sampling, answer = request.sampling, request.answer_format
+    schema, choice = answer.get("json_schema"), answer.get("choice")
+    return EffectiveParameters(
+        max_tokens=prompt.max_tokens,
+        min_tokens=request.min_tokens,
+        temperature=_shortest(sampling.temperature),
+        top_k=sampling.top_k,
+        top_p=_shortest(sampling.top_p),
+        min_p=_shortest(sampling.min_p),
+        presence_penalty=_shortest(sampling.presence_penalty),
+        frequency_penalty=_shortest(sampling.frequency_penalty),
+        repetition_penalty=_shortest(sampling.repetition_penalty),
+        logit_bias={str(token): _shortest(amount) for token, amount in sampling.logit_bias},
+        logprobs_mode="sampled" if sampling.sampled_logprobs else "raw",
+        stop=list(request.stop),
+        end_token_ids=sorted(request.end_token_ids),
+        json_object=bool(answer.get("json_object")),
+        json_schema=None if schema is None else json.dumps(schema),
+        regex=answer.get("regex"),
+        choice=None if choice is None else list(choice),
+        tools=_tools(prompt.tools) if prompt.tools else None,
+    )
+
+
+def _tools(offer: ToolOffer) -> OfferedTools:
+    offered = [
+        OfferedTool(
+            name=tool.name,
+            parameters=None if tool.parameters is None else json.dumps(tool.parameters),
+            strict=tool.strict,
+        )
+        for tool in offer.tools
+    ]
+    return OfferedTools(
+        style=offer.style.name, required=offer.required, several=offer.several, offered=offered
     )
 
 

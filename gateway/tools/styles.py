@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CallStyle:
+    name: str  # receipts store it
     arguments_key: str
     opener: str = ""  # with none, calls can only start a reply
     closer: str = ""
 
 
-TAGGED = CallStyle("arguments", "<tool_call>", "</tool_call>")  # Hermes, Qwen and others
-LLAMA_3 = CallStyle("parameters")
-BARE = CallStyle("arguments")  # what a grammar makes a model of any other style write
+TAGGED = CallStyle("tagged", "arguments", "<tool_call>", "</tool_call>")  # Hermes, Qwen and others
+LLAMA_3 = CallStyle("llama3", "parameters")
+BARE = CallStyle("bare", "arguments")  # what a grammar makes a model of any other style write
+STYLES = {style.name: style for style in (TAGGED, LLAMA_3, BARE)}
 
 
 def style_of(template_source: str) -> CallStyle | None:

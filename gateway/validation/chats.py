@@ -1,7 +1,7 @@
 """Checks a conversation and its tools, and renders it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -22,7 +22,8 @@ def check_chat(chat: Chat, codec: TextCodec, field: str) -> tuple[str, ToolOffer
     """Returns the prompt's text, and the tools that its reply may call."""
     with _within(field):
         _check_messages(chat)
-        _check_tools(chat)
+        check_tools(chat.tools)
+        _check_tool_choice(chat)
         if chat.tool_choice == "none":
             chat = replace(chat, tools=())
         template = codec.template_for(chat)
@@ -50,15 +51,19 @@ def _check_messages(chat: Chat) -> None:
             parse_object(call.arguments or "{}", field)
 
 
-def _check_tools(chat: Chat) -> None:
-    require(len(chat.tools) <= MAX_TOOLS, "tools", f"at most {MAX_TOOLS}", len(chat.tools))
-    names = [tool.name for tool in chat.tools]
-    for index, tool in enumerate(chat.tools):
+def check_tools(tools: Sequence[Tool]) -> None:
+    require(len(tools) <= MAX_TOOLS, "tools", f"at most {MAX_TOOLS}", len(tools))
+    names = [tool.name for tool in tools]
+    for index, tool in enumerate(tools):
         field, rule = f"tools[{index}]", "1 to 64 letters, digits, underscores and dashes"
         require(bool(_TOOL_NAME.fullmatch(tool.name)), f"{field}.name", rule, repr(tool.name))
         require(names.index(tool.name) == index, f"{field}.name", "unique", repr(tool.name))
         kind = (tool.parameters or {}).get("type", "object")
         require(kind == "object", f"{field}.parameters", "of the type 'object'", repr(kind))
+
+
+def _check_tool_choice(chat: Chat) -> None:
+    names = [tool.name for tool in chat.tools]
     if isinstance(choice := chat.tool_choice, Tool):
         require(choice.name in names, "tool_choice", "one of the tools", repr(choice.name))
     elif choice == "required" and not names:

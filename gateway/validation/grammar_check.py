@@ -48,7 +48,7 @@ class GrammarChecker:
         while self._idle:
             self._discard(self._idle.pop())
 
-    def _ask_a_helper(self, grammar: str) -> None:
+    def _ask_a_helper(self, grammar: str, may_retry: bool = True) -> None:
         if helper := self._take_idle():
             lines = [grammar]
         else:
@@ -60,10 +60,13 @@ class GrammarChecker:
         if not (answer := helper.stdout.readline()):
             if self._discard(helper) == -signal.SIGPROF:
                 raise GrammarError(f"it is too complex to compile in {CPU_SECONDS} seconds")
-            raise GrammarError("the process that was compiling it ended")
+            if not may_retry:
+                raise GrammarError("two processes have ended while compiling it")
+            return self._ask_a_helper(grammar, may_retry=False)  # it may have been killed
         self._idle.append(helper)
         if problem := json.loads(answer):
             raise GrammarError(problem)
+        return None
 
     def _take_idle(self) -> subprocess.Popen[str] | None:
         with contextlib.suppress(IndexError):

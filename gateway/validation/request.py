@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from gateway.text.codec import TextCodec
 from gateway.tools.offer import ToolOffer
@@ -25,7 +25,7 @@ from seedspec.types import Chat, ModelInfo, Parameters
 MAX_N = 128
 MAX_REPLIES = 2048
 MAX_PROMPT_TOKENS = 1 << 21  # in a request, counted once for each reply
-MAX_RECEIPT_BYTES = 32 << 20  # that a request asks to have returned
+_FORMATS = ("json_object", "json_schema", "regex", "choice")
 
 DecodedPrompt: TypeAlias = str | list[int] | Chat
 
@@ -48,6 +48,7 @@ class ValidRequest:
     end_token_ids: frozenset[int]
     min_tokens: int
     cache_salt: str
+    answer_format: Parameters  # those that its prompts' grammars were written from
     echo: bool = False
     return_token_ids: bool = False
     return_receipt: bool = False
@@ -93,6 +94,7 @@ def validate(
         stop=check_stops(parameters.get("stop")),
         end_token_ids=stop_token_ids.union(t for t in eos_token_ids if t < model.vocab_size),
         min_tokens=parameters.get("min_tokens") or 0,
+        answer_format=cast(Parameters, {name: parameters.get(name) for name in _FORMATS}),
         echo=bool(parameters.get("echo")),
         return_token_ids=bool(parameters.get("return_token_ids")),
         return_receipt=bool(parameters.get("return_receipt")),
@@ -116,19 +118,7 @@ def validate(
             _check_endings(parameters, must_be_whole)
             if not request.end_token_ids:
                 raise InvalidRequestError(prompt.grammar.field, "the model has no EOS to end on")
-    if request.return_receipt:
-        _check_receipts_fit(request)
     return request
-
-
-def _check_receipts_fit(request: ValidRequest) -> None:
-    """Each repeats the request's parameters, so a small request could ask for gigabytes."""
-    stops = sum(len(stop.encode()) for stop in request.stop)
-    firsts = range(0, request.num_replies, request.n)
-    size = request.n * sum(request.setup_of(index).size + stops for index in firsts)
-    if size > MAX_RECEIPT_BYTES:
-        problem = f"the receipts would take over {MAX_RECEIPT_BYTES} bytes; ask for fewer replies"
-        raise InvalidRequestError("return_receipt", problem)
 
 
 def _within_limit(prompts: Iterable[ValidPrompt], n: int) -> list[ValidPrompt]:

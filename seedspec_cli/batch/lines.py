@@ -7,6 +7,8 @@ from typing import Any, cast
 from google.protobuf.json_format import MessageToDict
 
 from gateway.http.requests import Translation, translate_chat, translate_completion
+from gateway.validation.parameters import bounded, check_sampling, check_stops
+from gateway.validation.request import MAX_N
 from seedspec import InvalidRequestError, Message, Parameters, SeedspecError, wire
 from seedspec.fingerprint import digest
 from seedspec.strict_json import parse_object
@@ -29,7 +31,7 @@ def read_jobs(path: Path, defaults: Parameters, opening: list[Message] | None) -
     """With `opening`, each `prompt` is a user's message after those. Nothing runs unless every
     line can be read.
     """
-    wire.encode_parameters(defaults)  # or every line would be blamed for a flag
+    _check_ranges(defaults)  # or every line would be blamed for a flag
     jobs, problems = [], []
     for index, (number, text) in enumerate(read_lines(path, "--input")):
         try:
@@ -53,15 +55,26 @@ def _read_job(
     request = _translate(body, opening)
     given = {name: value for name, value in request.parameters.items() if value is not None}
     parameters = cast(Parameters, {**defaults, **given})
+    if body.get("logprobs") is False:
+        parameters["logprobs"] = None
     try:
-        if parameters.get("return_origins"):
-            raise InvalidRequestError("return_origins", "varies with load, so no row may hold it")
+        _check_ranges(parameters)
         prompts = [wire.encode_prompt(it, f"prompts[{i}]") for i, it in enumerate(request.prompts)]
         asked = list(map(MessageToDict, [*prompts, wire.encode_parameters(parameters)]))
     except InvalidRequestError as error:
         raise request.rename(error) from error
     request = replace(request, parameters=parameters)
     return Job(number, index, labels, request, digest([labels, asked]))
+
+
+def _check_ranges(parameters: Parameters) -> None:
+    """Those that need no model."""
+    check_sampling(parameters, vocab_size=2**32)
+    check_stops(parameters.get("stop"))
+    bounded(parameters, "max_tokens", None, 0, 2**32)
+    bounded(parameters, "n", None, 1, MAX_N)
+    if parameters.get("return_origins"):
+        raise InvalidRequestError("return_origins", "varies with load, so no row may hold it")
 
 
 def _translate(body: dict[str, Any], opening: list[Message] | None) -> Translation:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.validation.parameters import fresh_seed
-from seedspec import Client, Completion, InvalidRequestError, RequestError, SeedspecError
+from seedspec import Client, Completion, InvalidRequestError, ModelInfo, RequestError, SeedspecError
 from seedspec.errors import one_line
 from seedspec_cli.batch.lines import Job
 from seedspec_cli.batch.rows import open_rows
@@ -27,13 +27,11 @@ class _Tally:
 
     num_rows: int = 0
     run_seed: int | None = None
-    fingerprint: str | None = None
     refused: list[int] = field(default_factory=list)  # line numbers
 
     def add(self, job: Job, row: dict[str, Any]) -> None:
         self.num_rows += 1
         self.run_seed = row.get("run_seed", self.run_seed)
-        self.fingerprint = row.get("fingerprint")
         self.refused += [job.number] * ("error" in row)
 
 
@@ -52,11 +50,11 @@ def run_batch(
             raise SeedspecError(f"line {job.number} of --input: model: {problem}")
 
     with open_rows(output) as rows:
-        tally = _check_stored(rows.stored(), jobs, run_seed, model.fingerprint)
+        tally = _check_stored(rows.stored(), jobs, run_seed, model)
         rows.cut_torn_row()
         num_stored, rest = tally.num_rows, jobs[tally.num_rows :]
         run_seed = next(it for it in (tally.run_seed, run_seed, fresh_seed()) if it is not None)
-        send = partial(_row_of, client, run_seed, model.fingerprint)
+        send = partial(_row_of, client, run_seed, model)
         try:
             with progress_bar("rows", len(jobs), num_stored) as step:
                 for job, row in zip(rest, in_order(send, rest, concurrency), strict=True):
@@ -80,7 +78,7 @@ def run_batch(
 
 
 def _check_stored(
-    stored: Iterable[dict[str, Any]], jobs: Sequence[Job], run_seed: int | None, fingerprint: str
+    stored: Iterable[dict[str, Any]], jobs: Sequence[Job], run_seed: int | None, model: ModelInfo
 ) -> _Tally:
     """A run resumes only if it would have written the same rows."""
     tally = _Tally()
@@ -92,12 +90,13 @@ def _check_stored(
                 f"its row {index + 1} is not of line {jobs[index].number} of --input, "
                 "with these flags"
             )
+        run_seed = row.get("run_seed") if run_seed is None else run_seed
+        ours = {"run_seed": run_seed, "fingerprint": model.fingerprint}
+        for name, value in {**ours, "context_length": model.context_length}.items():
+            if row.get(name, value) != value:
+                theirs = one_line(row[name], 40)
+                raise _cannot_resume(f"its row {index + 1} has the {name} {theirs}, not {value}")
         tally.add(jobs[index], row)
-    if None not in (run_seed, tally.run_seed) and run_seed != tally.run_seed:
-        raise _cannot_resume(f"its run seed is {one_line(tally.run_seed)}, not {run_seed}")
-    if tally.fingerprint not in (None, fingerprint):
-        theirs = one_line(tally.fingerprint)
-        raise _cannot_resume(f"its rows are from {theirs}, and this server is {fingerprint}")
     return tally
 
 
@@ -105,22 +104,25 @@ def _cannot_resume(cause: str) -> SeedspecError:
     return SeedspecError(f"cannot resume --output: {cause}; name a new file to start afresh")
 
 
-def _row_of(client: Client, run_seed: int, fingerprint: str, job: Job) -> dict[str, Any]:
+def _row_of(client: Client, run_seed: int, model: ModelInfo, job: Job) -> dict[str, Any]:
     request, row = job.request, {"index": job.index, **job.labels}
     parameters = request.parameters.copy()
     if parameters.get("seed") is None:
         row["run_seed"], parameters["seed"] = run_seed, seed_of(run_seed, job.index)
-    row |= {"seed": parameters["seed"], "request": job.digest, "fingerprint": fingerprint}
+    row |= {"seed": parameters["seed"], "request": job.digest, "fingerprint": model.fingerprint}
+    context = {"context_length": model.context_length}  # for the rows that depend on it
+    if parameters.get("max_tokens") is None or parameters.get("return_receipt"):
+        row |= context
     try:
         replies = patiently(lambda: client.generate_many(request.prompts, **parameters))
     except InvalidRequestError as error:
-        return row | {"error": str(request.rename(error))}
+        return row | context | {"error": str(request.rename(error))}
     except RequestError as error:
         if is_about_the_request(error):
             return row | {"error": str(error)}
         raise SeedspecError(f"line {job.number} of --input: {error}; {_RESUME}") from error
-    if replies[0].fingerprint != fingerprint:
-        raise SeedspecError(f"the server changed from {fingerprint} to {replies[0].fingerprint}")
+    if (fingerprint := replies[0].fingerprint) != model.fingerprint:
+        raise SeedspecError(f"the server changed from {model.fingerprint} to {fingerprint}")
     return row | {"choices": list(map(_choice_of, replies))}
 
 

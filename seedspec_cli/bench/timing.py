@@ -36,7 +36,7 @@ def time_request(
     with server.post("chat/completions", body) as chunks:
         for chunk in chunks:
             usage = chunk.get("usage") or usage
-            if first is None and any(map(_has_token, chunk["choices"])):
+            if first is None and any(map(_has_token, chunk.get("choices") or ())):
                 first = time.perf_counter()
         end = time.perf_counter()
         if first is None or not usage:

@@ -1,7 +1,7 @@
 """The requests. Each prompt reads both as a chat message and as text to continue."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 
@@ -11,6 +11,13 @@ class Case:
     temperature: float
     seed: int | None = None
     fields: tuple[tuple[str, float], ...] = ()  # more for its body
+
+    @property
+    def is_short(self) -> bool:
+        return "max_tokens" in dict(self.fields)
+
+    def shortened(self) -> "Case":
+        return replace(self, fields=(*self.fields, ("max_tokens", 2)))
 
     def describe(self) -> str:
         prompt = self.prompt if len(self.prompt) <= 40 else self.prompt[:37] + "..."

@@ -14,7 +14,7 @@ from seedspec_cli.check.subject import Subject
 from seedspec_cli.openai_server import RefusedError, ServerError
 from seedspec_cli.parallel import in_order
 
-# Two samples this unlikely, or else this long, are not equal by chance.
+# Samples this unlikely, or else this long, are not equal by chance.
 _UNLIKELY_LOGPROB = -15.0
 _LONG_TEXT = 80
 
@@ -36,12 +36,31 @@ class Trial:
         """All of them, and some again if they are fewer than `count`."""
         return list(islice(cycle(cases), max(count, len(cases))))
 
-    def together(self, cases: Sequence[Case]) -> list[Reply]:
-        return list(in_order(self.subject.ask, cases, len(cases)))
+    def attempt(self, cases: Sequence[Case]) -> list[Reply | ServerError]:
+        """All at once. It waits for them all, so that none runs beside a later reference."""
 
-    def against_references(self, cases: Sequence[Case], replies: Sequence[Reply]) -> Result:
+        def send(case: Case) -> Reply | ServerError:
+            try:
+                return self.subject.ask(case)
+            except ServerError as error:
+                return error
+
+        return list(in_order(send, cases, len(cases)))
+
+    def together(self, cases: Sequence[Case]) -> list[Reply]:
+        return list(map(_reply, self.attempt(cases)))
+
+    def against_references(
+        self, cases: Sequence[Case], replies: Sequence[Reply], text_only: bool = False
+    ) -> Result:
         references = list(map(self.subject.reference, cases))
-        return compared(zip(cases, references, replies, strict=True))
+        return compared(zip(cases, references, replies, strict=True), text_only)
+
+
+def _reply(outcome: Reply | ServerError) -> Reply:
+    if isinstance(outcome, ServerError):
+        raise outcome
+    return outcome
 
 
 def repeats(trial: Trial) -> Result:
@@ -61,22 +80,21 @@ def load(trial: Trial) -> Result:
 
 def neighbours(trial: Trial) -> Result:
     """Beside unseeded and differently configured requests. Not every server takes every one."""
-
-    def send(case: Case) -> Reply | None:
-        try:
-            return trial.subject.ask(case)
-        except RefusedError:
-            if case not in NEIGHBOURS:
-                raise
-            return None
-
     references = {case: trial.subject.reference(case) for case in trial.references}
-    others = trial.enough(trial.askable(NEIGHBOURS), trial.concurrency - len(trial.references))
-    mixed = sorted([*others, *trial.references], key=lambda case: case.prompt)
-    replies = dict(zip(mixed, in_order(send, mixed, len(mixed)), strict=True))
-    if not any(map(replies.get, others)):
+    others = trial.enough(trial.askable(NEIGHBOURS), trial.concurrency - len(references))
+    mixed = sorted([*others, *references], key=lambda case: case.prompt)
+    own, refused = [], set[Case]()
+    for case, outcome in zip(mixed, trial.attempt(mixed), strict=True):
+        if case in references:
+            own.append((case, references[case], _reply(outcome)))
+        elif isinstance(outcome, RefusedError):
+            refused.add(case)
+        else:
+            _reply(outcome)
+    if refused == set(others):
         return Result("skipped", "it refused every neighbour")
-    return compared((case, references[case], got) for case in references if (got := replies[case]))
+    names = sorted(name for case in refused for name, _ in case.fields or [("no seed", 0)])
+    return compared(own).noting(f"it refused neighbours with {', '.join(names)}" if names else "")
 
 
 def vllm_9441(trial: Trial) -> Result:
@@ -95,7 +113,7 @@ def unseeded(trial: Trial) -> Result:
     subject, cases = trial.subject, [Case(STORY, 0.8), Case(STORY, 1)]
     if subject.no_seeds:
         return Result("skipped", "it takes no seed")
-    if subject.ask(replace(cases[0], fields=(("max_tokens", 2),))).seed is None:
+    if subject.ask(cases[0].shortened()).seed is None:
         return Result("skipped", "it does not report the seed that it drew")
     replies = trial.together([*cases, *trial.references[-2:]])[: len(cases)]
     replays = [replace(case, seed=it.seed) for case, it in zip(cases, replies, strict=True)]
@@ -109,7 +127,11 @@ def cache(trial: Trial) -> Result:
         salt = uuid.uuid4().hex
         if not subject.server.can_be_cold:
             case = replace(case, prompt=f"Puzzle {salt[:8]}. {case.prompt}")
-        pairs.append((case, subject.ask(case, salt=salt), subject.ask(case, cold=False, salt=salt)))
+        try:
+            first = subject.ask(case, salt=salt)
+        except RefusedError as error:  # its context may be too short
+            return Result("skipped", str(error))
+        pairs.append((case, first, subject.ask(case, cold=False, salt=salt)))
     result = compared(pairs)
     was_hit = all(warm.cached_tokens > cold.cached_tokens for _, cold, warm in pairs)
     if result.status == "passed" and not was_hit:
@@ -119,8 +141,17 @@ def cache(trial: Trial) -> Result:
 
 def streaming(trial: Trial) -> Result:
     """A stream's chunks, joined."""
-    cases = trial.references[::2]
-    return trial.against_references(cases, [trial.subject.ask(it, stream=True) for it in cases])
+    subject, cases = trial.subject, trial.references[::2]
+    for logprobs in dict.fromkeys([subject.settings.logprobs, False]):
+        try:
+            replies = [subject.stream(case, logprobs=logprobs) for case in cases]
+        except RefusedError as error:
+            refusal = str(error)
+            continue
+        lacks = subject.settings.logprobs and not any(reply.tokens for reply in replies)
+        result = trial.against_references(cases, replies, text_only=lacks)
+        return result.noting("its streams have no logprobs" if lacks else "")
+    return Result("skipped", refusal)
 
 
 def seeds(trial: Trial) -> Result:
@@ -134,7 +165,7 @@ def seeds(trial: Trial) -> Result:
     findings = [
         Finding(Case(STORY, 1, b), f"its reply is that of seed {a}", [replies[b].text])
         for a, b in equal
-        if _is_unlikely(replies[a])
+        if _is_unlikely(replies[a], sum(replies[a].text == it.text for it in replies.values()))
     ]
     distinct = len({reply.text for reply in replies.values()})
     summary = f"{len(replies)} seeds gave {distinct} different replies"
@@ -143,8 +174,8 @@ def seeds(trial: Trial) -> Result:
     return Result("failed" if findings else "passed", summary, findings)
 
 
-def _is_unlikely(reply: Reply) -> bool:
-    logprob = sum(token.logprob for token in reply.tokens)
+def _is_unlikely(reply: Reply, times: int) -> bool:
+    logprob = (times - 1) * sum(token.logprob for token in reply.tokens)
     # Logprobs of 0 are those after truncation, which say nothing of how open the prompt was.
     return logprob < _UNLIKELY_LOGPROB if logprob < 0 else len(reply.text) >= _LONG_TEXT
 
@@ -154,10 +185,9 @@ def against(trial: Trial) -> Result:
     if not (other := trial.other):
         return Result("skipped", "no --against was given")
     cases = [case for case in trial.references if case.seed is None or not other.no_seeds]
-    result = trial.against_references(cases, list(map(other.reference, cases)))
-    if other.no_seeds:
-        return replace(result, summary=f"{result.summary}; the other server takes no seed")
-    return result
+    return trial.against_references(
+        cases, list(map(other.reference, cases)), bool(other.no_logprobs)
+    )
 
 
 def degenerate(trial: Trial) -> Result:
@@ -166,13 +196,14 @@ def degenerate(trial: Trial) -> Result:
         return Result("skipped", f"it needs --max-tokens of at least {LONGEST_RUN}")
     for case in trial.references:
         trial.subject.reference(case)
-    answered = trial.subject.answered + (trial.other.answered if trial.other else [])
+    subjects = [each for each in (trial.subject, trial.other) if each]
     findings = [
-        Finding(case, problem, [reply.text])
-        for case, reply in answered
+        Finding(case, f"{problem}, from {subject.server.url}", [reply.text])
+        for subject in subjects
+        for case, reply in subject.answered
         if (problem := degeneracy(reply))
     ]
-    summary = f"{len(findings) or 'none'} of {len(answered)} replies"
+    summary = f"{len(findings) or 'none'} of {sum(len(it.answered) for it in subjects)} replies"
     return Result("failed" if findings else "passed", summary, findings)
 
 
@@ -193,7 +224,5 @@ CHECKS: dict[str, Callable[[Trial], Result]] = {
 def run_check(name: str, trial: Trial) -> Result:
     try:
         return CHECKS[name](trial)
-    except RefusedError as error:
-        return Result("skipped", str(error))
-    except ServerError as error:
+    except ServerError as error:  # a refusal too, since it has taken such a request before
         return Result("failed", str(error))

@@ -18,6 +18,7 @@ from seedspec_cli.display import progress_bar
 from seedspec_cli.openai_server import Server
 from seedspec_cli.text_files import check_destination, write_json
 
+_VARIED = {"messages", "prompt", "seed", "stream", "temperature"}
 _MOST_SHOWN = 2  # of a check's findings. The JSON has them all.
 
 
@@ -28,6 +29,9 @@ def check(
     ] = None,
     model: Annotated[
         str | None, opt.flag("model", "The model to ask for.", show_default="the first listed")
+    ] = None,
+    against_model: Annotated[
+        str | None, opt.flag("against-model", "The other's.", show_default="as --model")
     ] = None,
     route: Annotated[Route, opt.flag("route", "auto is chat, if the model has it.")] = Route.auto,
     max_tokens: Annotated[int, opt.flag("max-tokens", "The most in a reply.", min=2)] = 48,
@@ -49,15 +53,14 @@ def check(
     """Test whether a server's replies repeat: alone, under load, cached, streamed and elsewhere."""
     names = _parse_names(only)
     check_destination(output)
-    settings = Settings(
-        route, max_tokens, not no_logprobs, parse_object(extra_body, "--extra-body")
-    )
+    settings = Settings(route, max_tokens, not no_logprobs, _parse_extra_body(extra_body))
 
     results: dict[str, Result] = {}
     with progress_bar("requests") as step:
         subject, other = Subject(Server(url, model, api_key, tls_ca), settings, step), None
         if against:
-            other = Subject(Server(against, model, against_api_key, tls_ca), subject.settings, step)
+            theirs = Server(against, against_model or model, against_api_key, tls_ca)
+            other = Subject(theirs, subject.settings, step)
         servers = [_describe(each) for each in (subject, other) if each]
         for server in servers:
             print(one_line(", ".join(filter(None, server.values()))))
@@ -86,6 +89,13 @@ def _parse_names(only: str | None) -> list[str]:
     return [name for name in CHECKS if name in asked]
 
 
+def _parse_extra_body(text: str) -> dict[str, Any]:
+    fields = parse_object(text, "--extra-body")
+    if taken := fields.keys() & _VARIED:
+        raise SeedspecError(f"--extra-body: {min(taken)} is for the checks to set")
+    return fields
+
+
 def _describe(subject: Subject) -> dict[str, Any]:
     return {
         "url": subject.server.url,
@@ -97,10 +107,15 @@ def _describe(subject: Subject) -> dict[str, Any]:
 
 def _run(names: Sequence[str], trial: Trial) -> Iterator[tuple[str, Result]]:
     """What every check has had to leave out comes first, so that no pass seems to cover it."""
-    if cause := trial.subject.no_seeds:
+    subject, other = trial.subject, trial.other
+    if cause := subject.no_seeds:
         yield "seeded", Result("skipped", f"only greedy replies are compared: {cause}")
-    if cause := trial.subject.no_logprobs:
+    elif other and (cause := other.no_seeds):
+        yield "seeded", Result("skipped", f"only --against's greedy replies are compared: {cause}")
+    if cause := subject.no_logprobs:
         yield "logprobs", Result("skipped", f"only text is compared: {cause}")
+    elif other and (cause := other.no_logprobs):
+        yield "logprobs", Result("skipped", f"only --against's text is compared: {cause}")
     for name in names:
         yield name, run_check(name, trial)
 

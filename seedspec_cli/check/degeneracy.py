@@ -8,9 +8,9 @@ from seedspec_cli.check.replies import Reply
 
 LONGEST_RUN = 16
 
-# Indents, and the rules of tables and headings, are runs too.
-_LAYOUT = set(" \t-=_#*|:")
-_RUN = re.compile(rf"(.{{1,4}}?)\1{{{LONGEST_RUN - 1},}}", re.S)
+# Indents, round numbers, and the rules of tables and headings are runs too.
+_ORDINARY = re.compile(r"[ \t0=_#*|:\u2500-\u257f-]+")
+_RUN = re.compile(rf"(.{{1,10}}?)\1{{{LONGEST_RUN - 1},}}", re.S)
 
 
 def degeneracy(reply: Reply) -> str | None:
@@ -18,12 +18,10 @@ def degeneracy(reply: Reply) -> str | None:
     for position, token in enumerate(reply.tokens):
         if not math.isfinite(token.logprob):
             return f"token {position} has the logprob {token.logprob}"
-    for text, run in groupby(token.text for token in reply.tokens):
-        if (count := len(list(run))) >= LONGEST_RUN:
-            return f"the token {text!r} comes {count} times in a row"
-    for found in _RUN.finditer(reply.text):
-        if not set(found[1]) <= _LAYOUT or found[0] == reply.text:
-            return f"{found[1]!r} comes {len(found[0]) // len(found[1])} times in a row"
-    if reply.finish_reason == "length" and not reply.text:
-        return "it ran to its length with no text"
-    return None
+    runs = [(text, len(list(run))) for text, run in groupby(it.text for it in reply.tokens)]
+    runs += [(run[1], len(run[0]) // len(run[1])) for run in _RUN.finditer(reply.text)]
+    for unit, count in runs:
+        is_all = unit * count == reply.text
+        if count >= LONGEST_RUN and (is_all or not _ORDINARY.fullmatch(unit)):
+            return f"{unit!r} comes {count} times in a row"
+    return None if reply.text else "it has no text"

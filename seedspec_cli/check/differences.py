@@ -35,7 +35,11 @@ class Drift:
     logprob_gap: float | None  # the largest, between two values for one token
 
     def describe(self) -> str:
-        gap = "" if self.logprob_gap is None else f", by {self.logprob_gap:.3g}"
+        gap = (
+            ", where a value is missing"
+            if self.logprob_gap is None
+            else f", by {self.logprob_gap:.3g}"
+        )
         return f"logprobs first differ at token {self.position}{gap}"
 
 
@@ -43,20 +47,27 @@ class Drift:
 class Difference:
     fork: Fork | None
     drift: Drift | None
+    finish_reasons: tuple[str | None, str | None] | None = None  # if only they differ
 
     def describe(self) -> str:
         parts = [self.fork.describe() if self.fork else "the same tokens"]
+        if self.finish_reasons:
+            parts.append("the finish reason {!r} became {!r}".format(*self.finish_reasons))
         return "; ".join([*parts, self.drift.describe()] if self.drift else parts)
 
 
 def difference(expected: Reply, got: Reply) -> Difference | None:
-    """Logprobs are compared exactly, if both have them."""
+    """Logprobs are compared exactly. It is a difference too if only one has them."""
     fork = drift = None
     if expected.tokens and got.tokens:
         fork = _token_fork(expected.tokens, got.tokens)
         shared = fork.position + 1 if fork else None
         drift = _drift(expected.tokens[:shared], got.tokens[:shared])
+    elif expected.tokens or got.tokens:
+        drift = Drift(0, None)
     fork = fork or _text_fork(expected.text, got.text)
+    if not fork and expected.finish_reason != got.finish_reason:
+        return Difference(None, drift, (expected.finish_reason, got.finish_reason))
     return Difference(fork, drift) if fork or drift else None
 
 
@@ -85,7 +96,7 @@ def _drift(expected: Sequence[Token], got: Sequence[Token]) -> Drift | None:
         # A float's repr round-trips, and a NaN's equals itself.
         if gaps := [abs(a - b) for a, b in pairs if repr(a) != repr(b)]:
             return Drift(position, max(gaps) if all(map(math.isfinite, gaps)) else None)
-        if ours.text == theirs.text and repr(ours) != repr(theirs):
+        if ours.text == theirs.text and ours.top and theirs.top and repr(ours) != repr(theirs):
             return Drift(position, None)
     return None
 

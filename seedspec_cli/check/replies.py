@@ -26,14 +26,14 @@ class Reply:
 
 
 def read_reply(chunks: Iterable[Mapping[str, Any]]) -> Reply:
-    """Raises LookupError, TypeError, ValueError or AttributeError if they have another shape."""
+    """Call it within `Server.post`, which explains the errors of another shape."""
     texts, tokens, finish_reason = [], list[Token](), None
     envelope: dict[str, Any] = {}
     for chunk in chunks:
         envelope |= {name: value for name, value in chunk.items() if value is not None}
-        for choice in chunk["choices"][:1]:
+        for choice in (chunk.get("choices") or [])[:1]:
             message = choice.get("message") or choice.get("delta") or {}
-            texts += [choice.get("text"), *map(message.get, _TEXT_FIELDS)]
+            texts += [choice.get("text"), *(_text(message.get(it)) for it in _TEXT_FIELDS)]
             tokens += _tokens(choice.get("logprobs") or {})
             finish_reason = choice.get("finish_reason") or finish_reason
     if not texts:
@@ -47,6 +47,12 @@ def read_reply(chunks: Iterable[Mapping[str, Any]]) -> Reply:
         seed=seed if type(seed) is int else None,
         cached_tokens=int(details.get("cached_tokens") or 0),
         fingerprint=fingerprint and str(fingerprint),
+    )
+
+
+def _text(content: Any) -> Any:
+    return (
+        "".join(part.get("text", "") for part in content) if isinstance(content, list) else content
     )
 
 

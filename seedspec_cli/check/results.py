@@ -1,7 +1,7 @@
 """What a check found."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from seedspec_cli.check.cases import Case
@@ -23,22 +23,31 @@ class Result:
     summary: str
     findings: Sequence[Finding] = ()
 
+    def noting(self, limit: str) -> "Result":
+        return replace(self, summary=f"{self.summary}; {limit}") if limit else self
 
-def compared(pairs: Iterable[tuple[Case, Reply, Reply]]) -> Result:
+
+def compared(triples: Iterable[tuple[Case, Reply, Reply]], text_only: bool = False) -> Result:
     """Each is a request, its reference, and the reply that must equal it."""
-    pairs = [(case, ours, theirs) for case, ours, theirs in pairs if ours.text or theirs.text]
-    if not pairs:
-        return Result("skipped", "there was no text to compare")
-    forks: list[Finding] = []
-    drifts: list[Finding] = []
-    for case, expected, got in pairs:
+    changed: list[Finding] = []
+    drifted: list[Finding] = []
+    count = num_empty = num_scored = 0
+    for case, expected, got in triples:
+        if not (expected.text or got.text):
+            num_empty += 1
+            continue
+        if text_only:
+            expected, got = replace(expected, tokens=()), replace(got, tokens=())
+        count, num_scored = count + 1, num_scored + bool(expected.tokens)
         if found := difference(expected, got):
             finding = Finding(case, found.describe(), [expected.text, got.text], found)
-            (forks if found.fork else drifts).append(finding)
-    if forks or drifts:
-        summary = f"{len(forks)} of {len(pairs)} replies differ"
-        summary += f", and {len(drifts)} more in logprobs alone" if drifts else ""
-        return Result("failed", summary, forks + drifts)
-    has_logprobs = all(expected.tokens and got.tokens for _, expected, got in pairs)
-    what = "tokens and logprobs" if has_logprobs else "text"
-    return Result("passed", f"{len(pairs)} replies have the same {what}")
+            (changed if found.fork or found.finish_reasons else drifted).append(finding)
+    if not count:
+        return Result("skipped", "there was no text to compare")
+    what = "tokens and logprobs" if num_scored == count else "text"
+    result = Result("passed", f"{count} replies have the same {what}")
+    if changed or drifted:
+        summary = f"{len(changed)} of {count} replies differ"
+        summary += f", and {len(drifted)} more in logprobs alone" if drifted else ""
+        result = Result("failed", summary, changed + drifted)
+    return result.noting(f"{num_empty} more had no text" if num_empty else "")

@@ -1,17 +1,20 @@
 """A server under test: what it can be asked, and all that it has answered."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from http import HTTPStatus
 from typing import Any
 
 from seedspec_cli.check.cases import Case
 from seedspec_cli.check.replies import Reply, read_reply
-from seedspec_cli.openai_server import RefusedError, Server, ServerError
+from seedspec_cli.openai_server import BusyError, RefusedError, Server, ServerError
 
 _TOP_LOGPROBS = 5  # the most that every server allows
-_PROBE = Case("One, two,", 0, None, (("max_tokens", 2),))
+_ATTEMPTS = 6  # while the server is busy
+_LONGEST_WAIT_SECONDS = 60
+# A reasoning model's first tokens may have no text.
+_PROBE = Case("Count to ten.\n\nOne, two,", 0, None, (("max_tokens", 8),))
 
 
 class Route(StrEnum):
@@ -34,19 +37,30 @@ class Subject:
     def __init__(self, server: Server, settings: Settings, on_reply: Callable[[], None]) -> None:
         """Raises ServerError if the server won't generate at all."""
         self.server, self._on_reply = server, on_reply
-        self.answered: list[tuple[Case, Reply]] = []
+        self.answered: list[tuple[Case, Reply]] = []  # but for those that were cut short
         self._references: dict[Case, Reply] = {}
         self.settings = replace(settings, logprobs=False)
-        self.fingerprint = self._find_route().fingerprint
+        self.fingerprint = self._find_fields().fingerprint
         # Each says why not, or is empty.
-        self.no_seeds = self._refusal_of(replace(_PROBE, seed=1))
+        self.no_seeds = self._find_seeds()
         self.no_logprobs = self._find_logprobs() if settings.logprobs else "--no-logprobs was given"
-        self.answered.clear()
 
-    def ask(
-        self, case: Case, *, stream: bool = False, cold: bool = True, salt: str | None = None
-    ) -> Reply:
-        settings = self.settings
+    def ask(self, case: Case, *, cold: bool = True, salt: str | None = None) -> Reply:
+        return self._send(case, self.settings, self.server.own_fields(cold, salt))
+
+    def stream(self, case: Case, *, logprobs: bool) -> Reply:
+        settings = replace(self.settings, logprobs=logprobs)
+        return self._send(case, settings, {**self.server.own_fields(cold=True), "stream": True})
+
+    def reference(self, case: Case) -> Reply:
+        """Its reply alone, asked for once. Call it while nothing else runs."""
+        if case not in self._references:
+            if not self.server.can_be_cold:  # then let it be warm, as it will be from now on
+                self.ask(case.shortened())
+            self._references[case] = self.ask(case)
+        return self._references[case]
+
+    def _send(self, case: Case, settings: Settings, fields: Mapping[str, Any]) -> Reply:
         if settings.route is Route.chat:
             route = "chat/completions"
             body: dict[str, Any] = {"messages": [{"role": "user", "content": case.prompt}]}
@@ -54,51 +68,64 @@ class Subject:
         else:
             route = "completions"
             body = {"prompt": case.prompt, "logprobs": _TOP_LOGPROBS if settings.logprobs else None}
-        body |= {"max_tokens": settings.max_tokens, **self.server.own_fields(cold, salt)}
-        body |= {**dict(case.fields), **settings.extra_body}
-        body |= {"temperature": case.temperature, "seed": case.seed, "stream": stream or None}
-        with self.server.post(route, body) as chunks:
-            reply = read_reply(chunks)
-        self.answered.append((case, reply))
+        body |= {"temperature": case.temperature, "seed": case.seed}
+        body |= {"max_tokens": settings.max_tokens, **fields, **dict(case.fields)}
+        reply = self._post(route, {**body, **settings.extra_body})
+        if not case.is_short:
+            self.answered.append((case, reply))
         self._on_reply()
         return reply
 
-    def reference(self, case: Case) -> Reply:
-        """Its reply alone, asked for once. Call it while nothing else runs."""
-        if case not in self._references:
-            if not self.server.can_be_cold:  # then let it be warm, as it will be from now on
-                self.ask(replace(case, fields=(*case.fields, ("max_tokens", 2))))
-                self.answered.pop()
-            self._references[case] = self.ask(case)
-        return self._references[case]
-
-    def _find_route(self) -> Reply:
-        """A model with no chat template has only the other route."""
-        if self.settings.route is not Route.auto:
-            return self.ask(_PROBE)
+    def _post(self, route: str, body: Mapping[str, Any], attempt: int = 1) -> Reply:
         try:
-            self.settings = replace(self.settings, route=Route.chat)
+            with self.server.post(route, body) as chunks:
+                return read_reply(chunks)
+        except BusyError as error:
+            if attempt == _ATTEMPTS:
+                raise
+            asked = error.retry_after[:9]
+            time.sleep(min(int(asked) if asked.isdecimal() else attempt, _LONGEST_WAIT_SECONDS))
+        return self._post(route, body, attempt + 1)
+
+    def _find_fields(self) -> Reply:
+        route = self.settings.route
+        try:
+            return self._find_route(route)
+        except RefusedError:
+            if not self.server.can_be_cold:
+                raise
+        self.server.forget_its_make()
+        return self._find_route(route)
+
+    def _find_route(self, route: Route) -> Reply:
+        """A model with no chat template has only the other route."""
+        self.settings = replace(self.settings, route=Route.chat if route is Route.auto else route)
+        try:
             return self.ask(_PROBE)
         except ServerError as error:
-            if error.status in (None, HTTPStatus.TOO_MANY_REQUESTS):
+            if route is not Route.auto or error.status is None or isinstance(error, BusyError):
                 raise
-            self.settings = replace(self.settings, route=Route.completions)
             try:
-                return self.ask(_PROBE)
+                return self._find_route(Route.completions)
             except ServerError:
                 raise error from None
 
-    def _find_logprobs(self) -> str:
-        self.settings = replace(self.settings, logprobs=True)
-        problem = self._refusal_of(_PROBE) or (
-            "" if self.answered[-1][1].tokens else "it sent none"
-        )
-        self.settings = replace(self.settings, logprobs=not problem)
-        return problem
-
-    def _refusal_of(self, case: Case) -> str:
+    def _find_seeds(self) -> str:
         try:
-            self.ask(case)
+            self.ask(replace(_PROBE, seed=0))
         except RefusedError as error:
             return str(error)
+        return ""
+
+    def _find_logprobs(self) -> str:
+        """Some servers answer 500 where they have none."""
+        settings = replace(self.settings, logprobs=True)
+        try:
+            if not self._send(_PROBE, settings, self.server.own_fields(cold=True)).tokens:
+                return "it sent none"
+        except ServerError as error:
+            if error.status is None or isinstance(error, BusyError):
+                raise
+            return str(error)
+        self.settings = settings
         return ""

@@ -155,17 +155,20 @@ def test_bad_lines_are_named_before_anything_runs(front, source, output):
 def test_a_line_that_the_server_refuses_harms_no_other(services, target, source, output, capsys):
     limits = RequestLimits(max_queue=2, max_request_bytes=2000)
     client = services.serve(target, settings={"requests": limits}).client
-    lines = [{"prompt": "a"}, {"prompt": "a", "top_p": 2}, {"prompt": "a" * 3000}]
+    lines = [{"prompt": "a"}, {"prompt": "a", "max_tokens": 600}, {"prompt": "a" * 3000}]
     source.write_text("\n" + jsonl([*lines, *[{"prompt": "a"}] * 9]))
     for _ in range(2):
         with pytest.raises(SeedspecError, match="refused 2 of the lines, first line 3"):
             run(client, source, output, concurrency=12)
     rows = rows_of(output.read_bytes())
     assert ["choices" in row for row in rows] == [True, False, False, *[True] * 9]
-    assert "line 3 of --input: top_p: must be from 0 to 1" in capsys.readouterr().err
+    assert "line 3 of --input: max_tokens: 600 is too many" in capsys.readouterr().err
 
 
-def test_it_never_mixes_two_runs_or_spoils_another_file(services, draft, plain, source, output):
+def test_it_never_mixes_two_runs_or_spoils_another_file(
+    services, target, draft, plain, source, output
+):
+    short = services.gateway(target, services.verifier(target, max_model_len=99)).client
     whole = run(plain, source, output, 1)
     part, edited = whole[: whole.index(b"\n") + 30], source.with_name("edited")
     edited.write_text(jsonl(LINES[1:]))
@@ -174,8 +177,11 @@ def test_it_never_mixes_two_runs_or_spoils_another_file(services, draft, plain, 
     for stored, arguments, cause in [
         (part, {"source": edited}, "its row 1 is not of line 1 of --input"),
         (part, {"defaults": {"max_tokens": 21}}, "with these flags"),
-        (part, {"run_seed": 2}, "its run seed is 1, not 2"),
-        (part, {"client": services.serve(draft).client}, "its rows are from fp_"),
+        (part, {"run_seed": 2}, "its row 1 has the run_seed 1, not 2"),
+        (whole.replace(b'seed":1,', b'seed":2,', 1), {}, "its row 2 has the run_seed 1, not 2"),
+        (part, {"client": services.serve(draft).client}, "its row 1 has the fingerprint fp_"),
+        (whole, {"client": short}, "its row 4 has the context_length 512, not 99"),
+        (part, {"defaults": {"top_p": 2}}, "^top_p: must be from 0 to 1"),
         (whole, {"source": shorter}, "more rows than --input's 2 lines"),
         (whole.replace(b":1,", b":2,", 1), {}, "has batch_version 2"),
         (b"my notes", {}, "line 1 of --output is not a row"),

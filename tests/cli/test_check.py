@@ -55,8 +55,9 @@ def test_a_quantized_model_is_told_from_its_original(front, services, target, ch
 
 
 @pytest.mark.parametrize("route", [Route.chat, Route.completions])
-def test_a_sound_server_of_another_make_passes(route):
-    with FaultyServer() as toy:
+@pytest.mark.parametrize("quirk", [None, "limits its rate"])
+def test_a_sound_server_of_another_make_passes(route, quirk):
+    with FaultyServer(quirk, lacks=["cache_salt"], owner="vllm") as toy:
         assert having("passed", results_on(toy, route=route)) == set(CHECKS) - {"against"}
 
 
@@ -67,6 +68,10 @@ def test_a_sound_server_of_another_make_passes(route):
         ("load", ["load"], ["repeats"]),
         ("drift", ["load"], ["repeats"]),
         ("crashes", ["load"], []),
+        ("refuses", ["load"], ["repeats"]),
+        ("drops logprobs", ["load"], ["repeats"]),
+        ("streams have no end", ["streaming"], ["repeats"]),
+        ("silent", ["degenerate"], []),
         ("neighbours", ["neighbours"], ["load"]),
         ("9441", ["waves", "degenerate"], []),
         ("reports another seed", ["unseeded"], ["repeats"]),
@@ -128,6 +133,18 @@ def test_what_cannot_be_asked_is_skipped_and_not_passed(check, limits, skipped):
     assert "\x1b" not in result.stdout
 
 
+def test_a_pass_says_what_it_could_not_cover(check):
+    with (
+        FaultyServer(lacks=["top_k"], omits=["streamed logprobs"]) as toy,
+        FaultyServer(lacks=["seed", "logprobs"]) as other,
+    ):
+        _, checks = check(toy.url, "--against", other.url)
+    assert having("skipped", checks) == {"seeded", "logprobs"}
+    assert checks["neighbours"]["summary"].endswith("; it refused neighbours with top_k")
+    assert checks["streaming"]["summary"].endswith("same text; its streams have no logprobs")
+    assert checks["against"]["summary"] == "2 replies have the same text"
+
+
 def test_a_run_in_which_nothing_passed_is_no_pass(check):
     with FaultyServer() as toy:
         assert check(toy.url, "--only", "against")[0].returncode == 1
@@ -153,10 +170,12 @@ def test_a_server_that_cannot_be_used_is_reported_in_one_line():
         (Reply("\n" * 16), True),
         (Reply("-" * 40), True),
         (Reply("x", (Token("<unk>", -1.0),) * 16), True),
-        (Reply("", finish_reason="length"), True),
+        (Reply(" the of" * 16), True),
+        (Reply(""), True),
         (Reply("I will never miss any tokens.\n" * 20), False),
         (Reply("Title\n" + "=" * 40 + "\n" + " " * 24 + "|---" * 20), False),
-        (Reply("", finish_reason="stop"), False),
+        (Reply("It is 1" + "0" * 18 + "\n" + "\u2500" * 20), False),
+        (Reply("a" + "-" * 16, (Token("a", -1.0), *[Token("-", -1.0)] * 16)), False),
     ],
 )
 def test_what_counts_as_degenerate(reply, is_degenerate):

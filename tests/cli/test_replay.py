@@ -1,6 +1,9 @@
 """`seedspec replay`."""
 
+import copy
 import json
+import operator
+from functools import reduce
 
 import pytest
 
@@ -32,35 +35,53 @@ def test_a_servers_own_log_is_proved(target, tmp_path):
 
 
 def test_replies_that_carry_receipts_are_read_and_held_to_them(front, replay):
-    http, asked = Http(front.url), {"max_tokens": 10, "return_receipt": True, "seed": 2}
-    chat = {"messages": [{"role": "user", "content": "Hi"}], **asked}
-    flags = "--seed", 2, "--max-tokens", 10, "--grpc-port", front.port
+    http = Http(front.url)
+    asked = {"max_tokens": 10, "seed": 2, "return_receipt": True, "return_token_ids": True}
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, **asked}
+    flags = "--seed", 2, "--max-tokens", 10, "--logprobs", 1, "--grpc-port", front.port
     records = [
         json.loads(seedspec("generate", "Hi", "--receipt", *flags).stdout),
-        http.post(CHAT, n=2, **chat),
-        http.post(COMPLETIONS, prompt="Hi", echo=True, return_token_ids=True, **asked),
+        http.post(CHAT, **chat),
+        http.post(COMPLETIONS, prompt="Hi", logprobs=1, **asked),
         http.stream(CHAT, **chat)[-1],
         http.stream(COMPLETIONS, prompt="Hi", **asked)[-1],
     ]
-    assert replay("\n".join(map(json.dumps, records))).stdout.startswith("6 of 6 receipts proved")
-    assert replay(json.dumps(records[1], indent=2)).stdout.startswith("2 of 2 receipts proved")
+    assert replay("\n".join(map(json.dumps, records))).stdout.startswith("5 of 5 receipts proved")
+    indented = "\n".join(json.dumps(record, indent=2) for record in records)
+    assert replay(indented).stdout.startswith("5 of 5 receipts proved")
 
-    records[0]["token_ids"][3] += 1
-    records[1]["choices"][1]["message"]["content"] += "!"
-    records[2]["seed"] = 3
-    differs = "the receipt is proved, but the reply around it differs in"
-    assert replay("\n".join(map(json.dumps, records))).stdout.splitlines() == [
-        f"line 1: {differs} token_ids",
-        f"line 2, choice 1: {differs} text",
-        f"line 3: {differs} seed",
+    call = {"function": {"name": "wire_money", "arguments": "{}"}}
+    forgeries = [
+        (0, ["token_ids", 3], 9, "token_ids"),
+        (0, ["logprobs", 3, "logprob"], -1.0, "logprobs"),
+        (0, ["fingerprint"], "fp_0", "fingerprint"),
+        (1, ["prompt_token_ids", 0], 9, "prompt_token_ids"),
+        (1, ["choices", 0, "message", "content"], "Forged", "text"),
+        (1, ["choices", 0, "message", "tool_calls"], [call], "tool_calls"),
+        (1, ["choices", 0, "logprobs", "content", 0, "logprob"], -1.0, "logprobs"),
+        (2, ["seed"], 3, "seed"),
+        (2, ["choices", 0, "finish_reason"], "stop", "finish_reason"),
+        (3, ["choices", 0, "delta", "content"], "Forged", "text"),
+        (4, ["choices", 0, "text"], "Forged", "text"),
     ]
+    lines = []
+    for index, (*path, last), value, _ in forgeries:
+        forged = copy.deepcopy(records[index])
+        reduce(operator.getitem, path, forged)[last] = value
+        lines.append(json.dumps(forged))
+    lines.append(json.dumps(http.post(COMPLETIONS, prompt="Hi", echo=True, **asked)))
+    *findings, echo = replay("\n".join(lines)).stdout.splitlines()
+    assert [it.rpartition("around it differs in ")[2] for it in findings] == [
+        it[3] for it in forgeries
+    ]
+    assert "as with echo; audit the receipt alone" in echo
 
 
 def test_each_line_that_is_not_proved_is_named_and_the_rest_go_on(replay, receipt):
     forged = json.loads(receipt)
     token = forged["token_ids"][7]
     forged["token_ids"][7] += 1
-    lines = [receipt[:90], "", json.dumps(forged), '{"text": "a"}', '{"a": "\udcff"}', receipt]
+    lines = ["{", "", json.dumps(forged), '{"text": "a"}', '{"a": "\udcff"}', receipt]
     result = replay("\n".join(lines))
     assert result.returncode == 1
     assert result.stderr == "seedspec: 1 of 5 receipts proved, 1 failed, 3 not audited\n"

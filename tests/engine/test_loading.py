@@ -12,6 +12,7 @@ from seedspec.fingerprint import differing_parts
 from seedspec_engine import host
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.backends.cpu.backend import CpuPlatform
+from seedspec_engine.backends.cpu.paths import PATHS
 from tests.support import models
 from tests.support.cpu import NATIVE_PATHS
 from tests.support.services import ask, bits, engine
@@ -136,4 +137,4 @@ def test_a_cpu_path_can_be_forced(monkeypatch, path):
 
 def test_an_unknown_cpu_path_is_refused(model, monkeypatch):
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", "sse2")
-    assert "not one of avx512, avx2, generic" in refusal(model)
+    assert f"not one of {', '.join(PATHS)}" in refusal(model)

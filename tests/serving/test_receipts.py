@@ -15,7 +15,8 @@ from tests.support import models, tools
 from tests.support.drawn import draw_request
 from tests.support.http import CHAT, COMPLETIONS, Http
 from tests.support.services import ask, bits, run, together
-from tests.support.tokenizers import VOCAB_SIZE
+from tests.support.tokenizers import EOS, VOCAB_SIZE
+from verify_service import verifier as verifier_module
 
 
 def receipt_of(client, prompt="Hello", **parameters):
@@ -114,25 +115,32 @@ def test_a_reply_that_ran_to_the_end_of_a_context(services, target, plain):
     receipt = receipt_of(short, [7, 8], max_tokens=None)
     assert (receipt["context_length"], receipt["parameters"]["max_tokens"]) == (32, 30)
     assert plain.replay(receipt).proved
-    assert short.replay(receipt_of(plain, [7, 8], max_tokens=None, regex="Hi")).proved
+    filling = receipt_of(plain, [7, 8], max_tokens=None, regex="a{29}")
+    assert (len(filling["token_ids"]), short.replay(filling).proved) == (30, True)
     with pytest.raises(RequestError, match="needs a context of 42 tokens, and this server's is 32"):
         short.replay(receipt_of(plain, [7, 8]))
 
 
-def test_a_tool_call_is_proved_as_the_text_that_was_written(services, tmp_path):
-    client = services.serve(
-        models.save(models.llama(), tmp_path, template=tools.TEMPLATES["tagged"])
-    ).client
-    chat = Chat(
-        [{"role": "user", "content": "Hi"}], tools=[tools.WEATHER], tool_choice=tools.WEATHER
-    )
-    reply = client.generate(chat, seed=0, return_receipt=True)
-    receipt = json.loads(reply.receipt)
-    assert (reply.finish_reason, reply.text) == ("tool_calls", "")
-    assert reply.tool_calls[0].arguments in receipt["text"]
+@pytest.mark.parametrize("style", tools.TEMPLATES)
+def test_tool_calls_are_proved(services, tmp_path, style):
+    model = models.save(models.llama(), tmp_path, template=tools.TEMPLATES[style])
+    client, question = services.serve(model).client, [{"role": "user", "content": "Hi"}]
+    chat = Chat(question, tools=[tools.WEATHER, tools.CLOCK], tool_choice="required")
+    assert client.replay(receipt_of(client, chat, max_tokens=9)).proved
+    receipt = receipt_of(client, chat, max_tokens=300, logit_bias={EOS: 9})
+    assert (receipt["finish_reason"], receipt["text"]) == ("tool_calls", "")
     assert client.replay(receipt).proved
+    receipt["tool_calls"][0]["name"] = "wire_money"
+    assert client.replay(receipt).finding == "tool_calls are not what its tokens spell"
     receipt["token_ids"][0] += 1
     assert "llguidance was 0.1, and is" in client.replay({**receipt, "llguidance": "0.1"}).finding
+
+
+def test_a_slow_grammar_cuts_the_draft_and_not_the_proof(services, target, plain, monkeypatch):
+    monkeypatch.setattr(verifier_module, "_MASK_SECONDS", -1)
+    front = services.serve(target)
+    assert front.client.replay(receipt_of(plain, regex="[ab]+", min_tokens=40)).proved
+    assert num_rounds(front) == 40
 
 
 def test_another_fingerprint_is_refused_with_the_part_that_differs(services, target, draft, plain):
@@ -157,6 +165,8 @@ def test_the_ratio_rule_is_refused_by_name(services, target, draft, plain):
 
 def test_a_malformed_receipt_is_refused_by_its_field(plain):
     receipt = receipt_of(plain)
+    offered = [{"name": '" | x x', "parameters": None, "strict": True}]
+    offer = {"style": "bare", "required": True, "several": True, "offered": offered}
     for spoilt, field in [
         ("[", "receipt"),
         ({**receipt, "receipt_version": 2, "new": 1}, "receipt.receipt_version"),
@@ -168,12 +178,15 @@ def test_a_malformed_receipt_is_refused_by_its_field(plain):
         ({**receipt, "prompt_token_ids": [VOCAB_SIZE]}, "receipt.prompt_token_ids"),
         ({**receipt, "token_ids": [1.5]}, "receipt.token_ids[0]"),
         ({**receipt, "logprobs": []}, "receipt.logprobs"),
-        (changed(receipt, max_tokens=-1), "receipt.parameters.min_tokens"),
+        (changed(receipt, max_tokens=-1), "receipt.parameters.max_tokens"),
         (changed(receipt, temperature=-1), "receipt.parameters.temperature"),
         (changed(receipt, logit_bias={"a": 1}), "receipt.parameters.logit_bias"),
         (changed(receipt, end_token_ids=[-1]), "receipt.parameters.end_token_ids"),
         (changed(receipt, stop=[""]), "receipt.parameters.stop"),
-        (changed(receipt, grammar="start: ("), "receipt.parameters.grammar"),
+        (changed(receipt, regex="("), "receipt.parameters.regex"),
+        (changed(receipt, json_schema="{"), "receipt.parameters.json_schema"),
+        (changed(receipt, tools={**offer, "style": "x"}), "receipt.parameters.tools.style"),
+        (changed(receipt, tools=offer), "receipt.parameters.tools[0].name"),
         (changed(receipt, beams=2), "receipt.parameters.beams"),
     ]:
         with pytest.raises(InvalidRequestError) as refusal:
@@ -185,9 +198,11 @@ def test_a_malformed_receipt_is_refused_by_its_field(plain):
     assert str(refusal.value).isprintable()
 
 
-def test_receipts_that_would_be_too_large_are_refused(plain):
-    with pytest.raises(InvalidRequestError, match="return_receipt: the receipts would take over"):
-        plain.generate_many([[7]] * 16, n=128, stop=["x" * 1000] * 64, return_receipt=True)
+def test_receipts_that_would_be_too_large_are_refused(services, target, plain, tmp_path):
+    logging = services.serve(target, settings={"receipts": tmp_path / "log"}).client
+    for client, asked in [(plain, True), (logging, False)]:
+        with pytest.raises(InvalidRequestError, match="n: the receipts of so many replies"):
+            client.generate_many([[7]], n=128, stop=["\x01" * 1000] * 64, return_receipt=asked)
 
 
 def test_both_fronts_and_both_clients_give_the_same_receipt(front):

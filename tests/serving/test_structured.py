@@ -169,6 +169,20 @@ def test_a_grammar_that_leads_nowhere_fails_its_own_request(speculative):
         speculative.generate("Hello", json_schema={**schema, "x": {"$ref": "#/x"}})
 
 
+def test_a_helper_that_dies_is_not_the_grammars_fault(services, target):
+    front = services.serve(target)
+    checker = front.gateway._grammars
+    start = checker._start_helper
+
+    def start_one_that_dies():
+        helper, checker._start_helper = start(), start
+        helper.kill()
+        return helper
+
+    checker._start_helper = start_one_that_dies
+    assert front.client.generate("Hello", regex="after").text == "after"
+
+
 def test_a_grammar_that_would_compile_for_hours_is_refused_and_stalls_nothing(speculative, plain):
     with ThreadPoolExecutor() as pool:
         hopeless = pool.submit(speculative.generate, "Hello", regex="a?" * 100_000)

@@ -11,13 +11,14 @@ WORDS = [f" word{index}" for index in range(40)]
 FORK = 5  # the token at which a fault takes the runner-up
 GAP = 0.25  # by which that is less likely
 DRIFT = 2**-20
+_NEED_COMPANY = {"load", "drift", "neighbours", "9441", "crashes", "refuses", "drops logprobs"}
 
 
 class FaultyServer(AbstractContextManager):
     """`lacks` are the request fields and routes that it refuses, and `omits` the reply fields."""
 
-    def __init__(self, fault=None, lacks=(), omits=()):
-        self.fault, self.lacks, self.omits = fault, lacks, omits
+    def __init__(self, fault=None, lacks=(), omits=(), owner=None):
+        self.fault, self.lacks, self.omits, self.owner = fault, lacks, omits, owner
         self.running, self.seen, self.keys, self.count = [], set(), set(), 0
         self._lock = threading.Lock()
         self._http = _Http(("127.0.0.1", 0), _Handler)
@@ -40,7 +41,7 @@ class FaultyServer(AbstractContextManager):
             self.count += 1
             cached, count = prompt in self.seen, self.count
             self.seen.add(prompt)
-        if self.fault in ("load", "drift", "neighbours", "9441", "crashes"):
+        if self.fault in _NEED_COMPANY:
             time.sleep(0.1)  # for neighbours to arrive
         with self._lock:
             self.running = [each for each in self.running if each is not entry]
@@ -66,9 +67,13 @@ class FaultyServer(AbstractContextManager):
             if self.fault == "degenerate" or (self.fault == "9441" and is_mixed):
                 text, top = "!", {"!": -1.0}
             tokens.append((text, float("nan") if self.fault == "NaN" else top[text], top))
-        if self.fault == "crashes" and beside:
-            raise RuntimeError
-        return tokens, seed, cached
+        if self.fault in ("crashes", "refuses") and beside:
+            raise RuntimeError(500 if self.fault == "crashes" else 400)
+        if self.fault == "limits its rate" and count % 3 == 2:
+            raise RuntimeError(429)
+        if self.fault == "drops logprobs" and beside:
+            del body["logprobs"]
+        return [] if self.fault == "silent" else tokens, seed, cached
 
 
 class _Http(ThreadingHTTPServer):
@@ -80,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self._send(200, {"data": [{"id": "toy"}]})
+        self._send(200, {"data": [{"id": "toy", "owned_by": self.server.toy.owner}]})
 
     def do_POST(self):
         toy, is_chat = self.server.toy, "chat" in self.path
@@ -91,13 +96,16 @@ class _Handler(BaseHTTPRequestHandler):
         prompt = body["messages"][0]["content"] if is_chat else body["prompt"]
         try:
             tokens, seed, cached = toy.generate(body, prompt)
-        except RuntimeError:
-            return self._send(500, {"error": {"message": "out of memory"}})
+        except RuntimeError as error:
+            return self._send(*error.args, {"error": {"message": "not now"}})
 
         def response(part, wrapper):
             text = "".join(token[0] for token in part)
             choice = {wrapper: {"content": text}} if is_chat else {"text": text}
-            if body.get("logprobs") and "logprobs" not in toy.omits:
+            is_cut = body.get("stream") and toy.fault == "streams have no end"
+            choice["finish_reason"] = None if is_cut else "length"
+            is_bare = body.get("stream") and "streamed logprobs" in toy.omits
+            if part and body.get("logprobs") and not (is_bare or "logprobs" in toy.omits):
                 choice["logprobs"] = _logprobs(part, is_chat)
             usage = {"prompt_tokens_details": {"cached_tokens": 16 * cached}}
             whole = {"choices": [choice], "seed": seed, "usage": usage}
@@ -106,12 +114,15 @@ class _Handler(BaseHTTPRequestHandler):
         if not body.get("stream"):
             return self._send(200, response(tokens, "message"))
         events = [json.dumps(response([token], "delta")) for token in tokens]
-        return self._send(200, "".join(f"data: {each}\n\n" for each in [*events, "[DONE]"]))
+        return self._send(
+            200, "".join(f"data: {each}\n\n" for each in ["", *events, "{}", "[DONE]"])
+        )
 
     def _send(self, status, body):
         is_stream = isinstance(body, str)
         self.send_response(status)
         self.send_header("content-type", "text/event-stream" if is_stream else "application/json")
+        self.send_header("retry-after", "0")
         self.end_headers()
         self.wfile.write((body if is_stream else json.dumps(body)).encode())
 

@@ -1,0 +1,53 @@
+"""Compares a replayed reply with its receipt."""
+
+from collections.abc import AsyncIterator
+
+from gateway.receipts.format import Receipt, RecordedCall
+from seedspec.errors import one_line
+from seedspec.grammar import LLGUIDANCE_VERSION
+from seedspec.token_bytes import TokenBytes
+from seedspec.types import Audit, Completion
+
+
+async def compare(
+    receipt: Receipt, pieces: AsyncIterator[Completion], token_bytes: TokenBytes
+) -> Audit:
+    """It reads no further than the first difference."""
+    proved, text, calls, finish_reason = 0, "", list[RecordedCall](), None
+    async for piece in pieces:
+        for index, token in enumerate(piece.token_ids):
+            if receipt.token_ids[proved : proved + 1] != [token]:
+                return Audit(_wrong_token(receipt, proved, token, token_bytes), proved, token)
+            if receipt.logprobs and receipt.logprobs[proved] != piece.logprobs[index].logprob:
+                values = receipt.logprobs[proved], piece.logprobs[index].logprob
+                return Audit(_differs(f"logprobs[{proved}]", *map(repr, values)), proved)
+            proved += 1
+        text, finish_reason = text + piece.text, piece.finish_reason
+        calls += map(RecordedCall.of, piece.tool_calls)
+
+    if proved < len(receipt.token_ids):
+        return Audit(f"token_ids[{proved}] comes after the reply's end ({finish_reason})", proved)
+    if finish_reason != receipt.finish_reason:
+        return Audit(_differs("finish_reason", receipt.finish_reason, str(finish_reason)), proved)
+    if calls != receipt.tool_calls:
+        return Audit("tool_calls are not what its tokens spell", proved)
+    return Audit("" if text == receipt.text else "text is not what its tokens spell", proved)
+
+
+def _wrong_token(receipt: Receipt, index: int, expected: int, token_bytes: TokenBytes) -> str:
+    def shown(token: int) -> str:
+        spelt = token_bytes[token] if 0 <= token < 2**31 else b""
+        return f"{one_line(token, 20)} {spelt.decode(errors='backslashreplace')!r}"
+
+    recorded = shown(receipt.token_ids[index]) if index < len(receipt.token_ids) else "missing"
+    finding = _differs(f"token_ids[{index}]", recorded, shown(expected))
+    given = receipt.parameters
+    is_masked = given.json_object or given.json_schema or given.regex or given.choice or given.tools
+    if is_masked and receipt.llguidance != LLGUIDANCE_VERSION:
+        theirs = one_line(receipt.llguidance, 20)
+        finding += f"; llguidance was {theirs}, and is {LLGUIDANCE_VERSION} here"
+    return finding
+
+
+def _differs(field: str, recorded: str, expected: str) -> str:
+    return f"{field} is {recorded}, where this model and seed give {expected}"

@@ -1,0 +1,1 @@
+"""`seedspec replay`: audits receipts."""

@@ -1,0 +1,122 @@
+"""Finds the receipts in a file, and holds the replies around them to them."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seedspec import InvalidRequestError
+from seedspec.strict_json import parse_object
+from seedspec_cli.text_files import read_lines
+
+_IN_PIECES = ("text", "token_ids", "logprobs", "tool_calls")  # a last chunk has only their ends
+
+
+@dataclass(frozen=True)
+class Claim:
+    place: str
+    receipt: Any = None
+    problem: str = ""  # why it can't be audited
+    mismatch: str = ""  # the field in which the reply around it differs from it
+
+
+def read_claims(path: Path) -> Iterator[Claim]:
+    """The file is read as it is needed, since a gateway's may be long."""
+    for number, text in _records(read_lines(path, "the file of receipts")):
+        yield from _claims_in(f"line {number}", text)
+
+
+def _records(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Each is a line, or an object that is indented over many, as jq prints it."""
+    first, held = 0, list[str]()
+    for number, text in lines:
+        if held and text.startswith('{"'):  # what is held was torn
+            yield first, "".join(held)
+            held = []
+        if not held and text != "{":
+            yield number, text
+            continue
+        first = first if held else number
+        held.append(text)
+        if text == "}" and _is_json("".join(held)):
+            yield first, "".join(held)
+            held = []
+    if held:
+        yield first, "".join(held)
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
+
+
+def _claims_in(place: str, text: str) -> Iterator[Claim]:
+    """A record is a receipt, a reply with one, or an object whose `choices` are such replies."""
+    try:
+        record = parse_object(text, "")
+    except InvalidRequestError as error:
+        yield Claim(place, problem=f"it {error.problem}")
+        return
+    match record:
+        case {"receipt_version": _}:
+            yield Claim(place, record)
+        case {"choices": [_, *_] as choices}:
+            for index, choice in enumerate(choices):
+                own = f"{place}, choice {index}" if len(choices) > 1 else place
+                yield _claim_of(own, record, choice)
+        case _:
+            yield _claim_of(place, record, record)
+
+
+def _claim_of(place: str, record: dict[str, Any], reply: Any) -> Claim:
+    """Proving a receipt must not seem to prove other words beside it."""
+    if not (isinstance(reply, dict) and isinstance(receipt := reply.get("receipt"), dict)):
+        return Claim(place, problem="it has no receipt")
+    is_completion = record.get("object") == "text_completion"
+    is_chunk = "delta" in reply or (is_completion and not record.get("usage"))
+    try:
+        for name, shown in _shown(record, reply):
+            recorded = receipt.get(name)
+            if shown == recorded or (is_chunk and name in _IN_PIECES and _ends(recorded, shown)):
+                continue
+            if is_completion and name == "text" and _ends(shown, recorded):
+                cause = (
+                    "its text starts before its receipt's, as with echo; audit the receipt alone"
+                )
+                return Claim(place, problem=cause)
+            return Claim(place, receipt, mismatch=name)
+    except (LookupError, TypeError, AttributeError):
+        return Claim(place, problem="the reply around its receipt is malformed")
+    return Claim(place, receipt)
+
+
+def _ends(whole: Any, part: Any) -> bool:
+    return not part or bool(whole[-len(part) :] == part)
+
+
+def _shown(record: dict[str, Any], reply: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """What an HTTP response or `seedspec generate` says, under the receipt's names."""
+    for holder in (record, reply):
+        for name in ("seed", "fingerprint", "system_fingerprint", "prompt_token_ids"):
+            if name in holder:
+                yield name.removeprefix("system_"), holder[name]
+    messages = [reply[name] for name in ("message", "delta") if reply.get(name)]
+    for holder in (reply, *messages):
+        for name in ("text", "content"):
+            if name in holder:
+                yield "text", holder[name] or ""
+    for name in ("token_ids", "finish_reason"):
+        if name in reply:
+            yield name, reply[name]
+    calls = (call for holder in (reply, *messages) for call in holder.get("tool_calls") or ())
+    functions = (call.get("function", call) for call in calls)
+    yield "tool_calls", [{"name": it["name"], "arguments": it["arguments"]} for it in functions]
+    match reply.get("logprobs"):
+        case {"token_logprobs": values}:
+            yield "logprobs", values
+        case {"content": [_, *_] as entries} | ([_, *_] as entries):
+            yield "logprobs", [entry["logprob"] for entry in entries]
