@@ -20,6 +20,9 @@ def parse_object(text: str | bytes, field: str) -> dict[str, Any]:
         raise InvalidRequestError(field, problem) from None
     except RecursionError:
         raise InvalidRequestError(field, _TOO_DEEP) from None
+    except json.JSONDecodeError as error:  # its "line 1" would mislead about a line of a file
+        place = f"line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
+        raise InvalidRequestError(field, f"is not valid JSON at {place}: {error.msg}") from None
     except ValueError as error:
         raise InvalidRequestError(field, f"is not valid JSON: {one_line(error)}") from None
     if not isinstance(value, dict):

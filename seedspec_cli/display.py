@@ -73,7 +73,7 @@ def progress_bar(
     what: str, total: int | None = None, done: int = 0
 ) -> Iterator[Callable[[], None]]:
     """Gives what to call after each. It is drawn on standard error, if that is a terminal."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, soft_wrap=True)
     with progress.Progress(
         what,
         progress.BarColumn(),

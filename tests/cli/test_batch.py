@@ -144,7 +144,11 @@ def test_bad_lines_are_named_before_anything_runs(front, source, output):
     ]
     source.write_bytes(b"\n".join([*lines, b'{"prompt": "a", "seed": 9223372036854775808}']))
     result = seedspec("generate", "--input", source, "--output", output, "--grpc-port", front.port)
-    starts = ["is not valid JSON", "must be a JSON object", "has neither `prompt` nor `messages`"]
+    starts = [
+        "is not valid JSON at column 15: Expecting",
+        "must be a JSON object",
+        "has neither `prompt` nor `messages`",
+    ]
     starts += ["answer: is not supported", "holds a lone surrogate, or bytes", "n: ", "seed: "]
     said = result.stderr.removeprefix("seedspec: ").splitlines()
     for number, (line, start) in enumerate(zip(said, starts, strict=True), 3):
