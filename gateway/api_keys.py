@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import grpc
 
@@ -17,9 +17,9 @@ class ApiKeys:
             raise StartupError("an API key must be printable ASCII, with no spaces, and not empty")
         self._digests = list(map(_digest, keys))
 
-    def check(self, authorization: str) -> None:
+    def check(self, headers: Mapping[str, str]) -> None:
         """Its time depends on no key: digests have one length, and all are compared."""
-        scheme, _, token = authorization.partition(" ")
+        scheme, _, token = headers.get("authorization", "").partition(" ")
         given = _digest(token.strip())
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
         if self._digests and not (matches and scheme.lower() == "bearer"):

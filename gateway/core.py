@@ -74,7 +74,7 @@ class Gateway:
     @contextlib.contextmanager
     def receive(self, headers: Mapping[str, str]) -> Iterator[RequestWatch]:
         """Lasts as long as the request. Without a key, one leaves no mark but the refusal."""
-        self.keys.check(headers.get("authorization", ""))
+        self.keys.check(headers)
         watch = RequestWatch(headers, self._name, self.metrics, self.config.record_prompts)
         try:
             with self.admission.in_progress():

@@ -72,7 +72,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
         self, request: pb.GetModelRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> pb.GetModelResponse:
         async with _status_codes(context):
-            self._gateway.keys.check(_headers(context).get("authorization", ""))
+            self._gateway.keys.check(_headers(context))
             return pb.GetModelResponse(model=wire.encode_model(self._gateway.model))
 
     @asynccontextmanager

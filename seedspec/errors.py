@@ -30,6 +30,12 @@ class InvalidRequestError(RequestError):
         self.problem = problem
 
 
+class UnknownModelError(RequestError):
+    def __init__(self, asked: str, served: str) -> None:
+        message = f"model: {one_line(asked, 100)!r} is not served here; {served!r} is"
+        super().__init__(grpc.StatusCode.NOT_FOUND, message)
+
+
 def one_line(error: object, limit: int = 300) -> str:
     """Another library's message, or one that quotes a user, made safe for a log or a header."""
     text = " ".join(str(error).split())

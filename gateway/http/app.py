@@ -40,7 +40,7 @@ def build_app(gateway: Gateway) -> FastAPI:
         return describe_model(request, name)
 
     def describe_model(request: Request, name: str | None) -> Json:
-        gateway.keys.check(request.headers.get("authorization", ""))
+        gateway.keys.check(request.headers)
         check_model(gateway, name)
         return {
             "id": gateway.model.name,

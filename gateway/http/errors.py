@@ -7,7 +7,7 @@ from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from seedspec.errors import InvalidRequestError, RequestError, one_line
+from seedspec.errors import InvalidRequestError, RequestError, UnknownModelError
 
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
@@ -19,12 +19,6 @@ _HEADERS: dict[int, dict[str, str]] = {
     HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
     HTTPStatus.TOO_MANY_REQUESTS: {"retry-after": "1"},
 }
-
-
-class UnknownModelError(RequestError):
-    def __init__(self, asked: str, served: str) -> None:
-        message = f"model: {one_line(asked, 100)!r} is not served here; {served!r} is"
-        super().__init__(grpc.StatusCode.NOT_FOUND, message)
 
 
 class TooLargeError(RequestError):

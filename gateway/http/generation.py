@@ -16,7 +16,7 @@ from gateway.http.requests import Translation
 from gateway.http.responses import Json, Renderer
 from gateway.observing.requests import RequestWatch
 from seedspec.drain import first_of
-from seedspec.errors import InvalidRequestError, RequestError
+from seedspec.errors import InvalidRequestError, RequestError, UnknownModelError
 from seedspec.strict_json import parse_object
 from seedspec.types import Completion
 
@@ -29,7 +29,7 @@ _EVENT_STREAM = [
 
 def check_model(gateway: Gateway, name: str | None) -> None:
     if name is not None and name != gateway.model.name:
-        raise errors.UnknownModelError(name, gateway.model.name)
+        raise UnknownModelError(name, gateway.model.name)
 
 
 class _ClientLeftError(RequestError):

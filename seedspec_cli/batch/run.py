@@ -10,7 +10,7 @@ from typing import Any
 
 from gateway.validation.parameters import fresh_seed
 from seedspec import Client, Completion, InvalidRequestError, ModelInfo, RequestError, SeedspecError
-from seedspec.errors import one_line
+from seedspec.errors import UnknownModelError, one_line
 from seedspec_cli.batch.lines import Job
 from seedspec_cli.batch.rows import open_rows
 from seedspec_cli.display import progress_bar
@@ -45,9 +45,9 @@ def run_batch(
 ) -> None:
     model = client.model()
     for job in jobs:
-        if (named := job.request.body.model) not in (None, model.name):
-            problem = f"{one_line(named, 100)!r} is not served here; {model.name!r} is"
-            raise SeedspecError(f"line {job.number} of --input: model: {problem}")
+        if (named := job.request.body.model) is not None and named != model.name:
+            problem = UnknownModelError(named, model.name)
+            raise SeedspecError(f"line {job.number} of --input: {problem}")
 
     with open_rows(output) as rows:
         tally = _check_stored(rows.stored(), jobs, run_seed, model)

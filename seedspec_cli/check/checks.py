@@ -27,10 +27,7 @@ class Trial:
 
     @property
     def references(self) -> list[Case]:
-        return self.askable(REFERENCES)
-
-    def askable(self, cases: Sequence[Case]) -> list[Case]:
-        return [case for case in cases if case.seed is None or not self.subject.no_seeds]
+        return self.subject.askable(REFERENCES)
 
     def enough(self, cases: Sequence[Case], count: int) -> list[Case]:
         """All of them, and some again if they are fewer than `count`."""
@@ -81,7 +78,7 @@ def load(trial: Trial) -> Result:
 def neighbours(trial: Trial) -> Result:
     """Beside unseeded and differently configured requests. Not every server takes every one."""
     references = {case: trial.subject.reference(case) for case in trial.references}
-    others = trial.enough(trial.askable(NEIGHBOURS), trial.concurrency - len(references))
+    others = trial.enough(trial.subject.askable(NEIGHBOURS), trial.concurrency - len(references))
     mixed = sorted([*others, *references], key=lambda case: case.prompt)
     own, refused = [], set[Case]()
     for case, outcome in zip(mixed, trial.attempt(mixed), strict=True):
@@ -123,7 +120,7 @@ def unseeded(trial: Trial) -> Result:
 def cache(trial: Trial) -> Result:
     """A prompt that no server has seen, twice."""
     subject, pairs = trial.subject, []
-    for case in trial.askable([Case(LONG_PROMPT, 0), Case(LONG_PROMPT, 0.8, 7)]):
+    for case in subject.askable([Case(LONG_PROMPT, 0), Case(LONG_PROMPT, 0.8, 7)]):
         salt = uuid.uuid4().hex
         if not subject.server.can_be_cold:
             case = replace(case, prompt=f"Puzzle {salt[:8]}. {case.prompt}")
@@ -184,7 +181,7 @@ def against(trial: Trial) -> Result:
     """The other server's replies alone."""
     if not (other := trial.other):
         return Result("skipped", "no --against was given")
-    cases = [case for case in trial.references if case.seed is None or not other.no_seeds]
+    cases = other.askable(trial.references)
     return trial.against_references(
         cases, list(map(other.reference, cases)), bool(other.no_logprobs)
     )

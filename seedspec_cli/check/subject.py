@@ -1,7 +1,7 @@
 """A server under test: what it can be asked, and all that it has answered."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -44,6 +44,9 @@ class Subject:
         # Each says why not, or is empty.
         self.no_seeds = self._find_seeds()
         self.no_logprobs = self._find_logprobs() if settings.logprobs else "--no-logprobs was given"
+
+    def askable(self, cases: Iterable[Case]) -> list[Case]:
+        return [case for case in cases if case.seed is None or not self.no_seeds]
 
     def ask(self, case: Case, *, cold: bool = True, salt: str | None = None) -> Reply:
         return self._send(case, self.settings, self.server.own_fields(cold, salt))
