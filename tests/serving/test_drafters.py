@@ -11,7 +11,7 @@ from gateway.planning import DraftPlan
 from seedspec.protocol import ProposeEntry
 from seedspec.sampling import Sampling
 from tests.support import models
-from tests.support.services import ask, bits, draft_counts, engine, together, wait_until
+from tests.support.services import ask, bits, crowd, draft_counts, engine, wait_until
 from tests.support.tokenizers import letters
 from tests.support.updates import PROMPT, update
 
@@ -110,7 +110,7 @@ def test_a_drafter_stays_in_step_while_batches_overlap(services, target):
     requests = [ask([A + seed], seed=seed, max_tokens=100, ignore_eos=True) for seed in range(5)]
     alone = [bits(request.send(front.client)) for request in requests]
     front.follow(DraftPlan(3, overlapped=True))
-    replies = together(front.client, requests)
+    replies = crowd(front, requests)
     assert list(map(bits, replies)) == alone
     # No round goes without its draft: after the first token, 24 have three, and the last has two.
     assert draft_counts(replies) == (5 * (24 * 3 + 2), 0)

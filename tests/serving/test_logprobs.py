@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import models
-from tests.support.services import Services, ask, bits, draft_counts, together
+from tests.support.services import Services, ask, bits, crowd, draft_counts
 from tests.support.tokenizers import EOS, TOKENIZER, ids
 
 PROMPT = ids("Hello world and the 世界 pizza never miss the tokens")
@@ -138,6 +138,6 @@ def test_prompt_logprobs_survive_preemption(services, pair, clients):
     verifier = services.verifier(pair[0], kv_cache_tokens=128)
     front = services.gateway(pair[0], verifier, prefill_chunk_tokens=1)
     requests = [ask(PROMPT * (1 + n % 3), seed=n, echo=True, max_tokens=50) for n in range(8)]
-    replies = together(front.client, requests)
+    replies = crowd(front, requests)
     assert front.num_preemptions
     assert list(map(bits, replies)) == [bits(each.send(clients[1])) for each in requests]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.services import ask, bits, draft_counts, together, wait_until
+from tests.support.services import ask, bits, crowd, draft_counts, together, wait_until
 from tests.support.waves import check_9441_waves
 
 
@@ -55,7 +55,7 @@ def test_eight_requests_with_room_for_two(services, target, draft, plain):
     verifier = services.verifier(target, kv_cache_tokens=256)
     drafter = services.drafter(draft, kv_cache_tokens=256)
     front = services.gateway(target, verifier, drafter)
-    replies = together(front.client, requests)
+    replies = crowd(front, requests)
     assert front.num_preemptions > 0
     assert list(map(bits, replies)) == [bits(request.send(plain)) for request in requests]
     wait_until(lambda: verifier.is_empty and drafter.is_empty)

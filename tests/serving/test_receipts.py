@@ -14,7 +14,7 @@ from seedspec.fingerprint import fingerprint
 from tests.support import models, tools
 from tests.support.drawn import draw_request
 from tests.support.http import CHAT, COMPLETIONS, Http
-from tests.support.services import ask, bits, run, together
+from tests.support.services import Ask, ask, bits, crowd, run, together
 from tests.support.tokenizers import EOS, VOCAB_SIZE
 from verify_service import verifier as verifier_module
 
@@ -32,6 +32,11 @@ def num_rounds(front):
     return front.gateway.metrics.registry.get_sample_value("seedspec_batch_size_count")
 
 
+class Replay(Ask):
+    def send(self, client):
+        return client.replay(self.prompt)
+
+
 def test_every_kind_of_reply_is_proved_however_its_audit_is_served(services, target, speculative):
     rng, replies = random.Random(0), []
     for request in (draw_request(rng) for _ in range(60)):
@@ -42,19 +47,25 @@ def test_every_kind_of_reply_is_proved_however_its_audit_is_served(services, tar
 
     verifier = services.verifier(target, kv_cache_tokens=128, threads=2)
     front = services.gateway(target, verifier, prefill_chunk_tokens=7)
-
-    class Replay:
-        delay = 0
-
-        def __init__(self, reply):
-            self.send = lambda client: client.replay(reply.receipt)
-
-    for reply, audit in zip(replies, together(front.client, [*map(Replay, replies)]), strict=True):
+    audits = crowd(front, [Replay(reply.receipt, {}) for reply in replies])
+    for reply, audit in zip(replies, audits, strict=True):
         receipt = json.loads(reply.receipt)
         assert (receipt["token_ids"], receipt["text"]) == (list(reply.token_ids), reply.text)
         assert receipt["logprobs"] == [entry.logprob for entry in reply.logprobs]
         assert (audit.finding, audit.proved_tokens) == ("", len(reply.token_ids))
+
+
+@pytest.mark.parametrize("is_forged", [False, True])
+def test_a_preempted_audit_goes_on_to_the_same_finding(services, target, plain, is_forged):
+    """Both start, on a page each, and the older grows to need all eight."""
+    older, younger = (receipt_of(plain, [7], seed=seed, max_tokens=120) for seed in (1, 2))
+    younger["token_ids"][100] += is_forged
+    verifier = services.verifier(target, kv_cache_tokens=128)
+    front = services.gateway(target, verifier, prefill_chunk_tokens=7)
+    audits = crowd(front, [Replay(older, {}), Replay(younger, {})])
     assert front.num_preemptions > 0
+    assert [audit.proved_tokens for audit in audits] == [120, 100 if is_forged else 120]
+    assert audits == [plain.replay(older), plain.replay(younger)]
 
 
 def test_an_audit_is_one_pass_with_no_drafter(services, target, draft, plain):

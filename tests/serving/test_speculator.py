@@ -12,7 +12,7 @@ from seedspec.errors import StartupError
 from seedspec_cli.check.cases import PHRASE
 from seedspec_engine.hidden_states import decode_state, encode_state
 from tests.support import models, speculators
-from tests.support.services import Services, ask, bits, draft_counts, together, wait_until
+from tests.support.services import Services, ask, bits, crowd, draft_counts, together, wait_until
 from tests.support.tokenizers import VOCAB_SIZE, ids, letters
 from tests.support.waves import check_9441_waves
 
@@ -135,7 +135,7 @@ def test_under_the_ratio_rule_a_preempted_sequence_keeps_its_state(services, tar
     front = services.gateway(target, verifier, services.drafter(speculator), acceptance="ratio")
     requests = [ask("Hello world", seed=seed, max_tokens=100) for seed in range(4)]
     alone = [bits(request.send(front.client)) for request in requests]
-    assert list(map(bits, together(front.client, requests))) == alone
+    assert list(map(bits, crowd(front, requests))) == alone
     assert front.num_preemptions > 0
 
 

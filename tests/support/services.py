@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -215,6 +216,24 @@ def together(client, asks):
 
     with ThreadPoolExecutor(len(asks)) as pool:
         return list(pool.map(send, asks))
+
+
+def crowd(front, asks):
+    """`together` for a test that needs them to meet. Left to their threads they might not, so no
+    round runs until all are in the queue, in order.
+    """
+    (lane,) = front.gateway.lanes
+    scheduler, replies, count = lane.scheduler, [], 0
+
+    def has_arrived():
+        return len(scheduler.waiting) == count or replies[-1].done()
+
+    with ThreadPoolExecutor(len(asks)) as pool, mock.patch.object(scheduler, "schedule", list):
+        for one in asks:
+            count += one.parameters.get("n", 1)
+            replies.append(pool.submit(one.send, front.client))
+            wait_until(has_arrived)
+    return [reply.result() for reply in replies]
 
 
 def bits(reply):
