@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,24 +25,38 @@ class Grammar:
     source: str
 
 
+def _regex(regex: str) -> str:
+    if "\n" in regex and re.search(r"\(\?[a-zA-Z]*x", regex):  # it would be taken literally
+        raise InvalidRequestError("regex", "cannot span lines with the x flag")
+    return f"/{regex_to_lark(regex, use_ascii='d')}/" if regex else '""'
+
+
+def _choice(choice: Sequence[str]) -> str:
+    if not choice:
+        raise InvalidRequestError("choice", "must not be empty")
+    # One terminal, because a rule can have only 2,000 alternatives.
+    return "CHOICE\nCHOICE: " + " | ".join(map(_literal, choice))
+
+
+def _json(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+
+
+FORMATS: dict[str, Callable[[Any], str]] = {
+    "json_object": lambda _: _json(_ANY_OBJECT),
+    "json_schema": _json,
+    "regex": _regex,
+    "choice": _choice,
+}
+
+
 def answer_format(parameters: Parameters) -> Grammar | None:
     """The right-hand side of the rule that the reply's text must follow, if there is one."""
-    asked = []
-    if parameters.get("json_object"):
-        asked.append(Grammar("json_object", _json(_ANY_OBJECT)))
-    if (schema := parameters.get("json_schema")) is not None:
-        asked.append(Grammar("json_schema", _json(schema)))
-    if (regex := parameters.get("regex")) is not None:
-        if "\n" in regex and re.search(r"\(\?[a-zA-Z]*x", regex):  # it would be taken literally
-            raise InvalidRequestError("regex", "cannot span lines with the x flag")
-        asked.append(
-            Grammar("regex", f"/{regex_to_lark(regex, use_ascii='d')}/" if regex else '""')
-        )
-    if (choice := parameters.get("choice")) is not None:
-        if not choice:
-            raise InvalidRequestError("choice", "must not be empty")
-        # One terminal, because a rule can have only 2,000 alternatives.
-        asked.append(Grammar("choice", "CHOICE\nCHOICE: " + " | ".join(map(_literal, choice))))
+    asked = [
+        Grammar(name, write(value))
+        for name, write in FORMATS.items()
+        if (value := parameters.get(name)) is not None and value is not False
+    ]
     if len(asked) > 1:
         raise InvalidRequestError(asked[1].field, f"cannot be combined with {asked[0].field}")
     return asked[0] if asked else None
@@ -100,10 +114,6 @@ def _arguments_schema(tool: Tool, required: bool) -> Mapping[str, Any]:
     if not (required or tool.strict):
         return _ANY_OBJECT
     return _NO_ARGUMENTS if tool.parameters is None else {**tool.parameters, **_ANY_OBJECT}
-
-
-def _json(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
 
 
 def _literal(text: str) -> str:

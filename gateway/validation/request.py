@@ -7,7 +7,7 @@ from typing import TypeAlias, cast
 from gateway.text.codec import TextCodec
 from gateway.tools.offer import ToolOffer
 from gateway.validation.chats import check_chat
-from gateway.validation.grammars import Grammar, answer_format, reply_grammar
+from gateway.validation.grammars import FORMATS, Grammar, answer_format, reply_grammar
 from gateway.validation.parameters import (
     bounded,
     check_listed_tokens,
@@ -25,7 +25,6 @@ from seedspec.types import Chat, ModelInfo, Parameters
 MAX_N = 128
 MAX_REPLIES = 2048
 MAX_PROMPT_TOKENS = 1 << 21  # in a request, counted once for each reply
-_FORMATS = ("json_object", "json_schema", "regex", "choice")
 
 DecodedPrompt: TypeAlias = str | list[int] | Chat
 
@@ -94,7 +93,7 @@ def validate(
         stop=check_stops(parameters.get("stop")),
         end_token_ids=stop_token_ids.union(t for t in eos_token_ids if t < model.vocab_size),
         min_tokens=parameters.get("min_tokens") or 0,
-        answer_format=cast(Parameters, {name: parameters.get(name) for name in _FORMATS}),
+        answer_format=cast(Parameters, {name: parameters.get(name) for name in FORMATS}),
         echo=bool(parameters.get("echo")),
         return_token_ids=bool(parameters.get("return_token_ids")),
         return_receipt=bool(parameters.get("return_receipt")),
