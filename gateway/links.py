@@ -15,7 +15,7 @@ from gateway.config import WorkerSettings
 from gateway.discovery import Target
 from seedspec.errors import SeedspecError, StartupError, one_line
 from seedspec.protocol import Draft, ProposeEntry, Refusal, Verdict, VerifyEntry, WorkerInfo
-from seedspec.rpc import open_async_channel
+from seedspec.rpc import keepalive, open_async_channel
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, worker_pb2
 
 logger = logging.getLogger(__name__)
@@ -40,11 +40,7 @@ class WorkerError(SeedspecError):
 
 
 class WorkerLink(ABC):
-    """A link is up from a handshake that passed `check` until a call fails.
-
-    A paused process or a cut network leaves a connection open. gRPC's own threads answer pings even
-    during a long step, so one that goes unanswered fails the link's calls.
-    """
+    """A link is up from a handshake that passed `check` until a call fails."""
 
     role: ClassVar[str]
 
@@ -65,12 +61,8 @@ class WorkerLink(ABC):
         self._is_stuck = False
         self._num_calls = 0
 
-        patience = round(1000 * settings.timeout_seconds)
-        options: list[tuple[str, int | str]] = [
-            ("grpc.keepalive_time_ms", round(1000 * HEARTBEAT_SECONDS)),
-            ("grpc.keepalive_timeout_ms", patience),
-            ("grpc.http2.ping_timeout_ms", patience),
-            ("grpc.http2.max_pings_without_data", 0),
+        options = [
+            *keepalive(HEARTBEAT_SECONDS, settings.timeout_seconds),
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.enable_http_proxy", 0),  # no_proxy could not name the addresses behind a name
         ]

@@ -13,13 +13,14 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from seedspec import wire
 from seedspec.errors import InvalidRequestError, RequestError
-from seedspec.rpc import open_async_channel, open_channel
+from seedspec.rpc import keepalive, open_async_channel, open_channel
 from seedspec.tls import Tls
 from seedspec.types import Audit, Completion, ModelInfo, Parameters, Prompt
 from seedspec.v1 import generation_pb2 as pb
 from seedspec.v1.generation_pb2_grpc import GenerationServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_KEEPALIVE = keepalive(every_seconds=20, patience_seconds=20)
 
 _Request = TypeVar("_Request", pb.GenerateRequest, pb.GenerateStreamRequest)
 
@@ -69,7 +70,7 @@ class Client:
     ) -> None:
         self.address = address
         self._api_key = api_key
-        self._channel = open_channel(address, tls)
+        self._channel = open_channel(address, tls, _KEEPALIVE)
         self._stub = GenerationServiceStub(self._channel)
 
     def generate(
@@ -148,7 +149,7 @@ class AsyncClient:
     ) -> None:
         self.address = address
         self._api_key = api_key
-        self._channel = open_async_channel(address, tls)
+        self._channel = open_async_channel(address, tls, _KEEPALIVE)
         self._stub = GenerationServiceStub(self._channel)
 
     async def generate(

@@ -12,6 +12,8 @@ from seedspec.drain import Drain
 from seedspec.errors import StartupError
 from seedspec.tls import Tls
 
+Option = tuple[str, int | str]
+
 MAX_MESSAGE_BYTES = 64 << 20
 _GRACE_SECONDS = 0.2  # for the last statuses to leave
 _MESSAGE_LIMITS = [
@@ -62,14 +64,30 @@ def check_port(host: str, port: int) -> None:
     bind(host, port).close()
 
 
-def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
+def keepalive(every_seconds: float, patience_seconds: float) -> list[Option]:
+    """A paused process or a cut network leaves a connection open. gRPC's own threads answer pings
+    even during a long step, so one that goes unanswered fails the channel's calls.
+    """
+    patience = round(1000 * patience_seconds)
+    return [
+        ("grpc.keepalive_time_ms", round(1000 * every_seconds)),
+        ("grpc.keepalive_timeout_ms", patience),
+        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def open_channel(
+    address: str, tls: Tls | None, more_options: Sequence[Option] = ()
+) -> grpc.Channel:
+    options = [*CHANNEL_OPTIONS, *more_options]
     if tls:
-        return grpc.secure_channel(address, tls.channel_credentials(), CHANNEL_OPTIONS)
-    return grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        return grpc.secure_channel(address, tls.channel_credentials(), options)
+    return grpc.insecure_channel(address, options)
 
 
 def open_async_channel(
-    address: str, tls: Tls | None, more_options: Sequence[tuple[str, int | str]] = ()
+    address: str, tls: Tls | None, more_options: Sequence[Option] = ()
 ) -> grpc.aio.Channel:
     options = [*CHANNEL_OPTIONS, *more_options]
     if tls:

@@ -7,14 +7,15 @@ from contextlib import closing
 import grpc
 import pytest
 
-from seedspec import Client, RequestError
+from seedspec import AsyncClient, Client, RequestError
+from seedspec.rpc import keepalive
 from seedspec.v1 import generation_pb2, generation_pb2_grpc
 from seedspec.wire import encode_parameters, encode_prompt
 from tests.support import models
 from tests.support.cluster import Cluster
 from tests.support.http import Http
 from tests.support.processes import Server, seedspec
-from tests.support.services import Services, ask, begin, bits, health, wait_until
+from tests.support.services import Services, ask, begin, bits, health, run, wait_until
 
 CONTEXT = 16384
 REPLY = ask(list(range(10, 210)), seed=4, max_tokens=900, frequency_penalty=0.1)
@@ -158,6 +159,29 @@ def test_a_long_silent_call_survives_the_clients_keepalive(services, model):
         time.sleep(2)
         services.verifier(model, port=verifier.port)
         assert len(call.result().completions[0].token_ids) == 3
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_a_paused_gateway_fails_its_clients_calls(cluster, monkeypatch, kind):
+    monkeypatch.setattr("seedspec.client._KEEPALIVE", keepalive(0.2, 1))
+    gateway = cluster.gateway
+
+    def call():
+        with Client(gateway.address) as client:
+            for _ in client.stream([5], timeout=30, **ENDLESS):
+                gateway.process.send_signal(signal.SIGSTOP)
+
+    async def call_async():
+        async with AsyncClient(gateway.address) as client:
+            async for _ in client.stream([5], timeout=30, **ENDLESS):
+                gateway.process.send_signal(signal.SIGSTOP)
+
+    try:
+        with pytest.raises(RequestError) as failure:
+            call() if kind == "sync" else run(call_async())
+    finally:
+        gateway.process.send_signal(signal.SIGCONT)
+    assert failure.value.code is grpc.StatusCode.UNAVAILABLE
 
 
 def test_a_second_start_on_the_same_port_fails_clearly(cluster, model):
