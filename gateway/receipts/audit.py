@@ -69,9 +69,8 @@ def _request_of(receipt: Receipt, cache_salt: str, model: ModelInfo) -> ValidReq
     # One more token would show that a reply which says that it ran to its length did not.
     max_tokens = min(given.max_tokens, len(recorded) + 1)
     room = model.context_length - len(prompt)
-    if (
-        needed := max_tokens if receipt.finish_reason == "length" else max(len(recorded), 1)
-    ) > room:
+    needed = max_tokens if receipt.finish_reason == "length" else max(len(recorded), 1)
+    if needed > room:
         raise _refusal(
             f"it needs a context of {len(prompt) + needed} tokens, "
             f"and this server's is {model.context_length}"

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 
 from gateway.receipts.format import Receipt, RecordedCall
+from gateway.validation.grammars import FORMATS
 from seedspec.errors import one_line
 from seedspec.grammar import LLGUIDANCE_VERSION
 from seedspec.token_bytes import TokenBytes
@@ -42,7 +43,7 @@ def _wrong_token(receipt: Receipt, index: int, expected: int, token_bytes: Token
     recorded = shown(receipt.token_ids[index]) if index < len(receipt.token_ids) else "missing"
     finding = _differs(f"token_ids[{index}]", recorded, shown(expected))
     given = receipt.parameters
-    is_masked = given.json_object or given.json_schema or given.regex or given.choice or given.tools
+    is_masked = given.tools or any(getattr(given, name) for name in FORMATS)
     if is_masked and receipt.llguidance != LLGUIDANCE_VERSION:
         theirs = one_line(receipt.llguidance, 20)
         finding += f"; llguidance was {theirs}, and is {LLGUIDANCE_VERSION} here"

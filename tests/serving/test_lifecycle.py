@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from seedspec import AsyncClient, Completion, InvalidRequestError, RequestError
 from seedspec.errors import StartupError
 from tests.support.models import LONG
-from tests.support.services import ask, bits, health, run, wait_until
+from tests.support.services import ask, begin, bits, health, run, wait_until
 
 
 def test_each_service_has_health_and_reflection(services, target, draft):
@@ -68,12 +68,11 @@ def test_a_worker_restarted_mid_stream_changes_nothing(services, endless, role):
     workers = {"verifier": services.verifier(endless), "drafter": services.drafter(endless)}
     client = services.gateway(endless, **workers).client
     request = ask([3], seed=4, max_tokens=1500)
-    pieces = client.stream(request.prompt, **request.parameters)
-    first = [next(pieces), next(pieces)]
+    finish = begin(client, request)
     workers[role].stop()
     assert not workers[role].is_empty
     successor = getattr(services, role)(endless, port=workers[role].port)
-    assert bits(Completion.join([*first, *pieces])) == bits(request.send(client))
+    assert bits(finish()) == bits(request.send(client))
     wait_until(lambda: client.generate([3], max_tokens=9).usage.accepted_draft_tokens)
     wait_until(lambda: successor.is_empty)
 
