@@ -28,6 +28,8 @@ nanobind_add_module(_native NOMINSIZE
   ${SRC}/probe.cpp
   ${SRC}/rope.cpp
   ${SRC}/sampler.cpp
+  ${SRC}/segment.cpp
+  ${SRC}/slot.cpp
   ${SRC}/speculator.cpp
   ${SRC}/thread_pool.cpp
   ${SRC}/paths/generic.cpp)

@@ -15,7 +15,7 @@ NO_ROOM = Refusal(RefusalReason.NO_ROOM, "the whole draft does not fit")
 def sampling_for(entry: ProposeEntry, request: Sampling) -> Sampling:
     """Under the ratio rule, a pick's logprobs are the whole distribution that it is drawn from."""
     if not entry.with_proposals:
-        return replace(request, logprobs=None)
+        return request if request.logprobs is None else replace(request, logprobs=None)
     top_k = min(request.top_k or MAX_SUPPORT, MAX_SUPPORT)
     return replace(request, top_k=top_k, logprobs=top_k, sampled_logprobs=True)
 
@@ -25,7 +25,7 @@ def stream_for(entry: ProposeEntry) -> Stream:
     return Stream.DRAFT if entry.with_proposals else Stream.PICK
 
 
-@dataclass
+@dataclass(slots=True)
 class DraftBuilder:
     tokens: list[int] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)

@@ -1,40 +1,61 @@
 """Drafts with a small model that has the target's vocabulary."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from draft_service.drafts import NO_ROOM, DraftBuilder, sampling_for, stream_for
 from draft_service.suffix_index import SuffixLookup
 from seedspec.grammar import GrammarError
 from seedspec.protocol import Draft, ProposeEntry, Refusal, RefusalReason
-from seedspec_engine.backends.interface import NO_TOKEN, Pick
-from seedspec_engine.engine import Engine, Extension
+from seedspec_engine.backends.interface import NO_TOKEN, Masks, Pick, Rollout
+from seedspec_engine.engine import Engine
 from seedspec_engine.sequences import CachedSequence
 
 
-@dataclass
+@dataclass(slots=True)
 class _Growing:
-    """A draft, and the step that will add to it."""
+    """A draft, and the tokens that the model must take before it can add to it."""
 
+    entry: ProposeEntry
+    sequence: CachedSequence
     draft: DraftBuilder
-    next_step: Extension
-    limit: int = 0
-    min_confidence: float = 0.0
+    tokens: Sequence[int]
+    limit: int = 0  # with none, the model only catches up
+    masks: Masks | None = None
 
-    def add(self, pick: Pick) -> bool:
+    def rollout(self, one_step: bool) -> Rollout:
+        entry, sequence = self.entry, self.sequence
+        segment = sequence.segment(
+            self.tokens, min(self.limit, 1), sampling_for(entry, sequence.setup.sampling)
+        )
+        if not self.limit:
+            return Rollout(segment)
+        context = segment.context
+        context.masks, context.with_confidence = self.masks, entry.is_free
+        context.stream = stream_for(entry)
+        return Rollout(
+            segment,
+            1 if one_step else self.limit - len(self.draft.tokens),
+            entry.min_confidence / self.draft.chance if entry.is_free else 0.0,
+            sequence.setup.constraints.end_token_ids,
+        )
+
+    def add(self, picks: Sequence[Pick]) -> bool:
         """Returns whether the draft goes on."""
-        token, draft, sequence = pick.token, self.draft, self.next_step.sequence
-        if token == NO_TOKEN:
+        draft, sequence = self.draft, self.sequence
+        for pick in picks:
+            if pick.token == NO_TOKEN:
+                return False
+            draft.add(pick, with_leaf=self.masks is None)
+        if not picks or len(draft.tokens) == self.limit or draft.chance < self.entry.min_confidence:
             return False
-        draft.add(pick, with_leaf=self.next_step.masks is None)
-        is_end = token in sequence.setup.constraints.end_token_ids
-        if is_end or len(draft.tokens) == self.limit or draft.chance < self.min_confidence:
+        if draft.tokens[-1] in sequence.setup.constraints.end_token_ids:
             return False
+        self.tokens = draft.tokens[-1:]
         try:
-            masks = sequence.masks_after([token])
+            self.masks = sequence.masks_after(self.tokens)
         except GrammarError:
             return False
-        self.next_step = replace(self.next_step, tokens=[token], masks=masks)
         return True
 
 
@@ -53,43 +74,33 @@ class ModelDrafter:
         ]
         active = [draft for draft in drafts if isinstance(draft, _Growing)]
         while active:
-            active = self._step(active)
+            active = self._grow(active)
         return [it if isinstance(it, Refusal) else it.draft.build() for it in drafts]
 
     def _begin(self, entry: ProposeEntry, sequence: CachedSequence) -> _Growing | Refusal:
         update, wanted = entry.update, entry.num_draft_tokens
-        sampling = sampling_for(entry, sequence.setup.sampling)
         if not wanted:
-            return _Growing(DraftBuilder(), Extension(sequence, update.tokens, 0, sampling))
+            return _Growing(entry, sequence, DraftBuilder(), update.tokens)
         # The last drafted token is never fed back, so it needs no room.
         length = update.offset + len(update.tokens)
         limit = self._engine.cache.reserve_lookahead(sequence, length, wanted - 1) + 1
         if entry.with_proposals and limit < wanted:
             return NO_ROOM
         if entry.is_free and (copied := self._lookup.draft(sequence, entry, limit)).tokens:
-            # One step, with no picks, brings the model's cache along.
-            catching_up = Extension(sequence, [*update.tokens, *copied.tokens[:-1]], 0, sampling)
-            return _Growing(DraftBuilder([*copied.tokens], [*copied.chances]), catching_up)
+            draft = DraftBuilder([*copied.tokens], [*copied.chances])
+            return _Growing(entry, sequence, draft, [*update.tokens, *copied.tokens[:-1]])
         try:
             masks = sequence.masks_after(update.tokens)
         except GrammarError as error:
             return Refusal(RefusalReason.GRAMMAR, str(error))
-        first_step = Extension(
-            sequence,
-            update.tokens,
-            1,
-            sampling,
-            masks,
-            with_confidence=entry.is_free,
-            stream=stream_for(entry),
-        )
-        return _Growing(DraftBuilder(), first_step, limit, entry.min_confidence)
+        return _Growing(entry, sequence, DraftBuilder(), update.tokens, limit, masks)
 
-    def _step(self, drafts: list[_Growing]) -> list[_Growing]:
-        """Adds a token to each draft, and returns those that go on."""
-        continuing = []
-        outputs = self._engine.extend([draft.next_step for draft in drafts])
-        for draft, output in zip(drafts, outputs, strict=True):
-            if output.own.picks and draft.add(output.own.picks[0]):
-                continuing.append(draft)
-        return continuing
+    def _grow(self, drafts: list[_Growing]) -> list[_Growing]:
+        """Adds to each draft, and returns those that go on.
+
+        The backend makes whole drafts by itself, unless one needs a new mask for each token. The
+        rest then keep in step with that one, so that all share each reading of the weights.
+        """
+        one_step = any(draft.masks is not None for draft in drafts)
+        outputs = self._engine.roll_out([(it.sequence, it.rollout(one_step)) for it in drafts])
+        return [draft for draft, picks in zip(drafts, outputs, strict=True) if draft.add(picks)]

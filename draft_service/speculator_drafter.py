@@ -60,13 +60,14 @@ class SpeculatorDrafter(TokenKeeper):
             return Draft()
         sampling = sampling_for(entry, sequence.setup.sampling)
         context = PickContext(
-            history=sequence.tokens[:] if sampling.has_penalties else (),
+            history=sequence.tokens,
             prompt_length=sequence.setup.prompt_length,
             with_confidence=entry.is_free,
             stream=stream_for(entry),
         )
         state, last = decode_state(entry.hidden_state), entry.update.tokens[-1]
-        return _Job(sequence, Stem(state, last, len(sequence.tokens), sampling, context), room)
+        stem = Stem(state, last, len(sequence.tokens), sampling, context, sequence.slot)
+        return _Job(sequence, stem, room)
 
     def _speculate(self, jobs: Sequence[_Job]) -> list[list[Pick]]:
         if not jobs:
@@ -82,5 +83,6 @@ def _finish(job: _Job, picks: Sequence[Pick]) -> Draft:
     draft = DraftBuilder()
     for pick in takewhile(lambda pick: pick.token != NO_TOKEN, picks[: job.length]):
         draft.add(pick, with_leaf=True)
+    job.sequence.slot.num_unchanged = job.stem.position
     job.sequence.tokens.extend(draft.tokens[:-1])
     return draft.build()

@@ -2,9 +2,11 @@
 
 import functools
 import importlib.metadata
+import operator
 import re
 from collections.abc import Sequence
 from concurrent.futures import Future
+from itertools import takewhile
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -84,31 +86,35 @@ class GrammarCursor:
         self._start = start  # shared, and never moved
         self._vocab_size = vocab_size
         self._matcher = start.deep_copy()
-        self._consumed: list[int] = []
+        self._reply: list[int] = []
+        self._num_consumed = 0
 
-    def allowed_after(self, reply: Sequence[int]) -> tuple[NDArray[np.bool_], bool]:
-        """Which tokens may follow, by id, and whether the reply may end. Raises GrammarError."""
+    def allowed_after(self, tail: Sequence[int], start: int = 0) -> tuple[NDArray[np.bool_], bool]:
+        """Which tokens may follow, by id, and whether the reply may end. Raises GrammarError.
+
+        The reply is the first `start` tokens of the last call's, and then `tail`.
+        """
+        shared = start + sum(takewhile(bool, map(operator.eq, self._reply[start:], tail)))
+        self._reply[start:] = tail
         try:
-            return self._allowed_after(list(reply))
+            return self._allowed(min(shared, self._num_consumed))
         except GrammarError:
             # Rejected drafts count against a matcher's limits, and they must not fail a reply.
-            return self._allowed_after(list(reply))
+            return self._allowed(0)
 
-    def _allowed_after(self, reply: list[int]) -> tuple[NDArray[np.bool_], bool]:
-        shared = min(len(reply), len(self._consumed))
-        while reply[:shared] != self._consumed[:shared]:
-            shared -= 1
-        if shared < len(self._consumed):
-            self._matcher.rollback(len(self._consumed) - shared)
+    def _allowed(self, shared: int) -> tuple[NDArray[np.bool_], bool]:
+        """`shared` tokens of those that the matcher has consumed are still the reply's."""
+        if shared < self._num_consumed:
+            self._matcher.rollback(self._num_consumed - shared)
             # llguidance keeps its last mask by parser row number, even through a rollback, and
             # would give it out for another row of that number. This one is of a row that stays.
             self._matcher.compute_bitmask()
-        self._matcher.consume_tokens(reply[shared:])
-        self._consumed = reply
+        self._matcher.consume_tokens(self._reply[shared:])
+        self._num_consumed = len(self._reply)
         packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():  # it would stay so
             error = _error_of(self._matcher)
-            self._matcher, self._consumed = self._start.deep_copy(), []
+            self._matcher, self._num_consumed = self._start.deep_copy(), 0
             raise error
         bits = np.unpackbits(packed, bitorder="little").view(np.bool_)
         return bits[: self._vocab_size], bool(bits[self._vocab_size])

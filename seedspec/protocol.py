@@ -1,6 +1,7 @@
 """What the gateway and the workers say to each other, as plain values, to and from protobuf.
 
-worker.proto documents each field.
+worker.proto documents each field. Some classes that are made for each sequence in each round are not
+frozen, which would triple their cost.
 """
 
 from collections.abc import Mapping, Sequence
@@ -59,7 +60,7 @@ class SequenceSetup:
         return SequenceSetup(setup.prompt_length, sampling, constraints, setup.cache_salt)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SequenceUpdate:
     sequence_id: str
     offset: int
@@ -153,7 +154,7 @@ class ProposeEntry:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Leaf:
     index: int
     token: int
@@ -213,7 +214,7 @@ class Draft:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class VerifyEntry:
     update: SequenceUpdate
     draft: Sequence[int] = ()
@@ -251,7 +252,7 @@ class VerifyEntry:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Verdict:
     """The accepted part of a draft, then one token that was not drafted."""
 

@@ -1,5 +1,6 @@
 """A sequence's tokens, with the hash that lets two processes agree on any prefix of them."""
 
+from array import array
 from collections.abc import Iterable
 
 _FNV_OFFSET = 0xCBF29CE484222325
@@ -8,24 +9,29 @@ _MASK = 2**64 - 1
 
 
 class TokenLog:
+    """It holds arrays, which the garbage collector need not walk as it would long lists."""
+
+    __slots__ = ("_hashes", "_tokens")
+
     def __init__(self, tokens: Iterable[int] = ()) -> None:
-        self._tokens: list[int] = []
-        self._hashes = [_FNV_OFFSET]  # _hashes[n] covers the first n tokens
+        self._tokens = array("I")
+        self._hashes = array("Q", [_FNV_OFFSET])  # _hashes[n] covers the first n tokens
         self.extend(tokens)
 
     def __len__(self) -> int:
         return len(self._tokens)
 
     def __getitem__(self, span: slice) -> list[int]:
-        return self._tokens[span]
+        return self._tokens[span].tolist()
 
     def prefix_hash(self, length: int) -> int:
         return self._hashes[length]
 
     def extend(self, tokens: Iterable[int]) -> None:
+        hashes = self._hashes
         for token in tokens:
             self._tokens.append(token)
-            self._hashes.append((self._hashes[-1] ^ token) * _FNV_PRIME & _MASK)
+            hashes.append((hashes[-1] ^ token) * _FNV_PRIME & _MASK)
 
     def truncate(self, length: int) -> None:
         del self._tokens[length:]

@@ -33,31 +33,33 @@ class Masker:
         return self._cursor is not None or reply_length < self._min_tokens
 
     def masks(
-        self, reply: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
+        self, start: int, tail: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
     ) -> Masks:
-        """For the pick after `reply`, and after each drafted token up to the first that is masked
+        """For the pick after the reply, and after each drafted token up to the first that is masked
         or would end the reply, or until `seconds` have passed. Raises GrammarError if even the
         first can't be had.
+
+        The reply is the first `start` tokens of the last call's, and then `tail`.
         """
-        deadline, rows = time.monotonic() + seconds, [self._allowed_after(reply)]
-        for count, token in enumerate(draft, 1):
+        deadline, rows = time.monotonic() + seconds, [self._allowed_after(start, tail)]
+        for index, token in enumerate(draft, start + len(tail)):
             if not rows[-1][token] or token in self._end_tokens or time.monotonic() > deadline:
                 break
             try:
-                rows.append(self._allowed_after([*reply, *draft[:count]]))
+                rows.append(self._allowed_after(index, [token]))
             except GrammarError:  # if the reply does get there, a later round raises it
                 break
         padded = np.pad(np.stack(rows), [(0, 0), (0, -self._vocab_size % 32)])
         return np.packbits(padded, axis=1, bitorder="little").view(np.uint32)
 
-    def _allowed_after(self, reply: Sequence[int]) -> NDArray[np.bool_]:
+    def _allowed_after(self, start: int, tail: Sequence[int]) -> NDArray[np.bool_]:
         if self._cursor is None:
             allowed, may_end = np.ones(self._vocab_size, np.bool_), True
         else:
-            allowed, may_end = self._cursor.result().allowed_after(reply)
+            allowed, may_end = self._cursor.result().allowed_after(tail, start)
         allowed[self._end_tokens] = False
         # A grammar that is complete outranks min_tokens.
-        if may_end and (len(reply) >= self._min_tokens or not allowed.any()):
+        if may_end and (start + len(tail) >= self._min_tokens or not allowed.any()):
             allowed[self._end_tokens] = True
         if not allowed.any():
             raise GrammarError("no token fits it")

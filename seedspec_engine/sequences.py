@@ -11,20 +11,12 @@ from dataclasses import dataclass, field
 from seedspec.grammar import GrammarCompiler
 from seedspec.paging import pages_for
 from seedspec.protocol import Refusal, RefusalReason, SequenceSetup, SequenceUpdate
+from seedspec.sampling import Sampling
 from seedspec.token_log import TokenLog
-from seedspec_engine.backends.interface import Masks
+from seedspec_engine.backends.interface import Branch, Masks, PickContext, Segment, Slot
 from seedspec_engine.entry_checks import problem_with
 from seedspec_engine.masking import Masker
 from seedspec_engine.pages import PageAllocator, page_key, root_key
-
-
-@dataclass(frozen=True, slots=True)
-class Branch:
-    """Another token at one of a sequence's drafted positions, in its own copy of that page."""
-
-    position: int
-    token: int
-    page: int
 
 
 @dataclass(eq=False)
@@ -36,21 +28,33 @@ class CachedSequence:
     page_keys: list[bytes] = field(default_factory=list)  # of its first pages, which are published
     num_committed: int = 0  # the tokens after these are drafts
     branches: list[Branch] = field(default_factory=list)  # they last until it is next truncated
+    slot: Slot = field(default_factory=Slot)
+    num_masked: int = 0  # its first tokens, of which the masker holds those in the reply
     renewed_at: float = 0.0
 
     @property
     def last_key(self) -> bytes:
         return self.page_keys[-1] if self.page_keys else root_key(self.setup.cache_salt)
 
+    def segment(self, tokens: Sequence[int], num_picks: int, sampling: Sampling) -> Segment:
+        """The segment that adds `tokens`. It refers to what is long, and copies none of it."""
+        held = self.tokens
+        context = PickContext(held, self.setup.prompt_length)
+        return Segment(
+            tokens, len(held), self.block_table, num_picks, sampling, context, (), self.slot
+        )
+
     def masks_after(
         self, new_tokens: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
     ) -> Masks | None:
         """Masker.masks once `new_tokens` are added, or None if nothing is masked there."""
-        if not self.masker.is_active(len(self.tokens) + len(new_tokens) - self.setup.prompt_length):
+        held, prompt_length = len(self.tokens), self.setup.prompt_length
+        if not self.masker.is_active(held + len(new_tokens) - prompt_length):
             return None
-        start = self.setup.prompt_length
-        generated = [*self.tokens[start:], *new_tokens[max(start - len(self.tokens), 0) :]]
-        return self.masker.masks(generated, draft, seconds)
+        first = max(min(self.num_masked, held), prompt_length)
+        tail = [*self.tokens[first:], *new_tokens[max(first - held, 0) :]]
+        self.num_masked = held + len(new_tokens)
+        return self.masker.masks(first - prompt_length, tail, draft, seconds)
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,8 @@ class SequenceCache:
 
     def reserve_lookahead(self, sequence: CachedSequence, length: int, wanted: int) -> int:
         """Finds room for up to `wanted` drafted tokens after `length`, and returns how many."""
-        slots = (len(sequence.block_table) + self.pages.num_free) * self.limits.page_size
-        granted = min(wanted, min(slots, self.limits.context_length) - length)
+        room = (len(sequence.block_table) + self.pages.num_free) * self.limits.page_size
+        granted = min(wanted, min(room, self.limits.context_length) - length)
         self._resize(sequence, length + granted)
         return granted
 
@@ -109,14 +113,23 @@ class SequenceCache:
 
     def truncate(self, sequence: CachedSequence, length: int) -> None:
         """Rolls back to `length` tokens, and frees the pages beyond."""
-        self.pages.free([branch.page for branch in sequence.branches])
-        sequence.branches.clear()
-        sequence.tokens.truncate(length)
-        del sequence.page_keys[length // self.limits.page_size :]
-        self._resize(sequence, len(sequence.tokens))
+        if sequence.branches:
+            self.pages.free([branch.page for branch in sequence.branches])
+            sequence.branches.clear()
+        if length < len(sequence.tokens):
+            sequence.tokens.truncate(length)
+            del sequence.page_keys[length // self.limits.page_size :]
+            sequence.slot.num_unchanged = min(sequence.slot.num_unchanged, length)
+        if length < sequence.num_masked:
+            sequence.num_masked = length
+        self._resize(sequence, length)
 
-    def publish(self, sequence: CachedSequence) -> None:
-        """Offers its full pages of committed tokens to other sequences, once they are written."""
+    def note_written(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+        """Adds tokens that a step has stored, and offers the full pages of committed tokens to
+        other sequences.
+        """
+        sequence.tokens.extend(tokens)
+        sequence.slot.num_unchanged = len(sequence.tokens)
         if not self.limits.prefix_cache:
             return
         size = self.limits.page_size
@@ -163,6 +176,8 @@ class SequenceCache:
             return Refusal(RefusalReason.PREFIX_HELD, "its first tokens were in the cache", held)
         length = sequence.num_committed = update.offset + len(update.tokens)
         needed = pages_for(length, self.limits.page_size) - len(sequence.block_table)
+        if needed == 0:
+            return sequence
         if needed > self.pages.num_free:
             message = f"{needed} more pages are needed, and {self.pages.num_free} are free"
             return Refusal(RefusalReason.NO_ROOM, message)
@@ -187,6 +202,8 @@ class SequenceCache:
 
     def _resize(self, sequence: CachedSequence, length: int) -> None:
         table, count = sequence.block_table, pages_for(length, self.limits.page_size)
-        self.pages.free(table[count:])
-        table[count:] = []
-        table += self.pages.allocate(count - len(table))
+        if count > len(table):
+            table += self.pages.allocate(count - len(table))
+        elif count < len(table):
+            self.pages.free(table[count:])
+            del table[count:]

@@ -1,9 +1,10 @@
 """What a backend does: one step of a model over a ragged batch, or a speculator's stages."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -25,11 +26,34 @@ NO_TOKEN = -1
 Masks: TypeAlias = NDArray[np.uint32]
 
 
-@dataclass(frozen=True, slots=True)
+class History(Protocol):
+    """A sequence's tokens. It may be long, so a backend reads only the slices that it lacks."""
+
+    def __getitem__(self, span: slice, /) -> Sequence[int]: ...
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """Where a backend keeps a sequence's block table, settings and penalty counts between steps.
+
+    With it, a step reads only what has changed, and its work on the host does not grow with the
+    context. The slot's owner keeps `num_unchanged` true. Dropping the slot frees what it holds.
+    """
+
+    # The sequence's first tokens that are as they were in the slot's last step, as are the pages
+    # that they fill. A page that they only begin may have been replaced.
+    num_unchanged: int = 0
+    state: Any = None  # the backend's own
+
+
+# The classes that are made for each row of each step are not frozen, which would triple their cost.
+
+
+@dataclass(slots=True)
 class PickContext:
     """What a segment's picks depend on besides their logits and their sampling."""
 
-    history: Sequence[int] = ()  # for penalties: the sequence, through the segment's last token
+    history: History = ()  # for penalties: the tokens before the segment. Later ones are ignored.
     prompt_length: int = 0
     masks: Masks | None = None
     with_confidence: bool = False
@@ -37,7 +61,7 @@ class PickContext:
     proposals: Sequence[Proposal] = ()  # the first picks judge one each, by the ratio rule
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Segment:
     """Tokens that extend one sequence. Prefill, decoding and verification are all this."""
 
@@ -46,14 +70,25 @@ class Segment:
     block_table: Sequence[int]  # the sequence's pages, with room for the new tokens
     num_picks: int  # each of this many last rows picks the token that follows it
     sampling: Sampling
-    context: PickContext = PickContext()
+    context: PickContext = field(default_factory=PickContext)
     scored_tokens: Sequence[int] = ()  # the tokens that follow the rows just before those
-    # If given, the page that `start` lies in is fresh. Its earlier tokens are copied from this one,
-    # which an earlier segment of the same step may be writing.
-    forked_page: int | None = None
+    slot: Slot | None = None  # without one, the backend reads the block table and history whole
+    branches: Sequence["Branch"] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
+class Branch:
+    """Another token in the place of one of a segment's, after the segment's first pick.
+
+    It is one more row, which picks with the segment's sampling and no mask, proposal or confidence.
+    """
+
+    position: int
+    token: int
+    page: int  # fresh: it gets a copy of the earlier tokens of the page that `position` lies in
+
+
+@dataclass(slots=True)
 class Pick:
     token: int
     logprobs: TokenLogprobs | None = None  # if the sampling asked for them
@@ -63,17 +98,37 @@ class Pick:
     runner_up_confidence: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SegmentOutput:
     picks: list[Pick]
-    scores: list[Pick]  # of the scored tokens, with raw logprobs
-    hidden_states: torch.Tensor | None = None  # [picks, hidden]: the head's input
+    scores: Sequence[Pick] = ()  # of the scored tokens, with raw logprobs
+    hidden_states: torch.Tensor | None = None  # [picks, then branches; hidden]: the head's input
+    branches: Sequence[Pick] = ()  # one for each
+
+
+@dataclass(slots=True)
+class Rollout:
+    """A segment whose pick is fed back as its next token, again and again: a model's draft.
+
+    The segment has one pick, or none if it only fills the cache. It has no scored tokens, branches
+    or proposals, and masks only if `steps` is 1. Its block table has room for `steps - 1` more.
+    """
+
+    segment: Segment
+    steps: int = 1  # the most picks
+    min_confidence: float = 0.0  # it ends once the product of its picks' confidences is below this
+    end_tokens: Sequence[int] = ()  # it ends on picking one of these, or NO_TOKEN
+
+    def ends_with(self, picks: Sequence[Pick]) -> bool:
+        if not picks or len(picks) >= self.steps or picks[-1].token in (NO_TOKEN, *self.end_tokens):
+            return True
+        return math.prod(pick.confidence for pick in picks) < self.min_confidence
 
 
 class Backend(ABC):
     """A row's outputs may depend only on its sequence's tokens, its position and its sampling:
-    never on the other rows, on how the sequence was cut into segments, on which pages it has, or
-    on the thread count.
+    never on the other rows, on how the sequence was cut into segments, on which pages or slot it
+    has, or on the thread count.
     """
 
     @abstractmethod
@@ -82,12 +137,39 @@ class Backend(ABC):
     ) -> list[SegmentOutput]:
         """Writes the segments' keys and values to their pages, and makes their picks.
 
-        Only a bounded number of rows have logits at once, however many are scored.
+        Only a bounded number of rows have logits at once, however many are scored. No two segments
+        have the same slot.
         """
+
+    def roll_out(self, rollouts: Sequence[Rollout]) -> list[list[Pick]]:
+        """Returns each one's picks. The cache then holds all but the last of them.
+
+        This loop over `step` defines the result. A fast backend runs it without the host.
+        """
+        picks: list[list[Pick]] = [[] for _ in rollouts]
+        going = {index: rollout.segment for index, rollout in enumerate(rollouts)}
+        while going:
+            stepped, going = going, {}
+            for index, output in zip(stepped, self.step([*stepped.values()]), strict=True):
+                picks[index] += output.picks
+                if not rollouts[index].ends_with(picks[index]):
+                    going[index] = _following(stepped[index], picks[index][-1].token)
+        return picks
 
     @abstractmethod
     def discard_pages(self, pages: Sequence[int]) -> None:
         """Frees the memory behind pages that hold nothing of use. They may be used again."""
+
+
+def _following(segment: Segment, token: int) -> Segment:
+    history = [*segment.context.history[: segment.start], *segment.tokens]
+    return replace(
+        segment,
+        tokens=[token],
+        start=segment.start + len(segment.tokens),
+        context=replace(segment.context, history=history),
+        slot=None,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +180,9 @@ class Stem:
     token: int
     position: int  # of the token that follows it
     sampling: Sampling
-    context: PickContext = PickContext()  # it has no masks, and guesses don't join its history
+    # It has no masks. Its history is the tokens before `position`, which guesses don't join.
+    context: PickContext = field(default_factory=PickContext)
+    slot: Slot | None = None
 
 
 class SpeculatorBackend(ABC):

@@ -9,12 +9,8 @@ from hypothesis import given, settings
 
 from seedspec.sampling import Sampling
 from seedspec_engine.backends.cpu import _native
-from seedspec_engine.backends.cpu.backend import (
-    native_edits,
-    native_proposal,
-    native_sampling,
-    read_pick,
-)
+from seedspec_engine.backends.cpu.backend import native_proposal, read_pick
+from seedspec_engine.backends.cpu.slots import NativeSlots
 from seedspec_engine.backends.interface import NO_TOKEN, PickContext
 from seedspec_engine.backends.reference import noise, sampler
 from tests.support.cpu import NATIVE_PATHS
@@ -39,11 +35,11 @@ def pick(which, logits, sampling, position=0, context=None):
     logits, context = torch.tensor(logits, dtype=torch.float32), context or PickContext()
     if which == "reference":
         return sampler.pick(logits, sampling, context, 0, position)
-    edits = native_edits(sampling, context)
+    counted = len(context.history) // 2  # so that both kinds of token are penalised
+    slot = NativeSlots(len(logits), 0).update(None, sampling, context, counted)
     proposal = native_proposal(context.proposals[0]) if context.proposals else None
-    picked = _native.pick(
-        which, logits.numpy(), native_sampling(sampling, context), edits, position, proposal
-    )
+    recent = context.history[counted:]
+    picked = _native.pick(which, logits.numpy(), slot, recent, context.masks, position, proposal)
     return read_pick(picked, sampling)
 
 

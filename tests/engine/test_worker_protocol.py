@@ -12,7 +12,7 @@ from seedspec.protocol import (
     VerifyEntry,
 )
 from seedspec.sampling import Proposal, Sampling
-from seedspec_engine.backends.interface import Segment
+from seedspec_engine.backends.interface import Branch, Segment
 from tests.support.services import engine
 from tests.support.tokenizers import VOCAB_SIZE
 from tests.support.updates import PROMPT, SAMPLING, update
@@ -136,10 +136,13 @@ def test_native_code_checks_its_own_bounds(loaded, tokens, start, table, picks):
         loaded.backend.step([Segment(tokens, start, table, picks, SAMPLING)])
 
 
-@pytest.mark.parametrize("page", [-1, 0, 4])
-def test_native_code_checks_a_forked_page(loaded, page):
-    with pytest.raises(ValueError, match="fork"):
-        loaded.backend.step([Segment([1], 3, [0], 1, SAMPLING, forked_page=page)])
+@pytest.mark.parametrize(
+    "branch", [(4, 1, -1), (4, 1, 0), (4, 1, 4), (3, 1, 1), (5, 1, 1), (4, VOCAB_SIZE, 1)]
+)
+def test_native_code_checks_a_branch(loaded, branch):
+    assert loaded.backend.step([Segment([1, 2], 3, [0], 2, SAMPLING, branches=[Branch(4, 1, 1)])])
+    with pytest.raises(ValueError, match=r"branch|token"):
+        loaded.backend.step([Segment([1, 2], 3, [0], 2, SAMPLING, branches=[Branch(*branch)])])
 
 
 def test_discarded_pages_can_be_used_again(loaded, verify):

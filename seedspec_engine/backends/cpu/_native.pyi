@@ -17,8 +17,9 @@ def gumbel(word: int) -> float: ...
 def pick(
     path: str,
     logits: NDArray[np.float32],
-    sampling: Sampling,
-    edits: LogitEdits,
+    slot: Slot,
+    recent: Sequence[int],
+    mask: NDArray[np.uint32] | None,
     position: int,
     proposal: Proposal | None,
 ) -> Pick: ...
@@ -118,17 +119,17 @@ class Sampling:
 class Proposal:
     def __init__(self, token: int, support: Sequence[int], logprobs: Sequence[float]) -> None: ...
 
-class LogitEdits:
-    def __init__(
-        self,
-        bias: Sequence[tuple[int, float]],
-        repetition_penalty: float,
-        frequency_penalty: float,
-        presence_penalty: float,
-        prompt_length: int,
-        history: Sequence[int],
-        masks: NDArray[np.uint32] | None,
+class Penalties:
+    def __init__(self, repetition: float, frequency: float, presence: float) -> None: ...
+
+class Slot:
+    def __init__(self, vocab_size: int, num_pages: int) -> None: ...
+    def set_sampling(self, sampling: Sampling) -> None: ...
+    def set_edits(
+        self, bias: Sequence[tuple[int, float]], penalties: Penalties | None, prompt_length: int
     ) -> None: ...
+    def set_pages(self, first: int, pages: Sequence[int]) -> None: ...
+    def set_counted(self, first: int, tokens: Sequence[int]) -> None: ...
 
 class Pick:
     token: int
@@ -141,24 +142,30 @@ class Pick:
 class Segment:
     def __init__(
         self,
+        slot: Slot,
         tokens: Sequence[int],
         start: int,
-        block_table: Sequence[int],
         num_picks: int,
-        sampling: Sampling,
-        edits: LogitEdits,
+        branches: Sequence[tuple[int, int, int]],
+        masks: NDArray[np.uint32] | None,
         proposals: Sequence[Proposal],
         scored_tokens: Sequence[int],
-        forked_page: int | None,
+    ) -> None: ...
+
+class Rollout:
+    def __init__(
+        self, segment: Segment, steps: int, min_confidence: float, end_tokens: Sequence[int]
     ) -> None: ...
 
 class StepOutput:
     picks: list[Pick]
+    tokens: list[int]
     hidden_states: NDArray[np.float32]
 
 class Decoder:
     def __init__(self, model: Model, path: str, threads: int, num_pages: int) -> None: ...
     def step(self, segments: Sequence[Segment], with_hidden_states: bool) -> StepOutput: ...
+    def roll_out(self, rollouts: Sequence[Rollout]) -> list[list[Pick]]: ...
     def discard_pages(self, pages: Sequence[int]) -> None: ...
 
 class Stage:
@@ -171,12 +178,7 @@ class Mixing:
 
 class Stem:
     def __init__(
-        self,
-        hidden_state: NDArray[np.float32],
-        token: int,
-        position: int,
-        sampling: Sampling,
-        edits: LogitEdits,
+        self, hidden_state: NDArray[np.float32], token: int, position: int, slot: Slot
     ) -> None: ...
 
 class Speculator:

@@ -15,12 +15,13 @@ from seedspec_engine.backends.cpu.packing import (
     pack_stages,
 )
 from seedspec_engine.backends.cpu.paths import choose_path
+from seedspec_engine.backends.cpu.slots import NativeSlots
 from seedspec_engine.backends.interface import (
     NO_TOKEN,
     Backend,
     Pick,
-    PickContext,
     Platform,
+    Rollout,
     Segment,
     SegmentOutput,
     SpeculatorBackend,
@@ -46,109 +47,100 @@ class CpuPlatform(Platform):
 
     def load(self, model: Model, num_pages: int) -> Backend:
         decoder = _native.Decoder(pack_model(model), self._path, self._threads, num_pages)
-        return CpuBackend(decoder, model.architecture.hidden_size)
+        slots = NativeSlots(model.vocab_size, num_pages)
+        return CpuBackend(decoder, slots, model.architecture.hidden_size)
 
     def load_speculator(self, speculator: Speculator) -> SpeculatorBackend:
         stages, mixing = pack_stages(speculator), native_mixing(speculator)
-        return CpuSpeculator(_native.Speculator(stages, mixing, self._path, self._threads))
+        native = _native.Speculator(stages, mixing, self._path, self._threads)
+        return CpuSpeculator(native, NativeSlots(speculator.shape.vocab_size, num_pages=0))
 
 
 class CpuBackend(Backend):
-    def __init__(self, decoder: _native.Decoder, hidden_size: int) -> None:
-        self._decoder = decoder
-        self._hidden_size = hidden_size
+    def __init__(self, decoder: _native.Decoder, slots: NativeSlots, hidden_size: int) -> None:
+        self._decoder, self._slots, self._hidden_size = decoder, slots, hidden_size
 
     def step(
         self, segments: Sequence[Segment], *, hidden_states: bool = False
     ) -> list[SegmentOutput]:
-        result = self._decoder.step(list(map(_native_segment, segments)), hidden_states)
-        picks = result.picks
-        states = None
+        result = self._decoder.step(list(map(self._native_segment, segments)), hidden_states)
+        picks, states = list(map(Pick, result.tokens)), None
+        detailed = result.picks if any(map(_wants_details, segments)) else []
         if hidden_states:
             states = torch.tensor(result.hidden_states).view(len(picks), self._hidden_size)
 
         outputs, end = [], 0
         for segment in segments:
-            scoring = slice(end, end + len(segment.scored_tokens))
-            picking = slice(scoring.stop, end := scoring.stop + segment.num_picks)
+            first_score = end
+            first_pick = first_score + len(segment.scored_tokens)
+            first_branch = first_pick + segment.num_picks
+            end = first_branch + len(segment.branches)
+            if detailed and _wants_details(segment):
+                own = detailed[first_score:end]
+                picks[first_score:end] = [read_pick(pick, segment.sampling) for pick in own]
             outputs.append(
                 SegmentOutput(
-                    [read_pick(pick, segment.sampling) for pick in picks[picking]],
-                    [read_pick(pick, segment.sampling) for pick in picks[scoring]],
-                    None if states is None else states[picking],
+                    picks[first_pick:first_branch],
+                    picks[first_score:first_pick],
+                    None if states is None else states[first_pick:end],
+                    picks[first_branch:end],
                 )
             )
         return outputs
 
+    def roll_out(self, rollouts: Sequence[Rollout]) -> list[list[Pick]]:
+        native = [
+            _native.Rollout(
+                self._native_segment(it.segment), it.steps, it.min_confidence, it.end_tokens
+            )
+            for it in rollouts
+        ]
+        return [
+            [read_pick(pick, rollout.segment.sampling) for pick in picks]
+            for rollout, picks in zip(rollouts, self._decoder.roll_out(native), strict=True)
+        ]
+
     def discard_pages(self, pages: Sequence[int]) -> None:
         self._decoder.discard_pages(pages)
 
+    def _native_segment(self, segment: Segment) -> _native.Segment:
+        context, branches, proposals = segment.context, segment.branches, segment.context.proposals
+        return _native.Segment(
+            self._slots.update(
+                segment.slot, segment.sampling, context, segment.start, segment.block_table
+            ),
+            segment.tokens,
+            segment.start,
+            segment.num_picks,
+            [(it.position, it.token, it.page) for it in branches] if branches else (),
+            context.masks,
+            list(map(native_proposal, proposals)) if proposals else (),
+            segment.scored_tokens,
+        )
+
 
 class CpuSpeculator(SpeculatorBackend):
-    def __init__(self, speculator: _native.Speculator) -> None:
-        self._speculator = speculator
+    def __init__(self, speculator: _native.Speculator, slots: NativeSlots) -> None:
+        self._speculator, self._slots = speculator, slots
 
     def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]:
-        results = self._speculator.speculate(list(map(_native_stem, stems)), num_stages)
+        results = self._speculator.speculate(list(map(self._native_stem, stems)), num_stages)
         return [
             [read_pick(pick, stem.sampling) for pick in picks]
             for stem, picks in zip(stems, results, strict=True)
         ]
 
-
-def _native_stem(stem: Stem) -> _native.Stem:
-    return _native.Stem(
-        stem.hidden_state.numpy(),
-        stem.token,
-        stem.position,
-        native_sampling(stem.sampling, stem.context),
-        native_edits(stem.sampling, stem.context),
-    )
+    def _native_stem(self, stem: Stem) -> _native.Stem:
+        slot = self._slots.update(stem.slot, stem.sampling, stem.context, stem.position)
+        return _native.Stem(stem.hidden_state.numpy(), stem.token, stem.position, slot)
 
 
-def _native_segment(segment: Segment) -> _native.Segment:
-    return _native.Segment(
-        segment.tokens,
-        segment.start,
-        segment.block_table,
-        segment.num_picks,
-        native_sampling(segment.sampling, segment.context),
-        native_edits(segment.sampling, segment.context),
-        list(map(native_proposal, segment.context.proposals)),
-        segment.scored_tokens,
-        segment.forked_page,
-    )
+def _wants_details(segment: Segment) -> bool:
+    return segment.sampling.logprobs is not None or segment.context.with_confidence
 
 
 def native_proposal(proposal: Proposal) -> _native.Proposal:
     return _native.Proposal(proposal.token, proposal.support, proposal.logprobs)
-
-
-def native_edits(sampling: Sampling, context: PickContext) -> _native.LogitEdits:
-    return _native.LogitEdits(
-        sampling.logit_bias,
-        sampling.repetition_penalty,
-        sampling.frequency_penalty,
-        sampling.presence_penalty,
-        context.prompt_length,
-        context.history,
-        context.masks,
-    )
-
-
-def native_sampling(sampling: Sampling, context: PickContext) -> _native.Sampling:
-    return _native.Sampling(
-        sampling.seed,
-        sampling.choice,
-        sampling.temperature,
-        sampling.top_k,
-        sampling.top_p,
-        sampling.min_p,
-        -1 if sampling.logprobs is None else sampling.logprobs,
-        sampling.sampled_logprobs,
-        context.with_confidence,
-        context.stream,
-    )
 
 
 def read_pick(pick: _native.Pick, sampling: Sampling) -> Pick:

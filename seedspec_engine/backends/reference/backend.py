@@ -1,13 +1,14 @@
-"""The decoder of models/description.py, written out in fp32."""
+"""The decoder of models/description.py, written out in fp32. It keeps nothing in slots."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from seedspec_engine.backends.interface import Backend, Segment, SegmentOutput
+from seedspec_engine.backends.interface import Backend, Branch, PickContext, Segment, SegmentOutput
 from seedspec_engine.backends.reference import ops
 from seedspec_engine.backends.reference.rope import turns_per_token
 from seedspec_engine.backends.reference.sampler import pick, score
@@ -40,6 +41,27 @@ class ReferenceBackend(Backend):
     ) -> list[SegmentOutput]:
         if not segments:
             return []
+        outputs = self._run([_with_whole_history(segment) for segment in segments], hidden_states)
+        for segment, output in zip(segments, outputs, strict=True):
+            if segment.branches:
+                forks = [self._fork(segment, branch) for branch in segment.branches]
+                leaves = self._run(forks, hidden_states)
+                output.branches = [leaf.picks[0] for leaf in leaves]
+                states = [it.hidden_states for it in (output, *leaves)]
+                if hidden_states:
+                    output.hidden_states = torch.cat([it for it in states if it is not None])
+        return outputs
+
+    def _fork(self, segment: Segment, branch: Branch) -> Segment:
+        """Copies the branch's page, and returns the branch as a segment of its own."""
+        shared = branch.position // PAGE_SIZE
+        self._pages[branch.page] = self._page(segment.block_table[shared]).clone()
+        history = _with_whole_history(segment).context.history[: branch.position]
+        context = PickContext([*history, branch.token], segment.context.prompt_length)
+        table = [*segment.block_table[:shared], branch.page]
+        return Segment([branch.token], branch.position, table, 1, segment.sampling, context)
+
+    def _run(self, segments: Sequence[Segment], hidden_states: bool) -> list[SegmentOutput]:
         lengths = [len(segment.tokens) for segment in segments]
         tokens = torch.tensor([token for segment in segments for token in segment.tokens])
         positions = torch.cat([s.start + torch.arange(len(s.tokens)) for s in segments])
@@ -112,9 +134,6 @@ class ReferenceBackend(Backend):
         """Stores one segment's keys and values, and returns [rows, heads * head_dim]."""
         shape = self._shape
         pages = [self._page(page)[layer] for page in segment.block_table]
-        if segment.forked_page is not None:
-            page, slots = divmod(segment.start, PAGE_SIZE)
-            pages[page][:slots] = self._page(segment.forked_page)[layer, :slots]
         new = heads[:, shape.num_heads :].unflatten(1, (2, shape.num_kv_heads))
         for position, entry in enumerate(new, segment.start):
             pages[position // PAGE_SIZE][position % PAGE_SIZE] = entry
@@ -136,3 +155,9 @@ class ReferenceBackend(Backend):
                 shape.num_layers, PAGE_SIZE, 2, shape.num_kv_heads, shape.head_dim
             )
         return self._pages[page]
+
+
+def _with_whole_history(segment: Segment) -> Segment:
+    """Its history then runs through its own tokens, so that each pick finds all before it."""
+    history = [*segment.context.history[: segment.start], *segment.tokens]
+    return replace(segment, context=replace(segment.context, history=history))

@@ -69,8 +69,8 @@ def _edit(
     if sampling.logit_bias:
         tokens, amounts = zip(*sampling.logit_bias, strict=True)
         logits[torch.tensor(tokens)] += torch.tensor(amounts)
-    if context.history:
-        history = torch.tensor(context.history[:position])
+    if sampling.has_penalties:
+        history = torch.tensor(context.history[:position], dtype=torch.int64)
         penalty = torch.full_like(logits, sampling.repetition_penalty)
         logits[history] = torch.where(logits > 0, logits / penalty, logits * penalty)[history]
         counts = history[context.prompt_length :].bincount(minlength=len(logits)).float()

@@ -4,7 +4,9 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "decoder.h"
@@ -39,25 +41,36 @@ Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight,
           scales ? scales->data() : nullptr, std::move(bias)};
 }
 
-Pick pick(const std::string& path, Array<float, 1> logits, const Sampling& sampling,
-          const LogitEdits& edits, uint32_t position, const std::optional<Proposal>& proposal) {
-  require(logits.size() > 0 && sampling.valid(), "no logits, or a parameter out of range");
-  edits.validate(static_cast<int>(logits.size()), 1, position);
-  if (proposal) proposal->validate(static_cast<int>(logits.size()));
+using Masks = std::optional<Array<uint32_t, 2>>;
+
+// `recent` are the tokens between those that the slot has counted and the pick.
+Pick pick(const std::string& path, Array<float, 1> logits, const Slot& slot, const Ids& recent,
+          Masks mask, uint32_t position, const std::optional<Proposal>& proposal) {
+  const int vocab_size = slot.vocab_size();
+  require(vocab_size > 0 && logits.size() == static_cast<size_t>(vocab_size) &&
+              (!mask || mask->size() == static_cast<size_t>(mask_words(vocab_size))),
+          "the logits or the mask have the wrong size");
+  for (int32_t id : recent) require(id >= 0 && id < vocab_size, "a token id is out of range");
+  if (proposal) proposal->validate(vocab_size);
   const FloatMode mode;
-  Sampler sampler(path_named(path), static_cast<int>(logits.size()));
-  Pick out = sampler.blank_pick(sampling);
-  sampler.pick(logits.data(), sampling, edits, 0, position, proposal ? &*proposal : nullptr, out);
+  Sampler sampler(path_named(path), vocab_size);
+  Pick out = sampler.blank_pick(slot.sampling());
+  const RowEdits edits{slot.edits(), recent.data(), static_cast<int>(recent.size()),
+                       mask ? mask->data() : nullptr};
+  sampler.pick(logits.data(), slot.sampling(), edits, position, proposal ? &*proposal : nullptr,
+               out);
   return out;
 }
 
-void init_edits(LogitEdits* self, std::vector<std::pair<int32_t, float>> bias, float repetition,
-                float frequency, float presence, int prompt_length, Ids history,
-                std::optional<Array<uint32_t, 2>> masks) {
-  std::vector<uint32_t> words;
-  if (masks) words.assign(masks->data(), masks->data() + masks->size());
-  new (self) LogitEdits{std::move(bias), repetition,         frequency,       presence,
-                        prompt_length,   std::move(history), std::move(words)};
+void init_segment(Segment* self, std::shared_ptr<Slot> slot, Ids tokens, int start, int num_picks,
+                  const std::vector<std::tuple<int, int32_t, int32_t>>& branches, Masks masks,
+                  std::vector<Proposal> proposals, Ids scored_tokens) {
+  new (self) Segment{std::move(slot),      std::move(tokens),       start, num_picks, {}, {},
+                     std::move(proposals), std::move(scored_tokens)};
+  for (const auto& [position, token, page] : branches) {
+    self->branches.push_back({position, token, page});
+  }
+  if (masks) self->masks.assign(masks->data(), masks->data() + masks->size());
 }
 
 void bind_model(nb::module_& m) {
@@ -101,9 +114,14 @@ void bind_sampling(nb::module_& m) {
            "num_top_logprobs"_a, "sampled_logprobs"_a, "with_confidence"_a, "stream"_a);
   nb::class_<Proposal>(m, "Proposal")
       .def(nb::init<int32_t, Ids, Floats>(), "token"_a, "support"_a, "logprobs"_a);
-  nb::class_<LogitEdits>(m, "LogitEdits")
-      .def("__init__", init_edits, "bias"_a, "repetition_penalty"_a, "frequency_penalty"_a,
-           "presence_penalty"_a, "prompt_length"_a, "history"_a, "masks"_a.none());
+  nb::class_<Penalties>(m, "Penalties")
+      .def(nb::init<float, float, float>(), "repetition"_a, "frequency"_a, "presence"_a);
+  nb::class_<Slot>(m, "Slot")
+      .def(nb::init<int, int>(), "vocab_size"_a, "num_pages"_a)
+      .def("set_sampling", &Slot::set_sampling, "sampling"_a)
+      .def("set_edits", &Slot::set_edits, "bias"_a, "penalties"_a.none(), "prompt_length"_a)
+      .def("set_pages", &Slot::set_pages, "first"_a, "pages"_a)
+      .def("set_counted", &Slot::set_counted, "first"_a, "tokens"_a);
   nb::class_<Pick>(m, "Pick")
       .def_ro("token", &Pick::token)
       .def_ro("logprob", &Pick::logprob)
@@ -112,7 +130,7 @@ void bind_sampling(nb::module_& m) {
       .def_ro("runner_up_confidence", &Pick::runner_up_confidence)
       .def_ro("top_logprobs", &Pick::top_logprobs);
   m.attr("NO_TOKEN") = kNoToken;
-  m.def("pick", pick, "path"_a, "logits"_a, "sampling"_a, "edits"_a, "position"_a,
+  m.def("pick", pick, "path"_a, "logits"_a, "slot"_a, "recent"_a, "mask"_a.none(), "position"_a,
         "proposal"_a.none());
   m.def("philox", philox, "counter"_a, "key0"_a, "key1"_a);
   m.def("gumbel", gumbel, "word"_a);
@@ -120,12 +138,19 @@ void bind_sampling(nb::module_& m) {
 
 void bind_decoder(nb::module_& m) {
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<Ids, int, Ids, int, Sampling, LogitEdits, std::vector<Proposal>, Ids,
-                    std::optional<int32_t>>(),
-           "tokens"_a, "start"_a, "block_table"_a, "num_picks"_a, "sampling"_a, "edits"_a,
-           "proposals"_a, "scored_tokens"_a, "forked_page"_a.none());
+      .def("__init__", init_segment, "slot"_a, "tokens"_a, "start"_a, "num_picks"_a, "branches"_a,
+           "masks"_a.none(), "proposals"_a, "scored_tokens"_a);
+  nb::class_<Rollout>(m, "Rollout")
+      .def(nb::init<Segment, int, double, Ids>(), "segment"_a, "steps"_a, "min_confidence"_a,
+           "end_tokens"_a);
   nb::class_<StepOutput>(m, "StepOutput")
       .def_ro("picks", &StepOutput::picks, nb::rv_policy::copy)
+      .def_prop_ro("tokens",
+                   [](const StepOutput& output) {
+                     Ids tokens;
+                     for (const Pick& pick : output.picks) tokens.push_back(pick.token);
+                     return tokens;
+                   })
       .def_prop_ro("hidden_states", [](StepOutput& output) {
         return nb::ndarray<nb::numpy, float>(output.hidden_states.data(),
                                              {output.hidden_states.size()});
@@ -139,6 +164,7 @@ void bind_decoder(nb::module_& m) {
           "model"_a, "path"_a, "threads"_a, "num_pages"_a)
       .def("step", &Decoder::step, "segments"_a, "with_hidden_states"_a,
            nb::call_guard<nb::gil_scoped_release>())
+      .def("roll_out", &Decoder::roll_out, "rollouts"_a, nb::call_guard<nb::gil_scoped_release>())
       .def("discard_pages", &Decoder::discard_pages, "pages"_a,
            nb::call_guard<nb::gil_scoped_release>());
   m.attr("PAGE_SIZE") = kLanes;
@@ -157,12 +183,12 @@ void bind_speculator(nb::module_& m) {
   nb::class_<Stem>(m, "Stem")
       .def(
           "__init__",
-          [](Stem* self, Array<float, 1> state, int32_t token, int position, Sampling sampling,
-             LogitEdits edits) {
+          [](Stem* self, Array<float, 1> state, int32_t token, int position,
+             std::shared_ptr<Slot> slot) {
             new (self) Stem{Floats(state.data(), state.data() + state.size()), token, position,
-                            sampling, std::move(edits)};
+                            std::move(slot)};
           },
-          "hidden_state"_a, "token"_a, "position"_a, "sampling"_a, "edits"_a);
+          "hidden_state"_a, "token"_a, "position"_a, "slot"_a);
   nb::class_<Speculator>(m, "Speculator")
       .def(
           "__init__",

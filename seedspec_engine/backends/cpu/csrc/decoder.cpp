@@ -7,14 +7,6 @@
 namespace seedspec {
 namespace {
 
-int end_of(const Segment& segment) {
-  return segment.start + static_cast<int>(segment.tokens.size());
-}
-
-int64_t num_head_rows(const Segment& segment) {
-  return static_cast<int64_t>(segment.scored_tokens.size()) + segment.num_picks;
-}
-
 Model validated(Model model, int threads, int num_pages) {
   require(threads > 0 && num_pages > 0, "a decoder needs a thread and a KV page");
   model.validate();
@@ -44,12 +36,63 @@ Decoder::Decoder(Model model, const Kernels& kernels, int threads, int num_pages
 
 StepOutput Decoder::step(const std::vector<Segment>& segments, bool with_hidden_states) {
   const std::lock_guard lock(mutex_);
-  for (const Segment& segment : segments) validate(segment);
-  StepOutput output;
-  if (segments.empty()) return output;
+  for (const Segment& segment : segments) validate(segment, 0);
+  if (segments.empty()) return {};
 
   const ThreadPool::Awake awake(pool_);
-  lay_out(segments);
+  runs_.clear();
+  for (const Segment& segment : segments) add_runs(segment);
+  return forward(with_hidden_states);
+}
+
+std::vector<std::vector<Pick>> Decoder::roll_out(const std::vector<Rollout>& rollouts) {
+  const std::lock_guard lock(mutex_);
+  runs_.clear();
+  std::vector<size_t> going;  // by run: its rollout
+  for (const auto& [segment, steps, min_confidence, end_tokens] : rollouts) {
+    require(steps > 0 && segment.num_picks <= 1 && segment.branches.empty() &&
+                segment.scored_tokens.empty() && (steps == 1 || segment.masks.empty()),
+            "a segment can't be rolled out");
+    validate(segment, steps - 1);
+    going.push_back(runs_.size());
+    add_runs(segment);
+  }
+
+  const ThreadPool::Awake awake(pool_);
+  std::vector<std::vector<Pick>> picks(rollouts.size());
+  while (!runs_.empty()) {
+    StepOutput output = forward(false);
+    auto pick = output.picks.begin();
+    size_t kept = 0;
+    for (size_t i = 0; i < runs_.size(); ++i) {
+      std::vector<Pick>& own = picks[going[i]];
+      if (runs_[i].num_picks) own.push_back(std::move(*pick++));
+      if (rollouts[going[i]].ends_with(own)) continue;
+      runs_[i].first = runs_[i].end();
+      runs_[i].tokens.push_back(own.back().token);
+      std::swap(runs_[kept], runs_[i]);
+      going[kept++] = going[i];
+    }
+    runs_.resize(kept);
+  }
+  return picks;
+}
+
+void Decoder::add_runs(const Segment& segment) {
+  runs_.push_back({&segment, segment.tokens, segment.start, segment.num_picks, true, {}});
+  const auto tokens = segment.tokens.begin(), pages = segment.slot->block_table().begin();
+  for (const auto& [position, token, page] : segment.branches) {
+    runs_.push_back({&segment, {tokens, tokens + (position - segment.start)}, position, 1, false,
+                     {pages, pages + position / kLanes}});
+    runs_.back().tokens.push_back(token);
+    runs_.back().forked_table.push_back(page);
+  }
+}
+
+// One pass of the model over runs_.
+StepOutput Decoder::forward(bool with_hidden_states) {
+  StepOutput output;
+  lay_out();
   embed();
   const int num_layers = static_cast<int>(model_.layers.size());
   for (int index = 0; index < num_layers; ++index) {
@@ -68,44 +111,22 @@ void Decoder::discard_pages(const std::vector<int32_t>& pages) {
   for (int32_t page : pages) kv_.discard(page);
 }
 
-void Decoder::validate(const Segment& segment) const {
-  const int64_t length = segment.tokens.size(), end = segment.start + length;
-  const Sampling& sampling = segment.sampling;
-  require(length > 0, "a segment has no tokens");
-  require(segment.start >= 0 && end <= (model_.positions ? model_.positions->outputs() : 1 << 30),
-          "a segment lies outside the model's positions");
-  require(end <= static_cast<int64_t>(segment.block_table.size()) * kLanes,
-          "a segment is longer than its block table");
-  require(segment.num_picks >= 0 && num_head_rows(segment) <= length,
-          "a segment has more picks than rows");
-  require(sampling.valid(), "a sampling parameter is out of range");
-  segment.edits.validate(shape().vocab_size, segment.num_picks, end);
-  for (const Proposal& proposal : segment.proposals) proposal.validate(shape().vocab_size);
-  for (const auto* tokens : {&segment.tokens, &segment.scored_tokens}) {
-    for (int32_t token : *tokens) {
-      require(token >= 0 && token < shape().vocab_size, "a token id is out of range");
-    }
-  }
-  for (int32_t page : segment.block_table) {
-    require(page >= 0 && page < kv_.num_pages(), "no such KV page");
-  }
-  if (const auto page = segment.forked_page) {
-    require(*page >= 0 && *page < kv_.num_pages() &&
-                *page != segment.block_table[segment.start / kLanes],
-            "a segment can't fork that page");
-  }
+void Decoder::validate(const Segment& segment, int lookahead) const {
+  const int num_positions = model_.positions ? model_.positions->outputs() : 1 << 30;
+  segment.validate(shape().vocab_size, kv_.num_pages(), num_positions, lookahead);
 }
 
 // Lists the step's rows and attention tasks, and makes room for them.
-void Decoder::lay_out(const std::vector<Segment>& segments) {
+void Decoder::lay_out() {
   rows_.clear();
   forks_.clear();
   int longest = 0;
-  for (const Segment& segment : segments) {
-    int position = segment.start;
-    for (int32_t token : segment.tokens) rows_.push_back({&segment, token, position++});
-    if (segment.forked_page) forks_.push_back(&segment);
-    longest = std::max(longest, position);
+  for (const Run& run : runs_) {
+    for (int position = run.first; position < run.end(); ++position) {
+      rows_.push_back({&run, run.tokens[position - run.segment->start], position});
+    }
+    if (!run.forked_table.empty()) forks_.push_back(&run);
+    longest = std::max(longest, run.end());
   }
   list_query_tiles();
   for (Rows* buffer : {&hidden_, &delta_, &operand_, &wide_, &angles_}) {
@@ -119,7 +140,7 @@ void Decoder::lay_out(const std::vector<Segment>& segments) {
 void Decoder::list_query_tiles() {
   tiles_.clear();
   for (int row = 0, length = 0; row < static_cast<int>(rows_.size()); row += length) {
-    length = end_of(*rows_[row].segment) - rows_[row].position;
+    length = rows_[row].run->end() - rows_[row].position;
     const int queries = length * (shape().num_heads / shape().num_kv_heads);
     for (int head = 0; head < shape().num_kv_heads; ++head) {
       for (int first = 0; first < queries; first += kMaxQueries) {
@@ -133,8 +154,8 @@ void Decoder::list_query_tiles() {
 void Decoder::keep_head_rows() {
   int kept = 0;
   for (int row = 0; row < static_cast<int>(rows_.size()); ++row) {
-    const Segment& segment = *rows_[row].segment;
-    if (rows_[row].position < end_of(segment) - num_head_rows(segment)) continue;
+    const Run& run = *rows_[row].run;
+    if (rows_[row].position < run.end() - run.num_head_rows()) continue;
     if (kept < row) {
       rows_[kept] = rows_[row];
       std::copy_n(hidden_[row], shape().hidden_size, hidden_[kept]);
@@ -180,7 +201,7 @@ void Decoder::store_keys_and_values(const Layer& layer, int index) {
   for_each_row([&](int row) { normalize(layer.attention_norm, row, row); });
   project(layer.qkv, wide_);
   for_each_row([&](int row) {
-    const auto& [segment, token, position] = rows_[row];
+    const auto& [run, token, position] = rows_[row];
     for (int head = 0; head < shape().num_heads + shape().num_kv_heads; ++head) {
       float* values = wide_[row] + head * shape().head_dim;
       const Norm& norm = head < shape().num_heads ? layer.query_norm : layer.key_norm;
@@ -192,13 +213,13 @@ void Decoder::store_keys_and_values(const Layer& layer, int index) {
       if (model_.rope) model_.rope->rotate(angles_[row], values);
     }
     const float* keys = wide_[row] + shape().query_size();
-    kv_.write(segment->block_table[position / kLanes], position % kLanes, index, keys,
+    kv_.write(run->block_table()[position / kLanes], position % kLanes, index, keys,
               keys + shape().kv_size());
   });
   pool_.run(static_cast<int>(forks_.size()), [&](int fork, int) {
-    const Segment& segment = *forks_[fork];
-    kv_.copy(*segment.forked_page, segment.block_table[segment.start / kLanes], index,
-             segment.start % kLanes);
+    const Run& run = *forks_[fork];
+    kv_.copy(run.segment->slot->block_table()[run.first / kLanes], run.forked_table.back(), index,
+             run.first % kLanes);
   });
 }
 
@@ -221,7 +242,7 @@ void Decoder::attend(const QueryTile& tile, int layer, int thread) {
   job.scale = 1.0f / __builtin_sqrtf(static_cast<float>(head_dim));
   job.first_block = kv_.block(0, layer, tile.kv_head);
   job.page_bytes = kv_.layout().page_bytes;
-  job.block_table = rows_[tile.first_row].segment->block_table.data();
+  job.block_table = rows_[tile.first_row].run->block_table();
   job.num_queries = tile.count;
   job.scratch = attention_scratch_[thread].data();
   for (int q = 0; q < tile.count; ++q) {
@@ -248,7 +269,7 @@ void Decoder::run_head(StepOutput& output) {
   const int num_picks = static_cast<int>(rows_.size());
   const size_t size = shape().hidden_size;
   for (const Row& row : rows_) {
-    output.picks.push_back(samplers_[0].blank_pick(row.segment->sampling));
+    output.picks.push_back(samplers_[0].blank_pick(row.run->segment->slot->sampling()));
   }
   for (int first = 0; first < num_picks; first += kHeadRows) {
     const int count = std::min(kHeadRows, num_picks - first);
@@ -267,11 +288,19 @@ void Decoder::run_head(StepOutput& output) {
 }
 
 void Decoder::sample(const Row& row, const float* logits, Sampler& sampler, Pick& out) const {
-  const Segment& segment = *row.segment;
-  const int pick = row.position - (end_of(segment) - segment.num_picks);  // < 0 if it scores
+  const Run& run = *row.run;
+  const Segment& segment = *run.segment;
+  const int pick = row.position - (run.end() - run.num_picks);  // < 0 if it scores
   if (pick < 0) return sampler.score(logits, segment.scored_tokens.end()[pick], out);
-  const bool judges = pick < static_cast<int>(segment.proposals.size());
-  sampler.pick(logits, segment.sampling, segment.edits, pick, row.position + 1,
+
+  RowEdits edits{segment.slot->edits(), run.tokens.data(), row.position + 1 - segment.start, nullptr};
+  if (run.is_own && !segment.masks.empty()) {
+    edits.mask = &segment.masks[static_cast<size_t>(pick) * mask_words(shape().vocab_size)];
+  }
+  const bool judges = run.is_own && pick < static_cast<int>(segment.proposals.size());
+  Sampling sampling = segment.slot->sampling();
+  sampling.with_confidence &= run.is_own;
+  sampler.pick(logits, sampling, edits, row.position + 1,
                judges ? &segment.proposals[pick] : nullptr, out);
 }
 

@@ -2,35 +2,13 @@
 #pragma once
 
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include "kv_pool.h"
 #include "model.h"
-#include "sampler.h"
+#include "segment.h"
 
 namespace seedspec {
-
-// Tokens that extend one sequence from position `start`. Prefill, decoding and verification are
-// all this. Each of the last `num_picks` rows picks the token that follows it. The rows just
-// before those score `scored_tokens`, one each.
-struct Segment {
-  std::vector<int32_t> tokens;
-  int start;
-  std::vector<int32_t> block_table;
-  int num_picks;
-  Sampling sampling;
-  LogitEdits edits;
-  std::vector<Proposal> proposals;  // for the first picks
-  std::vector<int32_t> scored_tokens;
-  // The page that holds, by the end of this step, the tokens before `start` in its first page.
-  std::optional<int32_t> forked_page;
-};
-
-struct StepOutput {
-  std::vector<Pick> picks;           // by segment: its scores, then its picks
-  std::vector<float> hidden_states;  // [picks, hidden_size], the head's input, if asked for
-};
 
 class Decoder {
  public:
@@ -38,29 +16,50 @@ class Decoder {
 
   const Shape& shape() const { return model_.shape; }
 
-  // Throws std::invalid_argument, before it changes anything, if a segment is out of bounds.
+  // These two throw std::invalid_argument, before they change anything, for what is out of bounds.
   StepOutput step(const std::vector<Segment>& segments, bool with_hidden_states);
+  std::vector<std::vector<Pick>> roll_out(const std::vector<Rollout>& rollouts);
 
   void discard_pages(const std::vector<int32_t>& pages);
 
  private:
-  struct Row {
+  // Adjacent rows of one sequence: a segment's own, one of its branches, or a rollout's next.
+  struct Run {
     const Segment* segment;
+    std::vector<int32_t> tokens;  // from the segment's start through the last row
+    int first;                    // the first row's position
+    int num_picks;
+    bool is_own;  // only these rows have the segment's masks, proposals and scored tokens
+    std::vector<int32_t> forked_table;  // a branch's block table, which ends in its own page
+
+    int end() const { return segment->start + static_cast<int>(tokens.size()); }
+    int num_head_rows() const {
+      return num_picks + (is_own ? static_cast<int>(segment->scored_tokens.size()) : 0);
+    }
+    const int32_t* block_table() const {
+      return (forked_table.empty() ? segment->slot->block_table() : forked_table).data();
+    }
+  };
+
+  struct Row {
+    const Run* run;
     int32_t token;
     int position;
   };
 
-  // Queries [first, first + count) of one KV head. A segment's queries are numbered by row, and
+  // Queries [first, first + count) of one KV head. A run's queries are numbered by row, and
   // within a row by the heads of the group.
   struct QueryTile {
-    int first_row;  // the segment's
+    int first_row;  // the run's
     int kv_head;
     int first;
     int count;
   };
 
-  void validate(const Segment& segment) const;
-  void lay_out(const std::vector<Segment>& segments);
+  void validate(const Segment& segment, int lookahead) const;
+  void add_runs(const Segment& segment);
+  StepOutput forward(bool with_hidden_states);
+  void lay_out();
   void list_query_tiles();
   void keep_head_rows();
   void embed();
@@ -82,8 +81,9 @@ class Decoder {
   std::mutex mutex_;  // one call at a time
 
   // The current step.
+  std::vector<Run> runs_;
   std::vector<Row> rows_;
-  std::vector<const Segment*> forks_;
+  std::vector<const Run*> forks_;
   std::vector<QueryTile> tiles_;
   Rows hidden_;   // the residual stream, in fp32
   Rows delta_;    // a block's output, until normalize() adds it to hidden_

@@ -3,46 +3,56 @@
 #include <algorithm>
 
 #include "exact_math.h"
-#include "require.h"
 
 namespace seedspec {
 
-void LogitEdits::validate(int vocab_size, int num_picks, int64_t last) const {
-  const auto check = [&](int32_t token) {
-    require(token >= 0 && token < vocab_size, "a token id is out of range");
-  };
-  for (const auto& entry : bias) check(entry.first);
-  for (int32_t token : history) check(token);
-  require(history.empty() || static_cast<int64_t>(history.size()) == last,
-          "a segment's history does not end where it does");
-  require(masks.empty() || masks.size() == static_cast<size_t>(num_picks) * mask_words(vocab_size),
-          "a segment's masks do not match its picks");
+void TokenCounts::push(int32_t token) {
+  const auto [found, is_new] = place_of_.try_emplace(token, static_cast<int32_t>(entries_.size()));
+  if (is_new) entries_.push_back({token, 0, 0});
+  places_.push_back(found->second);
+  ++count_at(length() - 1);
 }
 
-void LogitEditor::apply(const LogitEdits& edits, int pick, uint32_t position, float* logits) {
-  for (const auto& [token, amount] : edits.bias) logits[token] += amount;
-  if (!edits.history.empty()) penalize(edits, position, logits);
-  if (edits.masks.empty()) return;
-  const int size = static_cast<int>(counts_.size());
-  const uint32_t* mask = &edits.masks[static_cast<size_t>(pick) * mask_words(size)];
-  for (int token = 0; token < size; ++token) {
-    if (!(mask[token / 32] >> token % 32 & 1)) logits[token] = -kInfinity;
+void TokenCounts::pop() {
+  --count_at(length() - 1);
+  places_.pop_back();
+  // A token that no longer occurs was the last to occur for the first time.
+  if (const Entry& last = entries_.back(); last.in_prompt + last.in_reply == 0) {
+    place_of_.erase(last.token);
+    entries_.pop_back();
   }
 }
 
-void LogitEditor::penalize(const LogitEdits& edits, uint32_t position, float* logits) {
-  const int64_t length = std::min<int64_t>(position, edits.history.size());
-  // A token that has been seen holds one more than its count in the reply.
-  for (int64_t i = 0; i < length; ++i) {
-    int32_t& count = counts_[edits.history[i]];
-    count += (count == 0) + (i >= edits.prompt_length);
+int32_t& TokenCounts::count_at(int position) {
+  Entry& entry = entries_[places_[position]];
+  return position < prompt_length_ ? entry.in_prompt : entry.in_reply;
+}
+
+void LogitEditor::apply(const RowEdits& edits, float* logits) {
+  for (const auto& [token, amount] : edits.sequence.bias) logits[token] += amount;
+  if (edits.sequence.penalties) penalize(edits, logits);
+  if (!edits.mask) return;
+  for (int token = 0; token < static_cast<int>(recent_.size()); ++token) {
+    if (!(edits.mask[token / 32] >> token % 32 & 1)) logits[token] = -kInfinity;
   }
-  for (int64_t i = 0; i < length; ++i) {
-    const int32_t token = edits.history[i], count = std::exchange(counts_[token], 0) - 1;
-    if (count < 0) continue;  // already done
+}
+
+void LogitEditor::penalize(const RowEdits& edits, float* logits) {
+  const TokenCounts& counts = edits.sequence.counts;
+  const Penalties penalties = *edits.sequence.penalties;
+  const auto penalize_once = [&](int32_t token, int32_t count) {
+    count += std::max(std::exchange(recent_[token], 0) - 1, 0);
     float& logit = logits[token];
-    logit = logit > 0.0f ? logit / edits.repetition_penalty : logit * edits.repetition_penalty;
-    if (count > 0) logit = logit - edits.frequency_penalty * count - edits.presence_penalty;
+    logit = logit > 0.0f ? logit / penalties.repetition : logit * penalties.repetition;
+    if (count > 0) logit = logit - penalties.frequency * count - penalties.presence;
+  };
+  for (int i = 0; i < edits.num_recent; ++i) {
+    int32_t& count = recent_[edits.recent[i]];
+    count += (count == 0) + (counts.length() + i >= counts.prompt_length());
+  }
+  for (const TokenCounts::Entry& entry : counts.entries()) penalize_once(entry.token, entry.in_reply);
+  for (int i = 0; i < edits.num_recent; ++i) {
+    if (recent_[edits.recent[i]]) penalize_once(edits.recent[i], 0);
   }
 }
 

@@ -3,26 +3,63 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 namespace seedspec {
 
-// For all the picks of one segment. Penalties are counted afresh from `history` at each position,
-// so a rejected draft can leave no trace.
+// How often each token occurs in the start of a sequence. It grows and rolls back a token at a
+// time, so no step counts the whole sequence.
+class TokenCounts {
+ public:
+  struct Entry {
+    int32_t token;
+    int32_t in_prompt;
+    int32_t in_reply;
+  };
+
+  explicit TokenCounts(int prompt_length = 0) : prompt_length_(prompt_length) {}
+
+  int length() const { return static_cast<int>(places_.size()); }
+  int prompt_length() const { return prompt_length_; }
+  const std::vector<Entry>& entries() const { return entries_; }
+
+  void push(int32_t token);
+  void pop();
+
+ private:
+  int32_t& count_at(int position);
+
+  int prompt_length_;
+  std::vector<Entry> entries_;                     // in order of first occurrence
+  std::vector<int32_t> places_;                    // by position: its token's entry
+  std::unordered_map<int32_t, int32_t> place_of_;  // by token
+};
+
+struct Penalties {
+  float repetition;
+  float frequency;
+  float presence;
+};
+
+// For all the picks of one sequence.
 struct LogitEdits {
   std::vector<std::pair<int32_t, float>> bias;
-  float repetition_penalty = 1.0f;
-  float frequency_penalty = 0.0f;
-  float presence_penalty = 0.0f;
-  int prompt_length = 0;
-  std::vector<int32_t> history;  // the sequence through the segment's end, or empty if no penalty
-  std::vector<uint32_t> masks;   // [picks, mask_words], or empty. A set bit allows its token.
+  std::optional<Penalties> penalties;
+  TokenCounts counts;  // empty without penalties
+};
 
-  bool empty() const { return bias.empty() && history.empty() && masks.empty(); }
+// For one pick. Drafted tokens are among the `recent` ones and never in the counts, so a rejected
+// draft can leave no trace.
+struct RowEdits {
+  const LogitEdits& sequence;
+  const int32_t* recent;  // the tokens between the counted ones and the pick
+  int num_recent;
+  const uint32_t* mask;  // or null. A set bit allows its token.
 
-  // Throws std::invalid_argument unless they suit `num_picks` picks that end at position `last`.
-  void validate(int vocab_size, int num_picks, int64_t last) const;
+  bool empty() const { return sequence.bias.empty() && !sequence.penalties && !mask; }
 };
 
 constexpr int mask_words(int vocab_size) { return (vocab_size + 31) / 32; }
@@ -30,15 +67,16 @@ constexpr int mask_words(int vocab_size) { return (vocab_size + 31) / 32; }
 // One thread's editor, with scratch space for a vocabulary.
 class LogitEditor {
  public:
-  explicit LogitEditor(int vocab_size) : counts_(vocab_size) {}
+  explicit LogitEditor(int vocab_size) : recent_(vocab_size) {}
 
-  // In place, for the segment's pick number `pick`, of the token at `position`.
-  void apply(const LogitEdits& edits, int pick, uint32_t position, float* logits);
+  void apply(const RowEdits& edits, float* logits);
 
  private:
-  void penalize(const LogitEdits& edits, uint32_t position, float* logits);
+  void penalize(const RowEdits& edits, float* logits);
 
-  std::vector<int32_t> counts_;  // by token; all 0 between calls
+  // By token: 0 if it is not recent, or else one more than its recent count in the reply. All are
+  // 0 between calls.
+  std::vector<int32_t> recent_;
 };
 
 }  // namespace seedspec

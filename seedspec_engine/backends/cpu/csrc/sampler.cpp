@@ -40,14 +40,14 @@ Pick Sampler::blank_pick(const Sampling& sampling) const {
   return blank;
 }
 
-void Sampler::pick(const float* raw, const Sampling& sampling, const LogitEdits& edits, int index,
+void Sampler::pick(const float* raw, const Sampling& sampling, const RowEdits& edits,
                    uint32_t position, const Proposal* proposal, Pick& out) {
   const float* logits = raw;
   if (!edits.empty()) {
     if (kernels_.peak(raw, vocab_size_) == kInfinity) return;  // a mask must not hide a NaN
     logits = edited_.data();
     std::copy_n(raw, vocab_size_, edited_.begin());
-    editor_.apply(edits, index, position, edited_.data());
+    editor_.apply(edits, edited_.data());
   }
   const float peak = kernels_.peak(logits, vocab_size_);
   if (peak == kInfinity || peak == -kInfinity) return;

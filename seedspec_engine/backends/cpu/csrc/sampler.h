@@ -63,10 +63,10 @@ class Sampler {
 
   // These two fill in a blank pick. They allocate nothing, so they can't throw.
 
-  // Chooses the token at `position`. `index` says which of the edits' masks is its own. With a
-  // proposal, the token is that one, or else one from the residual distribution.
-  void pick(const float* raw, const Sampling& sampling, const LogitEdits& edits, int index,
-            uint32_t position, const Proposal* proposal, Pick& out);
+  // Chooses the token at `position`. With a proposal, the token is that one, or else one from the
+  // residual distribution.
+  void pick(const float* raw, const Sampling& sampling, const RowEdits& edits, uint32_t position,
+            const Proposal* proposal, Pick& out);
   // Takes `token` as given, and reports its raw logprobs.
   void score(const float* raw, int32_t token, Pick& out);
 

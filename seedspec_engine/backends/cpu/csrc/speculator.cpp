@@ -52,7 +52,7 @@ std::vector<std::vector<Pick>> Speculator::speculate(const std::vector<Stem>& st
   std::vector<std::vector<Pick>> picks;
   for (const Stem& stem : stems) {
     validate(stem);
-    picks.emplace_back(num_stages, samplers_[0].blank_pick(stem.sampling));
+    picks.emplace_back(num_stages, samplers_[0].blank_pick(stem.slot->sampling()));
   }
 
   const ThreadPool::Awake awake(pool_);
@@ -69,7 +69,8 @@ std::vector<std::vector<Pick>> Speculator::speculate(const std::vector<Stem>& st
       stage.head.apply(kernels_, pool_, operand_, rows, logits_);
       pool_.run(rows, [&](int row, int thread) {
         const Stem& stem = stems[first + row];
-        samplers_[thread].pick(logits_[row], stem.sampling, stem.edits, 0, stem.position + index,
+        samplers_[thread].pick(logits_[row], stem.slot->sampling(),
+                               {stem.slot->edits(), nullptr, 0, nullptr}, stem.position + index,
                                nullptr, picks[first + row][index]);
       });
     }
@@ -82,8 +83,8 @@ void Speculator::validate(const Stem& stem) const {
           "a hidden state has the wrong size");
   require(stem.token >= 0 && stem.token < vocab_size(), "a token id is out of range");
   require(stem.position > 0 && stem.position < 1 << 30, "a stem's position is out of range");
-  require(stem.sampling.valid(), "a sampling parameter is out of range");
-  stem.edits.validate(vocab_size(), 0, stem.position);
+  require(stem.slot->vocab_size() == vocab_size(), "a stem's slot is another model's");
+  require(stem.slot->is_counted_to(stem.position), "a stem's history does not end where it does");
 }
 
 void Speculator::take_input(const Stem& stem, int row) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "model.h"
-#include "sampler.h"
+#include "slot.h"
 
 namespace seedspec {
 
@@ -28,8 +28,7 @@ struct Stem {
   std::vector<float> hidden_state;
   int32_t token;
   int position;  // of the token that follows
-  Sampling sampling;
-  LogitEdits edits;  // without masks
+  std::shared_ptr<const Slot> slot;
 };
 
 class Speculator {

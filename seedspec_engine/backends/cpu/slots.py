@@ -1,0 +1,73 @@
+"""Keeps each sequence's slot in the extension up to date, by sending it only what has changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seedspec.sampling import Sampling
+from seedspec_engine.backends.cpu import _native
+from seedspec_engine.backends.interface import PickContext, Slot
+
+
+@dataclass(slots=True)
+class _Held:
+    """A native slot, and what it was last told."""
+
+    native: _native.Slot
+    settings: tuple[Sampling, bool, int] | None = None
+    edits: object = None
+    num_pages: int = 0
+    num_counted: int | None = None  # None without penalties
+
+
+class NativeSlots:
+    def __init__(self, vocab_size: int, num_pages: int) -> None:
+        self._limits = vocab_size, num_pages
+
+    def update(
+        self,
+        slot: Slot | None,
+        sampling: Sampling,
+        context: PickContext,
+        start: int,
+        block_table: Sequence[int] = (),
+    ) -> _native.Slot:
+        """Returns the native slot, ready for rows from position `start` on."""
+        slot = slot or Slot()
+        if slot.state is None:
+            slot.state = _Held(_native.Slot(*self._limits))
+        held: _Held = slot.state
+        # Comparing tuples tries identity first, so a long logit_bias is not read again.
+        if (settings := (sampling, context.with_confidence, context.stream)) != held.settings:
+            _configure(held, sampling, context)
+            held.settings = settings
+
+        first = min(held.num_pages, slot.num_unchanged // _native.PAGE_SIZE)
+        held.native.set_pages(first, block_table[first:])
+        held.num_pages = len(block_table)
+        if held.num_counted is not None:
+            first = min(held.num_counted, slot.num_unchanged, start)
+            held.native.set_counted(first, tokens := context.history[first:start])
+            held.num_counted = first + len(tokens)
+        return held.native
+
+
+def _configure(held: _Held, sampling: Sampling, context: PickContext) -> None:
+    held.native.set_sampling(
+        _native.Sampling(
+            sampling.seed,
+            sampling.choice,
+            sampling.temperature,
+            sampling.top_k,
+            sampling.top_p,
+            sampling.min_p,
+            -1 if sampling.logprobs is None else sampling.logprobs,
+            sampling.sampled_logprobs,
+            context.with_confidence,
+            context.stream,
+        )
+    )
+    amounts = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+    if (edits := (sampling.logit_bias, amounts, context.prompt_length)) != held.edits:
+        penalties = _native.Penalties(*amounts) if sampling.has_penalties else None
+        held.native.set_edits(sampling.logit_bias, penalties, context.prompt_length)
+        held.edits, held.num_counted = edits, 0 if penalties else None
