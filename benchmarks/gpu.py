@@ -11,6 +11,7 @@ import inspect
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -31,7 +32,7 @@ from seedspec.paging import pages_for
 from seedspec.sampling import Sampling
 from seedspec_engine import self_check
 from seedspec_engine.backends.cuda.platform import cuda_platforms, open_device
-from seedspec_engine.backends.interface import Backend, Platform, Segment, Stem
+from seedspec_engine.backends.interface import Backend, Platform, Segment, Slot, Stem
 from seedspec_engine.models.description import Model
 
 SAMPLING = Sampling(seed=0, temperature=0.8)
@@ -89,7 +90,10 @@ def our_step(backend: Backend, page_size: int, case: Case) -> Callable[[], objec
     tables = [list(range(first, first + pages)) for first in range(0, case.streams * pages, pages)]
     if case.context:
         backend.step([Segment([1] * case.context, 0, table, 0, sampling) for table in tables])
-    segments = [Segment([1] * case.rows, case.context, it, case.picks, sampling) for it in tables]
+    segments = [
+        Segment([1] * case.rows, case.context, it, case.picks, sampling, slot=Slot(case.context))
+        for it in tables
+    ]
     return partial(backend.step, segments)
 
 
@@ -175,7 +179,7 @@ def main(
     cases: Sequence[Case] = CASES,
     repeats: int = 20,
 ) -> bool:
-    """Returns whether our own kernels keep the promise."""
+    """Returns whether our own fast kernels keep the promise."""
     start, device = time.monotonic(), open_device("auto")
     fitting = max(int((device.free_memory() - _FIXED_BYTES) / _LAYER_BYTES), 1)
     config = {**target, "num_hidden_layers": min(target["num_hidden_layers"], fitting)}
@@ -188,15 +192,20 @@ def main(
         stock = auto.from_config(transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16)
     weights = stock.eval().state_dict()
     model = model_of(config, MadeUp(torch.bfloat16, lambda name, _: weights[name].cpu()))
-    platforms = cuda_platforms("auto", "auto")
-    verdicts = [time_target(platform, model, stock, cases, repeats) for platform in platforms]
+    platform, plain = cuda_platforms("auto", "auto")
+    is_sound = time_target(platform, model, stock, cases, repeats)
+    if not is_sound:
+        platform = plain
+        time_target(plain, model, stock, cases, repeats)
+    with suppress(StartupError):  # flash-attn is not installed
+        time_target(cuda_platforms("flash", "auto")[0], model, stock, cases, repeats)
 
     del stock
     weights.clear()
     gc.collect()
-    time_speculator(platforms[-1], speculator, repeats)
+    time_speculator(platform, speculator, repeats)
     print(f"\nThe benchmark took {time.monotonic() - start:.0f} s.")
-    return verdicts[-1]
+    return is_sound
 
 
 if __name__ == "__main__":

@@ -6,10 +6,12 @@ backend's. Each check raises SelfCheckError.
 
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, pairwise
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -22,6 +24,7 @@ from seedspec_engine.backends.interface import (
     Pick,
     PickContext,
     Platform,
+    Rollout,
     Segment,
     SegmentOutput,
     SpeculatorBackend,
@@ -34,15 +37,34 @@ from seedspec_engine.models.speculator import Speculator
 
 logger = logging.getLogger(__name__)
 
+_Result = TypeVar("_Result")
+
 _PICKS = 4
 _NEIGHBOURS = (3, 1)  # their lengths
 _TRUNCATING = Sampling(seed=-7, temperature=0.9, top_k=300, top_p=0.95, logprobs=3)
 # So hot that the noise alone decides: equal tokens then mean the same Philox stream.
 _NOISY = Sampling(seed=-7, choice=1, temperature=1e6, logprobs=0)
+_GREEDY = Sampling(seed=0, temperature=0, logprobs=0)
 
 # Relative errors. A faulty kernel's are near 1; docs/running.md has those of sound ones.
 _FP32_TOLERANCE = 1e-3
 _TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """Where a platform changes from one form of a kernel to another. The check crosses each."""
+
+    rows: Sequence[int]  # a step with one row more than any of these runs other kernels
+    keys: int  # attention splits the keys at the multiples of this
+    rolls_out: bool  # whether `roll_out` has kernels of its own
+
+
+@runtime_checkable
+class Bounded(Protocol):
+    """A platform that has boundaries. The others are spared the longer check."""
+
+    boundaries: Boundaries
 
 
 class SelfCheckError(StartupError):
@@ -62,29 +84,59 @@ def reporting(platform: Platform) -> Iterator[None]:
 
 
 def first_sound(platforms: Sequence[Platform], model: Model) -> Platform:
-    """The first that passes `check_kernels`. Only the last one's failure is an error."""
+    """Returns the first that passes `check_kernels`. Only the last one's failure is an error."""
+    return _first_to_pass(platforms, partial(check_kernels, model=model))[0]
+
+
+def first_sound_speculator(
+    platforms: Sequence[Platform], speculator: Speculator
+) -> tuple[Platform, SpeculatorBackend]:
+    """Returns the first that passes `check_speculator`, with the speculator loaded on it."""
+
+    def load(platform: Platform) -> SpeculatorBackend:
+        backend = platform.load_speculator(speculator)
+        check_speculator(platform, backend, speculator)
+        return backend
+
+    return _first_to_pass(platforms, load)
+
+
+def _first_to_pass(
+    platforms: Sequence[Platform], check: Callable[[Platform], _Result]
+) -> tuple[Platform, _Result]:
     platform, *others = platforms
     try:
         with reporting(platform):
-            check_kernels(platform, model)
-        return platform
-    except StartupError as error:
+            return platform, check(platform)
+    except SelfCheckError as error:
         if not others:
             raise
-        logger.warning("not using %s: %s", platform.description, str(error))
-    return first_sound(others, model)
+        logger.warning(
+            "%s. Falling back to %s, which is slower and has its own fingerprint",
+            *(str(error), others[0].description),
+        )
+    return _first_to_pass(others, check)
 
 
 def check_kernels(platform: Platform, model: Model) -> float:
     """On one of the model's layers. Returns the error.
 
-    The rows that are compared lie on both sides of the end of a page, and of a block of keys.
+    The rows that are compared lie on both sides of the end of a page, and of a block or a split
+    of keys.
     """
     excerpt = Excerpt(model)
-    length = min(max(64, platform.page_size) + 2, model.architecture.context_length)
+    boundaries = platform.boundaries if isinstance(platform, Bounded) else None
+    keys = boundaries.keys if boundaries else 64
+    length = min(max(keys, platform.page_size) + 2, model.architecture.context_length)
     tokens, num_pages = _some_tokens(model, length), 2 + len(_NEIGHBOURS) + length // 16
-    backend = platform.load(excerpt, num_pages)
+    crossings = _crossings(platform, boundaries, model) if boundaries else []
+    needed = [1 + max(segment.block_table) for step in crossings for segment in step]
+    backend = platform.load(excerpt, max([num_pages, *needed]))
     _check_invariance(platform, backend, tokens, num_pages)
+    if boundaries:
+        _check_crossings(platform, backend, crossings)
+        if boundaries.rolls_out:
+            _check_rollouts(platform, backend, crossings[0][0])
 
     picks = min(_PICKS, length)
     masks = np.full((picks, -(-model.vocab_size // 32)), 0x55555555, np.uint32)
@@ -119,6 +171,8 @@ def check_speculator(
     batched = backend.speculate(stems, speculator.num_stages)
     if repr(batched[-1:]) != repr(backend.speculate(stems[-1:], speculator.num_stages)):
         raise SelfCheckError(platform, "a row has other bits in a batch than alone")
+    if isinstance(platform, Bounded):
+        _check_stem_counts(platform, backend, stems[-1], platform.boundaries, speculator.num_stages)
 
     noisy = [replace(stem, sampling=_NOISY) for stem in stems[-2:]]
     reference = QuickReference().load_speculator(replace(speculator, last_stage=0))
@@ -154,6 +208,69 @@ def _check_invariance(
         raise SelfCheckError(platform, "a row has other bits in chunks than whole")
 
 
+def _crossings(platform: Platform, boundaries: Boundaries, model: Model) -> list[list[Segment]]:
+    """Returns steps whose rows must agree. The first is one whole sequence, which reaches into a
+    third split of keys, so that the order of merging matters. The others run its last rows again:
+    one row, and one more than each boundary of rows.
+    """
+    counts = [1, *(rows + 1 for rows in boundaries.rows)]
+    length = min(2 * boundaries.keys + 2, model.architecture.context_length)
+    tokens, size = _some_tokens(model, length), pages_for(length, platform.page_size)
+    steps = [[Segment(tokens, 0, range(size), min(max(*counts, _PICKS), length), _GREEDY)]]
+    for count in counts:
+        own = min(count, length)
+        step = [Segment(tokens[-own:], length - own, range(size), own, _GREEDY)]
+        for done in range(own, count, length):  # a short context takes more sequences
+            rest, pages = tokens[: count - done], range(len(step) * size, (len(step) + 1) * size)
+            step.append(Segment(rest, 0, pages, len(rest), _GREEDY))
+        steps.append(step)
+    return steps
+
+
+def _check_crossings(
+    platform: Platform, backend: Backend, steps: Sequence[Sequence[Segment]]
+) -> None:
+    expected: dict[int, str] = {}  # by position
+    for step in steps:
+        for segment, output in zip(step, backend.step(step, hidden_states=True), strict=True):
+            assert output.hidden_states is not None
+            first = segment.start + len(segment.tokens) - segment.num_picks
+            for index, pick in enumerate(output.picks):
+                bits = _bits([SegmentOutput([pick], (), output.hidden_states[index : index + 1])])
+                if expected.setdefault(first + index, bits) != bits:
+                    count = sum(len(each.tokens) for each in step)
+                    raise SelfCheckError(
+                        platform, f"a row has other bits in a step of {count} than in a prefill"
+                    )
+
+
+def _check_rollouts(platform: Platform, backend: Backend, whole: Segment) -> None:
+    """Drafts the last tokens of a sequence that is in the cache, with and without the host."""
+    steps = min(_PICKS, len(whole.tokens))
+    start = len(whole.tokens) - steps
+    sampling = replace(_NOISY, repetition_penalty=1.5, logit_bias=((0, 1.0),))
+    context = PickContext(whole.tokens, with_confidence=True)
+    first = Segment([whole.tokens[start]], start, whole.block_table, 1, sampling, context)
+    rollouts = [Rollout(first, steps)]
+    if repr(backend.roll_out(rollouts)) != repr(Backend.roll_out(backend, rollouts)):
+        raise SelfCheckError(platform, "a draft has other bits in one graph than step by step")
+
+
+def _check_stem_counts(
+    platform: Platform,
+    backend: SpeculatorBackend,
+    stem: Stem,
+    boundaries: Boundaries,
+    num_stages: int,
+) -> None:
+    """One stem, alone and in more copies than each boundary of rows."""
+    stem, num_stages = replace(stem, sampling=_GREEDY), min(num_stages, 2)  # the rest are alike
+    alone = backend.speculate([stem], num_stages)
+    for count in (rows + 1 for rows in boundaries.rows):
+        if repr(backend.speculate([stem] * count, num_stages)) != repr(alone * count):
+            raise SelfCheckError(platform, f"a row has other bits in a step of {count} than alone")
+
+
 def _some_tokens(model: Model, count: int) -> list[int]:
     return random.Random(0).choices(range(model.vocab_size), k=count)
 
@@ -161,10 +278,8 @@ def _some_tokens(model: Model, count: int) -> list[int]:
 def _bits(outputs: Sequence[SegmentOutput]) -> str:
     """A float's repr round-trips, and a NaN's equals itself."""
     picks = [pick for output in outputs for pick in output.picks]
-    states = [
-        row.tolist() for it in outputs if it.hidden_states is not None for row in it.hidden_states
-    ]
-    return repr((picks, states))
+    states = [it.hidden_states for it in outputs if it.hidden_states is not None]
+    return repr((picks, b"".join(each.double().numpy().tobytes() for each in states)))
 
 
 def _require_finite(model: str, reference: Sequence[Pick]) -> None:

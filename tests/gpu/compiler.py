@@ -29,7 +29,8 @@ from seedspec_engine.backends.cuda.attention import TritonAttention
 from seedspec_engine.backends.cuda.interpreter import Interpreter
 from seedspec_engine.backends.cuda.platform import CudaPlatform
 from seedspec_engine.backends.cuda.sampler import Sampled
-from seedspec_engine.backends.interface import Pick, PickContext, Segment, Stem
+from seedspec_engine.backends.cuda.tuning import tuning_for
+from seedspec_engine.backends.interface import Pick, PickContext, Rollout, Segment, Stem
 from seedspec_engine.models import speculator as speculator_module
 from seedspec_engine.models.description import INT8_GROUP, Linear
 
@@ -72,8 +73,17 @@ def untouched_int8(linear):
 def step(backend, vocab_size, rows, logprobs):
     masks = np.zeros((rows, -(-vocab_size // 32)), np.uint32)
     context = PickContext(masks=masks, proposals=[Proposal(1, [1], [0.0])] * (rows > 1))
-    sampling = Sampling(0, logprobs=logprobs)
-    backend.step([Segment([1] * rows, 0, range(8), rows, sampling, context)])
+    sampling = Sampling(0, logprobs=logprobs, presence_penalty=1.0)
+    backend.step([Segment([1] * rows, 0, range(32), rows, sampling, context)])
+    backend.roll_out([Rollout(Segment([1], 0, [0], 1, sampling), 2)] * rows)
+
+
+def copies_in_flight(ir):
+    """The fewest copies to shared memory that may be unfinished while the innermost loop computes.
+    With none, it awaits each load at once.
+    """
+    loop = ir.rpartition("scf.for")[2].partition("scf.yield")[0]
+    return min(map(int, re.findall(r"async_wait .*num = (\d+)", loop)), default=0)
 
 
 def resources(kernel):
@@ -82,6 +92,7 @@ def resources(kernel):
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ir = kernel.asm["ttgir"]
     return {
         "name": kernel.name,
         "registers": int(usage["REG"]),
@@ -90,6 +101,10 @@ def resources(kernel):
         "shared": kernel.metadata.shared,
         "tensor_cores": "mma" in kernel.asm["ptx"],
         "atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
+        "copies_in_flight": copies_in_flight(ir),
+        # How a product is dealt out to warps, and its depth to threads.
+        "layouts": sorted({*re.findall(r"#ttg.nvidia_mma<.*>|kWidth = \d+", ir)}),
+        "is_int8": "!tt.ptr<i8>" in ir,
     }
 
 
@@ -105,9 +120,9 @@ def main(capability):
     Sampled.read = lambda self: [Pick(0)] * len(self.rows)
     speculator_module.quantize = untouched_int8
 
-    platform = CudaPlatform(Interpreter(), TritonAttention())
+    platform = CudaPlatform(Interpreter(), TritonAttention(), tuning_for(f"sm_{capability}"))
     llama = model_of({**LLAMA_31_8B, "num_hidden_layers": 1}, untouched(torch.bfloat16))
-    target = platform.load(llama, num_pages=8)
+    target = platform.load(llama, num_pages=32)
     config = {**LLAMA_3_8B_ACCELERATOR, "n_predict": 2}
     drafters = [
         platform.load_speculator(speculator_of(config, untouched(torch.float16), int8))
@@ -119,9 +134,10 @@ def main(capability):
         for drafter in drafters:
             drafter.speculate([Stem(torch.zeros(4096), 1, 1, Sampling(0))] * rows, 2)
 
-    serve(rows=3, logprobs=3)
+    for rows in (3, 50, 130):  # each tile, and each form of attention
+        serve(rows, logprobs=3)
     first = dict(compiled)
-    for rows, logprobs in [(1, 1), (16, 16), (17, 0), (70, 20)]:
+    for rows, logprobs in [(1, 1), (16, 16), (17, 0), (70, 20), (320, 1)]:
         serve(rows, logprobs)
     again = [kernel.name for key, kernel in compiled.items() if key not in first]
     for config, dtype in [
@@ -129,7 +145,8 @@ def main(capability):
         (GPT2, torch.float32),
     ]:
         other = platform.load(model_of(config, untouched(dtype)), num_pages=8)
-        other.step([Segment([1], 0, [0], 0, Sampling(0))])
+        for rows in (1, 100):
+            other.step([Segment([1] * rows, 0, range(8), 0, Sampling(0))])
     others = [resources(kernel) for key, kernel in compiled.items() if key not in first]
     json.dump(
         {"llama": [*map(resources, first.values())], "again": again, "others": others}, sys.stdout

@@ -2,7 +2,8 @@ import torch
 
 from seedspec.model_files import ModelFiles
 from seedspec.sampling import Sampling
-from seedspec_engine.backends.cuda.batch import Batch, Layout, Piece
+from seedspec_engine.backends.cuda.batch import Batch, Layout, pieces_of
+from seedspec_engine.backends.cuda.leases import Lease
 from seedspec_engine.backends.interface import Segment
 from seedspec_engine.models import open_model
 from tests.support import models
@@ -10,6 +11,15 @@ from tests.support.tokenizers import VOCAB_SIZE
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 TOKENS = torch.randint(VOCAB_SIZE, (400,), generator=torch.Generator().manual_seed(0)).tolist()
+# Its logprobs show every token's penalty.
+PENALIZED = Sampling(
+    seed=1,
+    logprobs=0,
+    sampled_logprobs=True,
+    presence_penalty=0.3,
+    frequency_penalty=0.7,
+    repetition_penalty=1.3,
+)
 
 
 def normal(*shape, seed=0):
@@ -27,19 +37,15 @@ def assert_same_bits(one, other):
 
 
 def batch_of(device, layout: Layout, spans):
-    """From (start, length, block table) and perhaps a forked page, for each segment."""
-    pieces = [
-        Piece(
-            Segment([0] * length, start, table, 0, Sampling(0), forked_page=next(iter(fork), None)),
-            0,
-            length,
-        )
-        for start, length, table, *fork in spans
-    ]
+    """From (start, length, block table) and perhaps some branches, for each segment."""
+    pieces, tables = [], torch.zeros(len(spans), layout.table_pages, dtype=torch.int32)
+    for row, (start, length, table, *branches) in enumerate(spans):
+        lease = Lease()
+        lease.row, tables[row, : len(table)] = row, torch.tensor(table)
+        segment = Segment([0] * length, start, table, 0, Sampling(0), branches=branches)
+        pieces += pieces_of(segment, lease)
     bucket, array = layout.lay_out(pieces)
-    buffer = torch.zeros(layout.buffer_size, dtype=torch.int32, device=device.location)
-    buffer[: len(array)] = device.upload(array)
-    return Batch.view(buffer, bucket)
+    return Batch.view(device.upload(array), bucket, tables.flatten().to(device.location))
 
 
 def padded(rows, batch):

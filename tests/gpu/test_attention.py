@@ -2,13 +2,17 @@
 
 import importlib.util
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from seedspec_engine.backends.cuda.attention import FlashAttention, TritonAttention
 from seedspec_engine.backends.cuda.batch import Layout
+from seedspec_engine.backends.cuda.kernels import attention as kernel
 from seedspec_engine.backends.cuda.kernels.kv import KvPages
+from seedspec_engine.backends.cuda.tuning import tuning_for
+from seedspec_engine.backends.interface import Branch
 from seedspec_engine.models.llama import Llama
 from tests.gpu import flash_stand_in
 from tests.gpu.support import DTYPES, assert_close, assert_same_bits, batch_of, normal, padded
@@ -30,12 +34,15 @@ def exact(queries, keys, values, window):
 def check(device, attention, dtype, heads, window):
     shape = Llama.describe({**LLAMA, "num_attention_heads": heads, "hidden_size": heads * 24})
     page, rows = attention.page_size, 70
-    length = max(150, page + 40)
+    # Several blocks to a split. Rows 47 and 48 lie on either side of a split's end.
+    tuning = replace(tuning_for(device.architecture), split_keys=128, spread_rows=16)
+    length = 2 * 128 + 22
     table = [*range(1, math.ceil(length / page) + 1)][::-1]
     layout = Layout(page, attention.tile_rows(shape, dtype), len(table) + 1)
     keys, values = (normal(len(table) + 1, page, 2, 24, seed=seed).to(dtype) for seed in (1, 2))
     in_order = [each[table].flatten(0, 1)[:length] for each in (keys, values)]
     keys[table[-1], length % page :] = torch.nan  # stale, from a token that overflowed
+    keys[0], values[0] = keys[table[-1]], values[table[-1]]
     pages = KvPages(keys.to(device.location), values.to(device.location))
     queries = (2 * normal(rows, heads, 24)).to(dtype)
 
@@ -43,18 +50,48 @@ def check(device, attention, dtype, heads, window):
         """Those of the queries, behind a neighbour's three rows."""
         batch = batch_of(device, layout, [(0, 3, [0]), (length - rows + first, end - first, table)])
         own = padded(torch.cat([queries[:3], queries[first:end]]), batch)
-        return attention.prepare(batch, layout)(own, pages, window)[3 : 3 + end - first]
+        return attention.prepare(batch, layout, tuning)(own, pages, window)[3 : 3 + end - first]
 
     whole = attend(0, rows)
     assert_close(whole, exact(queries, *in_order, window), dtype)
     for first, end in [(0, 1), (47, 48), (46, 51), (69, 70)]:
         assert_same_bits(attend(first, end), whole[first:end])
 
+    # A branch reads its own page, a copy, in the place of the table's last.
+    pages.keys[table[-1]] = torch.nan
+    batch = batch_of(device, layout, [(length - 1, 1, table, Branch(length - 1, 0, 0))])
+    branched = attention.prepare(batch, layout, tuning)(
+        padded(queries[[-1, -1]], batch), pages, window
+    )
+    assert_same_bits(branched[1], whole[-1])
+
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("heads", "window"), [(6, None), (2, 1), (8, 40)])
-def test_triton_attention(device, dtype, heads, window):
+def test_triton_attention(device, dtype, heads, window, launches):
     check(device, TritonAttention(), dtype, heads, window)
+    assert [it["SPREAD"] for it in launches["_attend"]] == [False] + [True] * 5
+    assert len(launches["_merge_splits"]) == 5
+
+
+def spread(device, rows, tuning):
+    """Returns the last rows of 300, each as a sequence of its own."""
+    layout, table = Layout(16, 16, 19), range(19)
+    pages = KvPages(*(normal(19, 16, 1, 16, seed=it).half().to(device.location) for it in (1, 2)))
+    batch = batch_of(device, layout, [(299 - row, 1, table) for row in range(rows)])
+    queries = padded(normal(3, 2, 16).half()[:rows], batch)
+    return TritonAttention().prepare(batch, layout, tuning)(queries, pages, None)[:rows]
+
+
+def test_a_tiles_programs_take_turns_at_more_splits_than_they_are(device, launches, monkeypatch):
+    tuning = replace(tuning_for(device.architecture), split_keys=32, spread_rows=8)
+    alone, shared = spread(device, 1, tuning), spread(device, 3, tuning)
+    monkeypatch.setattr(kernel, "PARTIAL_BYTES", 1000)
+    walked = spread(device, 3, tuning)
+    forms = [(it["SPREAD"], it["grid"]) for it in launches["_attend"]]
+    assert forms == [(True, (1, 16)), (True, (1, 16)), (False, (1, 4))]  # for 10 splits each
+    assert_same_bits(shared, walked)
+    assert_same_bits(alone, walked[:1])
 
 
 @pytest.mark.parametrize("window", [None, 40])

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from seedspec.sampling import Sampling
-from seedspec_engine import self_check
 from seedspec_engine.backends.cuda import backend as cuda_backend
 from seedspec_engine.backends.cuda import batch
-from seedspec_engine.backends.interface import NO_TOKEN, PickContext, Segment
-from seedspec_engine.models.int8 import Int8Model
-from tests.gpu.support import TOKENS, saved
+from seedspec_engine.backends.cuda.kernels.matmul import Matrix
+from seedspec_engine.backends.interface import NO_TOKEN, Branch, PickContext, Segment
+from tests.gpu.support import PENALIZED, TOKENS, assert_same_bits, saved
 from tests.support import models, speculating
 from tests.support.speculators import Speculator
 
@@ -37,19 +36,6 @@ def test_each_family_matches_transformers(platform, tmp_path, build):
     )
 
 
-@pytest.mark.parametrize("kind", ["bf16", "int8"])
-def test_the_self_check_passes(platform, tmp_path, kind):
-    model = saved(models.qwen3(max_position_embeddings=24), tmp_path, torch.bfloat16)
-    assert (
-        0 < self_check.check_kernels(platform, Int8Model(model) if kind == "int8" else model) < 0.02
-    )
-
-
-@pytest.fixture
-def backend(platform, tmp_path):
-    return platform.load(saved(models.llama(), tmp_path, torch.float16), num_pages=8)
-
-
 @contextmanager
 def one_wait(device, monkeypatch):
     """On a GPU, PyTorch also raises if any of its operators waits."""
@@ -70,30 +56,36 @@ def one_wait(device, monkeypatch):
 
 
 def test_passes_and_chunks_of_logits_change_no_bit_and_add_no_wait(device, backend, monkeypatch):
-    sampling = replace(SAMPLING, presence_penalty=1.0)
+    sampling = PENALIZED
     segments = [
         Segment(TOKENS[:3], 0, [2], 0, SAMPLING),
-        Segment(TOKENS[:11], 0, [0], 4, sampling, PickContext(TOKENS[:11], 2), TOKENS[5:8]),
-        Segment([9], 9, [1], 1, SAMPLING, forked_page=0),
+        Segment(TOKENS[:13], 0, [0], 4, sampling, PickContext([], 2), TOKENS[7:10]),
     ]
+    segments[1].branches = [Branch(11, 9, 1)]  # it comes in the pass after its segment's last
 
     def bits():
         outputs = backend.step(segments, hidden_states=True)
-        return repr([(it.scores, it.picks, it.hidden_states.tolist()) for it in outputs])
+        return repr(
+            [(it.scores, it.picks, it.branches, it.hidden_states.tolist()) for it in outputs]
+        )
 
     expected = bits()
-    backend.step([Segment(TOKENS[50:61], 0, [page], 0, SAMPLING) for page in (0, 1)])
+    backend.step([Segment(TOKENS[50:63], 0, [page], 0, SAMPLING) for page in (0, 1)])
     monkeypatch.setattr(batch, "BUCKETS", (4, 8))
     monkeypatch.setattr(cuda_backend, "HEAD_ROWS", 3)
     with one_wait(device, monkeypatch):
         assert bits() == expected
 
 
-def test_a_leaf_has_the_bits_of_plain_decoding(backend):
-    (plain,) = backend.step([Segment([*TOKENS[:18], 9], 0, [0, 1], 1, SAMPLING)])
-    chain = Segment(TOKENS[16:20], 16, [0, 2], 0, SAMPLING)
-    _, leaf = backend.step([chain, Segment([9], 18, [0, 3], 1, SAMPLING, forked_page=2)])
-    assert repr(leaf.picks) == repr(plain.picks)
+def test_a_branch_has_the_bits_of_plain_decoding(backend):
+    tokens, context = [token % 7 for token in TOKENS[:20]], PickContext([], 3)
+    (plain,) = backend.step(
+        [Segment([*tokens[:18], 9], 0, [0, 1], 1, PENALIZED, context)], hidden_states=True
+    )
+    chain = Segment(tokens[16:], 16, [0, 2], 4, PENALIZED, replace(context, history=tokens))
+    (output,) = backend.step([replace(chain, branches=[Branch(18, 9, 3)])], hidden_states=True)
+    assert repr(output.branches) == repr(plain.picks)
+    assert_same_bits(output.hidden_states[4:], plain.hidden_states)
 
 
 def test_a_drafted_token_that_overflows_harms_no_row_before_it(platform, tmp_path):
@@ -115,7 +107,10 @@ def test_a_drafted_token_that_overflows_harms_no_row_before_it(platform, tmp_pat
         {"start": -1},
         {"start": 512, "block_table": [0] * 40},
         {"block_table": [8]},
-        {"forked_page": -2},
+        {"start": 16, "block_table": [-1, 0]},
+        {"tokens": [5, 6], "num_picks": 2, "branches": [Branch(1, 5, -2)]},
+        {"tokens": [5, 6], "num_picks": 2, "branches": [Branch(1, 10**6, 1)]},
+        {"tokens": [5, 6], "num_picks": 2, "branches": [Branch(2, 5, 1)]},
         {"num_picks": 2},
         {"sampling": Sampling(0, logit_bias=((10**6, 1.0),))},
     ],
@@ -123,6 +118,22 @@ def test_a_drafted_token_that_overflows_harms_no_row_before_it(platform, tmp_pat
 def test_a_segment_out_of_bounds_reaches_no_kernel(backend, change):
     with pytest.raises(ValueError, match=r"segment|range|page"):
         backend.step([replace(Segment([5], 0, [0], 1, SAMPLING), **change)])
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_tritons_error_is_pytorchs_if_the_context_is_lost(device, backend, monkeypatch, is_lost):
+    def launch(*_):
+        raise RuntimeError("Triton Error [CUDA]: unspecified launch failure")
+
+    def wait():
+        if is_lost:
+            raise torch.AcceleratorError("CUDA error: unspecified launch failure")
+
+    monkeypatch.setattr(Matrix, "apply", launch)
+    monkeypatch.setattr(device, "wait", wait)
+    with pytest.raises(RuntimeError, match="launch failure") as raised:
+        backend.step([Segment([5], 0, [0], 1, SAMPLING)])
+    assert isinstance(raised.value, torch.AcceleratorError) == is_lost
 
 
 @pytest.mark.parametrize("layout", speculating.LAYOUTS)

@@ -24,7 +24,7 @@ def launched_kernels():
 
 @pytest.mark.gpu_less
 @pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile_once_and_the_matmul_does_not_spill(capability):
+def test_kernels_compile_once_overlap_their_loads_and_do_not_spill(capability):
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.gpu.compiler", str(capability)],
         env={**os.environ, "TRITON_INTERPRET": "0"},
@@ -37,6 +37,18 @@ def test_kernels_compile_once_and_the_matmul_does_not_spill(capability):
         assert kernel["shared"] <= SHARED_BYTES
         assert kernel["registers"] * kernel["threads"] <= 1 << 16
         assert not kernel["atomics"]
+        assert kernel["stack"] == 0, kernel
     for kernel in report["llama"]:
         assert kernel["tensor_cores"] == (kernel["name"] in ("_matmul", "_attend"))
-        assert kernel["stack"] == 0 or kernel["name"] != "_matmul"
+
+    for kernel in report["llama"] + report["others"]:
+        if kernel["name"] in ("_matmul", "_attend", "_merge_splits"):
+            # Attention's copies are of pages' numbers, keys and values: this is a block ahead.
+            assert kernel["copies_in_flight"] >= (3 if kernel["name"] == "_attend" else 2), kernel
+
+    # What decides the order of a sum is the same in each of a kernel's forms.
+    spread, walking = (it["layouts"] for it in report["llama"] if it["name"] == "_attend")
+    assert spread == walking
+    widening = [it for it in report["llama"] if it["name"] == "_matmul" and it["is_int8"]]
+    assert len(widening) == 3
+    assert len({it["layouts"][-1] for it in widening}) == 1

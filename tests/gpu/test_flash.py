@@ -52,47 +52,46 @@ def test_the_stand_in_has_the_packages_signature_and_rules(tmp_path, version):
 
 
 @pytest.fixture
-def chosen(device, tmp_path, caplog):
-    caplog.set_level("INFO")
+def choose(device, tmp_path):
+    def first_sound(dtype=torch.float16):
+        model = saved(models.llama(max_position_embeddings=4), tmp_path, dtype)
+        return self_check.first_sound(cuda_platforms("flash", "auto"), model)
 
-    def choose(dtype=torch.float16):
-        model = saved(models.llama(max_position_embeddings=6), tmp_path, dtype)
-        platforms = cuda_platforms("auto", "auto")
-        return self_check.first_sound(platforms, model).family.rpartition(", ")[2]
-
-    return choose
+    return first_sound
 
 
 on_the_host = pytest.mark.skipif(torch.cuda.is_available(), reason="no graph can hold the stand-in")
 
 
 @on_the_host
-def test_flash_attn_is_used_if_it_passes_the_self_check(chosen, monkeypatch):
+def test_flash_attn_is_used_if_it_is_asked_for(choose, monkeypatch):
     flash_stand_in.install(monkeypatch)
-    assert chosen() == "flash-attn 0.stand-in"
+    assert choose().family.endswith(", flash-attn 0.stand-in")
 
 
 @on_the_host
-def test_it_gives_way_if_its_bits_depend_on_the_batch(chosen, monkeypatch, caplog):
+def test_it_is_refused_if_its_bits_depend_on_the_batch(choose, monkeypatch):
     def varlen(q, *pages, cu_seqlens_q, **options):
         out = flash_stand_in.flash_attn_varlen_func(q, *pages, cu_seqlens_q, **options)
-        return out * (1 + 0.002 * int(cu_seqlens_q[-1] == 1))
+        return out * (1 + 0.002 * int(len(q) == 4))
 
     flash_stand_in.install(monkeypatch, varlen)
-    assert chosen() == "Triton attention"
-    assert re.search("not using .* with flash-attn.* other bits in chunks", caplog.text)
+    with pytest.raises(StartupError, match=r"with flash-attn.* other bits in a batch"):
+        choose()
 
 
-def test_it_gives_way_for_an_fp32_model(chosen, monkeypatch, caplog):
+def test_it_is_refused_for_an_fp32_model(choose, monkeypatch):
     flash_stand_in.install(monkeypatch)
-    assert chosen(torch.float32) == "Triton attention"
-    assert "flash-attn takes only 16-bit models" in caplog.text
+    with pytest.raises(StartupError, match="flash-attn takes only 16-bit models"):
+        choose(torch.float32)
 
 
-def test_it_is_passed_over_if_it_is_missing_unless_it_was_asked_for(device, monkeypatch, caplog):
-    caplog.set_level("INFO")
+def test_auto_takes_our_kernel_even_if_it_is_installed(device, monkeypatch):
+    flash_stand_in.install(monkeypatch)
+    assert all("Triton attention" in each.family for each in cuda_platforms("auto", "auto"))
+
+
+def test_it_is_named_if_it_is_missing(device, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    assert [each.page_size for each in cuda_platforms("auto", "auto")] == [16]
-    assert "using Triton attention: flash-attn can't be imported" in caplog.text
     with pytest.raises(StartupError, match="flash-attn can't be imported"):
         cuda_platforms("flash", "auto")

@@ -8,7 +8,9 @@ import torch
 from seedspec_engine.backends.cuda.batch import Layout
 from seedspec_engine.backends.cuda.kernels import rowwise
 from seedspec_engine.backends.cuda.kernels.kv import KvPages, rotate_and_store
-from seedspec_engine.backends.cuda.kernels.matmul import Matrix, operand_dtype
+from seedspec_engine.backends.cuda.kernels.matmul import Matrix, operand_dtype, tiles_for
+from seedspec_engine.backends.cuda.tuning import Tuning
+from seedspec_engine.backends.interface import Branch
 from seedspec_engine.backends.reference import ops
 from seedspec_engine.backends.reference.rope import turns_per_token
 from seedspec_engine.models.description import Activation, Linear, Norm
@@ -22,31 +24,39 @@ from tests.support.models import LLAMA
 def check_rows(device, kernel, *inputs):
     """Returns the whole batch's result, once some smaller batches have given the same bits."""
     whole = kernel(*(each.to(device.location, copy=True) for each in inputs))
-    for rows in (slice(0, 1), slice(-1, None), slice(1, 17)):
+    for rows in (slice(0, 1), slice(-1, None), slice(1, 34)):
         part = kernel(*(each[rows].to(device.location, copy=True) for each in inputs))
         assert_same_bits(part, whole[rows])
     return whole
 
 
+def tiles_of(launches):
+    return [(it["TILE_ROWS"], it["TILE_OUTPUTS"]) for it in launches["_matmul"]]
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.int8], ids=str)
 @pytest.mark.parametrize(("outputs", "inputs", "biased"), [(45, 300, True), (64, 256, False)])
-def test_matmul_and_look_up(device, outputs, inputs, biased, dtype):
+def test_matmul_and_look_up(device, outputs, inputs, biased, dtype, launches):
     weight, bias = normal(outputs, inputs), normal(outputs) if biased else None
     is_int8 = dtype == torch.int8
     linear = quantize(Linear(weight, bias)) if is_int8 else Linear(weight.to(dtype), bias)
-    matrix = Matrix.of(linear, device.location)
-    x = normal(70, inputs, seed=1).to(operand_dtype(dtype))
+    matrix = Matrix.of(linear, device.location, Tuning())
+    x = normal(131, inputs, seed=1).to(operand_dtype(dtype))
     assert_close(check_rows(device, matrix.apply, x), ops.apply(linear, x.float(), ops.linear))
+    decoding, middle, prefill = (tile[:2] for tile in tiles_for(dtype, outputs))
+    assert tiles_of(launches) == [prefill, decoding, decoding, middle]
     indices = torch.tensor([44, 0, -1, 17], dtype=torch.int32)
     assert_same_bits(check_rows(device, matrix.look_up, indices), linear.rows(indices.clamp(min=0)))
 
 
-def test_matmul_with_wide_tiles(device):
-    linear, x = Linear(normal(16390, 70).bfloat16()), normal(2, 70).bfloat16()
-    matrix = Matrix.of(linear, device.location)
+def test_matmul_with_wide_tiles(device, launches):
+    linear, x = Linear(normal(16390, 70).bfloat16()), normal(3, 70).bfloat16()
+    matrix = Matrix.of(linear, device.location, Tuning(tile_limits=(1, 2)))
     whole = matrix.apply(x.to(device.location))
     assert_close(whole, ops.apply(linear, x.float(), ops.linear))
-    assert_same_bits(matrix.apply(x[1:].to(device.location, copy=True)), whole[1:])
+    for first in (1, 2):
+        assert_same_bits(matrix.apply(x[first:].to(device.location, copy=True)), whole[first:])
+    assert tiles_of(launches) == [(128, 128), (64, 128), (32, 64)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -140,8 +150,8 @@ def test_kv_writes_without_rope_at_an_odd_head_size(device):
     assert_same_bits(torch.cat([queries, keys[:1], values[:1]], dim=1), qkv)
 
 
-def test_a_leaf_copies_the_tokens_before_it_as_they_are_written(device):
-    _, keys, values = store(device, normal(5, 10, 24), [(16, 4, [0, 2]), (19, 1, [0, 1], 2)])
+def test_a_branch_copies_the_tokens_before_it_as_they_are_written(device):
+    _, keys, values = store(device, normal(5, 10, 24), [(16, 4, [0, 2], Branch(19, 0, 1))])
     for stored in (keys, values):
         assert_same_bits(stored[16:19], stored[32:35])
         assert stored[19].all()

@@ -12,21 +12,34 @@ import triton.language as tl
 from hypothesis import given, settings
 
 from seedspec.sampling import Proposal, Sampling
+from seedspec_engine.backends.cuda.counts import Counts, Past, Tally
+from seedspec_engine.backends.cuda.edits import Edits
 from seedspec_engine.backends.cuda.kernels import noise
-from seedspec_engine.backends.cuda.sampler import Row, Sampler
+from seedspec_engine.backends.cuda.rows import Row
+from seedspec_engine.backends.cuda.sampler import Sampler
 from seedspec_engine.backends.interface import NO_TOKEN, PickContext
 from seedspec_engine.backends.reference import noise as reference_noise
 from seedspec_engine.backends.reference import sampler as reference
-from tests.gpu.support import normal
+from tests.gpu.support import PENALIZED, assert_same_bits, normal
 from tests.support.picks import cases
 
 VOCAB = 9001  # two blocks and a bit
 
 
+def with_past(row):
+    """The last three tokens of its history are recent, and the others are counted."""
+    if not row.sampling.has_penalties:
+        return row
+    history = row.context.history[: row.position]
+    start = max(len(history) - 3, 0)
+    return replace(row, past=Past(Tally(), row.context, start), recent=history[start:])
+
+
 def sample(device, logits, rows):
     """The logits are padded with what would win every time."""
     wide = torch.nn.functional.pad(logits, (0, 3), value=1e9).to(device.location)
-    sampled = Sampler(rows, logits.shape[1], wide.shape[1], device).sample(wide)
+    counts = Counts(len(rows), logits.shape[1], device)
+    sampled = Sampler([*map(with_past, rows)], counts, device).sample(wide)
     device.wait()
     return sampled.read()
 
@@ -109,6 +122,17 @@ def test_a_mixed_batch_over_several_blocks_has_each_rows_lone_bits(device):
     for index, picked in enumerate(sample(device, logits, rows)):
         assert_as_the_reference(picked, logits[index], rows[index])
         assert repr(sample(device, logits[index, None], [rows[index]])) == repr([picked])
+
+
+def test_edited_logits_have_the_references_bits(device):
+    rng, logits = random.Random(0), normal(2, VOCAB)
+    history = [*rng.choices(range(VOCAB), k=3000), 9000, 9000, 4]
+    biases = tuple((token, rng.uniform(-5, 5)) for token in range(0, VOCAB, 30))
+    sampling = replace(PENALIZED, logit_bias=biases)
+    rows = [Row(sampling, PickContext(history, prompt), 0, 3003) for prompt in (1000, 3001)]
+    edits = Edits([*map(with_past, rows)], Counts(2, VOCAB, device), device)
+    for edited, raw, row in zip(edits.apply(logits.to(device.location)), logits, rows, strict=True):
+        assert_same_bits(edited, reference._edit(raw, sampling, row.context, 0, row.position))
 
 
 def test_unusable_logits_give_no_token_and_harm_no_neighbour(device):

@@ -13,6 +13,7 @@ from seedspec.errors import StartupError, one_line
 from seedspec_engine.backends.cuda.batch import Batch, Layout
 from seedspec_engine.backends.cuda.kernels import attention as kernel
 from seedspec_engine.backends.cuda.kernels.kv import KvPages
+from seedspec_engine.backends.cuda.tuning import Tuning
 from seedspec_engine.models.description import Architecture
 
 # From a layer's queries, pages and window, to [rows, heads, head_dim].
@@ -28,7 +29,7 @@ class Attention(ABC):
         """Raises StartupError if it can't run such a model."""
 
     @abstractmethod
-    def prepare(self, batch: Batch, layout: Layout) -> Attend:
+    def prepare(self, batch: Batch, layout: Layout, tuning: Tuning) -> Attend:
         """For all of a pass's layers. It is captured with them, so it reads no tensor's values."""
 
 
@@ -39,8 +40,8 @@ class TritonAttention(Attention):
     def tile_rows(self, shape: Architecture, dtype: torch.dtype) -> int:
         return kernel.tile_rows(shape.num_heads // shape.num_kv_heads, dtype)
 
-    def prepare(self, batch: Batch, layout: Layout) -> Attend:
-        return partial(kernel.attend, batch)
+    def prepare(self, batch: Batch, layout: Layout, tuning: Tuning) -> Attend:
+        return partial(kernel.attend, batch, layout.table_pages * self.page_size, tuning)
 
 
 class FlashAttention(Attention):
@@ -68,11 +69,13 @@ class FlashAttention(Attention):
             raise StartupError(f"flash-attn can't take a head_dim of {shape.head_dim}")
         return self._TILE_ROWS
 
-    def prepare(self, batch: Batch, layout: Layout) -> Attend:
+    def prepare(self, batch: Batch, layout: Layout, tuning: Tuning) -> Attend:
         query_offsets, key_offsets = _offsets(batch.tile_rows), _offsets(batch.tile_ends)
         # Past a tile's own pages come others, which it does not read.
-        places = torch.arange(layout.table_pages, device=batch.pages.device)
-        block_table = batch.pages[batch.tile_tables[:, None] + places]
+        places = torch.arange(layout.table_pages, device=batch.tables.device)
+        listed = batch.tables[batch.tile_tables[:, None] + places]
+        is_last = places == (batch.tile_ends[:, None] - 1) // self.page_size
+        block_table = torch.where(is_last, batch.tile_last_pages[:, None], listed)
 
         def attend(queries: Tensor, pages: KvPages, window: int | None) -> Tensor:
             out: Tensor = self._varlen(

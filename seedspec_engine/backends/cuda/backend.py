@@ -1,94 +1,140 @@
 """The backend interface on a GPU. A step queues all of its work, and then waits once."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from seedspec_engine.backends.cuda.attention import Attention
-from seedspec_engine.backends.cuda.batch import Piece, cut_into_passes
+from seedspec_engine.backends.cuda.batch import cut_into_passes, pieces_of
+from seedspec_engine.backends.cuda.counts import Counts
 from seedspec_engine.backends.cuda.decoder import Decoder
 from seedspec_engine.backends.cuda.device import Device
-from seedspec_engine.backends.cuda.sampler import HEAD_ROWS, Row, Sampled, Sampler
-from seedspec_engine.backends.interface import Backend, Segment, SegmentOutput
+from seedspec_engine.backends.cuda.rollouts import RolloutGraphs, fit_the_graph
+from seedspec_engine.backends.cuda.rows import HEAD_ROWS, Row, head_rows, past_of
+from seedspec_engine.backends.cuda.sampler import Sampled, Sampler
+from seedspec_engine.backends.cuda.slots import SlotState, open_slot
+from seedspec_engine.backends.cuda.tuning import Tuning
+from seedspec_engine.backends.interface import Backend, Pick, Rollout, Segment, SegmentOutput
 from seedspec_engine.models.description import Model
 
 
 class CudaBackend(Backend):
-    """The layers are a graph. The head's few kernels are not: the host prepares and queues them
-    while the layers run.
+    """The layers are a graph. In a step, the head's few kernels are not: the host prepares and
+    queues them while the layers run.
     """
 
-    def __init__(self, model: Model, num_pages: int, attention: Attention, device: Device) -> None:
-        self._shape, self._vocab_size = model.architecture, model.vocab_size
+    def __init__(
+        self, model: Model, num_pages: int, attention: Attention, tuning: Tuning, device: Device
+    ) -> None:
+        self._shape, self._vocab_size, self._tuning = model.architecture, model.vocab_size, tuning
         self._num_pages, self._page_size, self._device = num_pages, attention.page_size, device
         with device.current():
-            self._decoder = Decoder(model, num_pages, attention, device)
+            self._decoder = Decoder(model, num_pages, attention, tuning, device)
+            self._counts = Counts(HEAD_ROWS, model.vocab_size, device)
 
     def step(
         self, segments: Sequence[Segment], *, hidden_states: bool = False
     ) -> list[SegmentOutput]:
-        for segment in segments:
-            self._validate(segment)
-        device, sampled, states = self._device, [], []
-        with device.current():
-            for pieces in cut_into_passes(segments):
-                normalized, rows = self._decoder.run(pieces), list(_head_rows(pieces))
-                for first in range(0, len(rows), HEAD_ROWS):
-                    numbers, chunk = zip(*rows[first : first + HEAD_ROWS], strict=True)
-                    inputs = normalized.index_select(0, device.upload(np.array(numbers)))
-                    sampled.append(self._sample(inputs, chunk))
-                    if hidden_states:
-                        states.append(device.download(inputs))
-            device.wait()
+        states = [self._open(segment) for segment in segments]
+        with self._device.current():
+            sampled, inputs = self._queue(segments, states, hidden_states)
+            self._device.wait()
 
-        picks = (pick for each in sampled for pick in each.read())
-        all_states = torch.cat(states) if states else torch.empty(0, self._shape.hidden_size)
+        picks = [pick for each in sampled for pick in each.read()]
+        all_inputs = torch.cat(inputs) if inputs else torch.empty(0, self._shape.hidden_size)
         outputs, end = [], 0
         for segment in segments:
-            scores = list(islice(picks, len(segment.scored_tokens)))
-            end += len(scores) + segment.num_picks
-            own = all_states[end - segment.num_picks : end] if hidden_states else None
-            outputs.append(SegmentOutput(list(islice(picks, segment.num_picks)), scores, own))
+            first_score, first_pick = end, end + len(segment.scored_tokens)
+            first_branch = first_pick + segment.num_picks
+            end = first_branch + len(segment.branches)
+            own = all_inputs[first_pick:end] if hidden_states else None
+            scores, branches = picks[first_score:first_pick], picks[first_branch:end]
+            outputs.append(SegmentOutput(picks[first_pick:first_branch], scores, own, branches))
         return outputs
+
+    def roll_out(self, rollouts: Sequence[Rollout]) -> list[list[Pick]]:
+        if len(rollouts) > HEAD_ROWS:
+            return self.roll_out(rollouts[:HEAD_ROWS]) + self.roll_out(rollouts[HEAD_ROWS:])
+        numbers = [number for number, it in enumerate(rollouts) if it.segment.num_picks]
+        picking = [rollouts[number] for number in numbers]
+        goes_on = any(rollout.steps > 1 for rollout in picking)
+        if not (self._tuning.rolls_out and goes_on and fit_the_graph(picking)):
+            return super().roll_out(rollouts)
+
+        states = [self._open_rollout(rollout) for rollout in rollouts]
+        with self._device.current():
+            graphs = self._rollout_graphs
+            first, _ = self._queue([it.segment for it in rollouts], states, hidden_states=False)
+            picks = graphs.run(picking, [states[number].table for number in numbers], first)
+        by_number = dict(zip(numbers, picks, strict=True))
+        return [by_number.get(number, []) for number in range(len(rollouts))]
 
     def discard_pages(self, pages: Sequence[int]) -> None:
         """The graphs hold the pool's address, so it keeps its memory."""
 
-    def _sample(self, inputs: torch.Tensor, rows: Sequence[Row]) -> Sampled:
-        logits = self._decoder.head.apply(inputs)
-        return Sampler(rows, self._vocab_size, logits.shape[1], self._device).sample(logits)
+    @cached_property
+    def _rollout_graphs(self) -> RolloutGraphs:
+        """They are captured on first use, as a verifier has none."""
+        return RolloutGraphs(self._decoder, self._counts, self._device)
 
-    def _validate(self, segment: Segment) -> None:
-        """One stray address would end the CUDA context, and every sequence with it."""
-        length, context = len(segment.tokens), segment.context
+    def _queue(
+        self, segments: Sequence[Segment], states: Sequence[SlotState], hidden_states: bool
+    ) -> tuple[list[Sampled], list[Tensor]]:
+        """Queues a step. Returns its scores and picks in order, and their inputs to the head."""
+        device, sampled, all_inputs = self._device, [], []
+        opened = list(zip(segments, states, strict=True))
+        pasts = {state.table: past_of(segment, state.tally) for segment, state in opened}
+        whole = (piece for segment, state in opened for piece in pieces_of(segment, state.table))
+        for pieces in cut_into_passes(whole):
+            normalized, end = self._decoder.run(pieces), 0
+            rows, numbers = list[Row](), list[int]()
+            for piece in pieces:
+                own, end = head_rows(piece, pasts[piece.table]), end + piece.end - piece.begin
+                rows += own
+                numbers += range(end - len(own), end)
+            for first in range(0, len(rows), HEAD_ROWS):
+                chunk = slice(first, first + HEAD_ROWS)
+                inputs = normalized.index_select(0, device.upload(np.array(numbers[chunk])))
+                logits = self._decoder.head.apply(inputs)
+                sampled.append(Sampler(rows[chunk], self._counts, device).sample(logits))
+                if hidden_states:
+                    all_inputs.append(device.download(inputs))
+        return sampled, all_inputs
+
+    def _open_rollout(self, rollout: Rollout) -> SlotState:
+        segment = rollout.segment
+        if segment.num_picks > 1 or len(segment.scored_tokens) or segment.branches:
+            raise ValueError("a rollout's segment has more than one row to sample")
+        if rollout.steps > 1 and (segment.context.masks is not None or segment.context.proposals):
+            raise ValueError("a rollout's segment has masks or proposals, and goes on")
+        return self._open(segment, ahead=max(rollout.steps - 1, 0) * segment.num_picks)
+
+    def _open(self, segment: Segment, ahead: int = 0) -> SlotState:
+        """Checks a segment that has room for `ahead` more tokens, and returns its slot's state.
+
+        One stray address would end the CUDA context, and every sequence with it. The block table
+        and the history are checked as they are uploaded.
+        """
+        start, end = segment.start, segment.start + len(segment.tokens)
         room = min(self._shape.context_length, len(segment.block_table) * self._page_size)
-        if not 0 <= segment.start < segment.start + length <= room:
+        if not 0 <= start < end <= room - ahead:
             raise ValueError("a segment lies outside its block table or the model's positions")
-        if not 0 <= segment.num_picks <= length - len(segment.scored_tokens):
+        if not 0 <= segment.num_picks <= end - start - len(segment.scored_tokens):
             raise ValueError("a segment has more picks than rows")
-        tokens = [*segment.tokens, *segment.scored_tokens, *context.history]
-        tokens += [token for token, _ in segment.sampling.logit_bias]
-        tokens += [token for proposal in context.proposals for token in proposal.support]
+        tokens = [*segment.tokens, *segment.scored_tokens]
+        for token, _ in segment.sampling.logit_bias:
+            tokens.append(token)
+        for proposal in segment.context.proposals:
+            tokens.extend(proposal.support)
+        for branch in segment.branches:
+            tokens.append(branch.token)
+            if not end - segment.num_picks < branch.position < end:
+                raise ValueError("a branch does not follow its segment's first pick")
+            if not 0 <= branch.page < self._num_pages:
+                raise ValueError("no such KV page")
         if not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise ValueError("a token id is out of range")
-        pages = [*segment.block_table, segment.forked_page or 0]
-        if not 0 <= min(pages) <= max(pages) < self._num_pages:
-            raise ValueError("no such KV page")
-
-
-def _head_rows(pieces: Sequence[Piece]) -> Iterator[tuple[int, Row]]:
-    """A pass's rows that score or pick, each with its number."""
-    offset = 0
-    for piece in pieces:
-        segment = piece.segment
-        first_pick = len(segment.tokens) - segment.num_picks
-        for row in range(max(piece.begin, first_pick - len(segment.scored_tokens)), piece.end):
-            index, position = row - first_pick, segment.start + row + 1
-            scored = segment.scored_tokens[index] if index < 0 else None
-            yield (
-                offset + row - piece.begin,
-                Row(segment.sampling, segment.context, index, position, scored),
-            )
-        offset += piece.end - piece.begin
+        return open_slot(segment.slot, start)

@@ -1,24 +1,26 @@
 """A step's rows as the kernels read them: int32 arrays in one buffer, which is one upload."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seedspec.paging import pages_for
-from seedspec_engine.backends.interface import Segment
+from seedspec_engine.backends.cuda.leases import Lease
+from seedspec_engine.backends.interface import Branch, Segment
 
 # A graph is captured for each of these numbers of rows. A longer step is cut into passes. Each is
 # a multiple of 4, which keeps the arrays aligned.
 BUCKETS = (4, 8, 16, 32, *range(64, 512, 64), *range(512, 1025, 128))
-_ARRAYS = 8
+_ARRAYS = 9
+BUFFER_SIZE = BUCKETS[-1] * _ARRAYS + 1
 
 
 @dataclass(frozen=True)
 class Batch:
-    """All but `pages` have a bucket's length. A tile is a few adjacent rows of one segment."""
+    """All but the last two have a bucket's length. A tile is a few adjacent rows of one segment."""
 
     tokens: Tensor
     positions: Tensor
@@ -27,36 +29,45 @@ class Batch:
     tile_starts: Tensor  # its first row
     tile_rows: Tensor  # 0 for a tile that is padding
     tile_ends: Tensor  # one past its last row's position
-    tile_tables: Tensor  # where its block table starts in `pages`
-    pages: Tensor
+    tile_tables: Tensor  # where its block table starts in `tables`
+    tile_last_pages: Tensor  # its last row's page. A branch's is not the one in the table.
+    num_tiles: Tensor  # [1], without the padding
+    tables: Tensor
 
     @staticmethod
-    def view(buffer: Tensor, bucket: int) -> "Batch":
-        return Batch(*buffer.tensor_split([bucket * count for count in range(1, _ARRAYS + 1)]))
+    def view(buffer: Tensor, bucket: int, tables: Tensor) -> "Batch":
+        bounds = [bucket * count for count in range(1, _ARRAYS + 1)]
+        return Batch(*[*buffer[: bounds[-1] + 1].tensor_split(bounds), tables])
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """The rows [begin, end) of a segment."""
+class Piece(NamedTuple):
+    """The rows [begin, end) of a segment, or a branch in the place of one such row."""
 
     segment: Segment
+    table: Lease
     begin: int
     end: int
+    branch: Branch | None = None
 
 
-def cut_into_passes(segments: Sequence[Segment]) -> Iterator[list[Piece]]:
-    pieces, room = [], BUCKETS[-1]
-    for segment in segments:
-        begin = 0
-        while begin < len(segment.tokens):
-            end = min(len(segment.tokens), begin + room)
-            pieces.append(Piece(segment, begin, end))
-            begin, room = end, room - (end - begin)
-            if not room:
-                yield pieces
-                pieces, room = [], BUCKETS[-1]
-    if pieces:
-        yield pieces
+def pieces_of(segment: Segment, table: Lease) -> Iterator[Piece]:
+    yield Piece(segment, table, 0, len(segment.tokens))
+    for branch in segment.branches:
+        row = branch.position - segment.start
+        yield Piece(segment, table, row, row + 1, branch)
+
+
+def cut_into_passes(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    current, room = [], BUCKETS[-1]
+    for piece in pieces:
+        while piece.end - piece.begin >= room:
+            yield [*current, piece._replace(end=piece.begin + room)]
+            piece, current, room = piece._replace(begin=piece.begin + room), [], BUCKETS[-1]
+        if piece.begin < piece.end:
+            current.append(piece)
+            room -= piece.end - piece.begin
+    if current:
+        yield current
 
 
 @dataclass(frozen=True)
@@ -65,30 +76,34 @@ class Layout:
     tile_rows: int
     table_pages: int  # the most in a block table
 
-    @property
-    def buffer_size(self) -> int:
-        return BUCKETS[-1] * (_ARRAYS + self.table_pages)
+    def table_at(self, lease: Lease) -> int:
+        return lease.row * self.table_pages
 
     def lay_out(self, pieces: Sequence[Piece]) -> tuple[int, NDArray[np.int32]]:
-        """One pass: its bucket, and the start of the buffer."""
-        size = self.page_size
-        rows: list[tuple[int, int, int, int]] = []
-        tiles: list[tuple[int, int, int, int]] = []
-        pages: list[int] = []
-        for piece in pieces:
-            segment, table = piece.segment, piece.segment.block_table
-            first, end = segment.start + piece.begin, segment.start + piece.end
-            for start in range(first, end, self.tile_rows):
-                count = min(self.tile_rows, end - start)
-                tiles.append((len(rows) + start - first, count, start + count, len(pages)))
-            fork = -1 if segment.forked_page is None else segment.forked_page
-            for at, token in enumerate(segment.tokens[piece.begin : piece.end], first):
-                slot = table[at // size] * size + at % size
-                rows.append((token, at, slot, fork if at == segment.start else -1))
-            pages += table[: pages_for(end, size)]
+        """Returns one pass's bucket, and the start of its buffer."""
+        size, num_rows = self.page_size, 0
+        rows: list[int] = []  # 4 for each
+        tiles: list[int] = []  # 5 for each
+        for segment, lease, begin, end, branch in pieces:
+            table, table_at = segment.block_table, self.table_at(lease)
+            first, stop = segment.start + begin, segment.start + end
+            if branch:
+                tiles += (num_rows, 1, stop, table_at, branch.page)
+                rows += (branch.token, first, branch.page * size + first % size)
+                rows.append(table[first // size])
+            else:
+                for start in range(first, stop, self.tile_rows):
+                    tile_end = min(start + self.tile_rows, stop)
+                    tiles += (num_rows + start - first, tile_end - start, tile_end, table_at)
+                    tiles.append(table[(tile_end - 1) // size])
+                for at, token in enumerate(segment.tokens[begin:end], first):
+                    rows += (token, at, table[at // size] * size + at % size, -1)
+            num_rows += end - begin
 
-        bucket = next(bucket for bucket in BUCKETS if bucket >= len(rows))
-        rows += [(0, 0, -1, -1)] * (bucket - len(rows))
-        tiles += [(0, 0, 0, 0)] * (bucket - len(tiles))
-        parts = [np.array(rows, np.int32).T, np.array(tiles, np.int32).T, np.array(pages, np.int32)]
-        return bucket, np.concatenate([part.ravel() for part in parts])
+        bucket = next(bucket for bucket in BUCKETS if bucket >= num_rows)
+        buffer, num_tiles = np.zeros(bucket * _ARRAYS + 1, np.int32), len(tiles) // 5
+        arrays, buffer[-1] = buffer[:-1].reshape(_ARRAYS, bucket), num_tiles
+        arrays[:4, :num_rows] = np.array(rows, np.int32).reshape(-1, 4).T
+        arrays[2:4, num_rows:] = -1
+        arrays[4:, :num_tiles] = np.array(tiles, np.int32).reshape(-1, 5).T
+        return bucket, buffer

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from seedspec.paging import pages_for
 from seedspec_engine.backends.cuda.attention import Attention
-from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Layout, Piece
+from seedspec_engine.backends.cuda.batch import BUCKETS, BUFFER_SIZE, Batch, Layout, Piece
 from seedspec_engine.backends.cuda.device import Device
 from seedspec_engine.backends.cuda.kernels.kv import KvPages, rotate_and_store
 from seedspec_engine.backends.cuda.kernels.matmul import Matrix, operand_dtype
 from seedspec_engine.backends.cuda.kernels.rowwise import activate, add_and_normalize, norm_on
+from seedspec_engine.backends.cuda.tables import BlockTables
+from seedspec_engine.backends.cuda.tuning import Tuning
 from seedspec_engine.backends.reference.rope import turns_per_token
 from seedspec_engine.models.description import Layer, Model, Norm
 
@@ -30,37 +32,43 @@ class _Layer:
     mlp_out: Matrix
 
     @staticmethod
-    def of(layer: Layer, device: torch.device) -> "_Layer":
-        head_norms = None
+    def of(layer: Layer, device: torch.device, tuning: Tuning) -> "_Layer":
+        matrix, head_norms = partial(Matrix.of, device=device, tuning=tuning), None
         if layer.query_norm and layer.key_norm:
             head_norms = torch.stack([layer.query_norm.weight, layer.key_norm.weight]).to(device)
         return _Layer(
             norm_on(device, layer.attention_norm),
-            Matrix.of(layer.qkv, device),
+            matrix(layer.qkv),
             head_norms,
             layer.window,
-            Matrix.of(layer.attention_out, device),
+            matrix(layer.attention_out),
             norm_on(device, layer.mlp_norm),
-            Matrix.of(layer.mlp_in, device),
-            Matrix.of(layer.mlp_out, device),
+            matrix(layer.mlp_in),
+            matrix(layer.mlp_out),
         )
 
 
 class Decoder:
-    def __init__(self, model: Model, num_pages: int, attention: Attention, device: Device) -> None:
+    def __init__(
+        self, model: Model, num_pages: int, attention: Attention, tuning: Tuning, device: Device
+    ) -> None:
         self._shape = shape = model.architecture
-        self._dtype = operand_dtype(model.dtype)
+        self._dtype, self._tuning = operand_dtype(model.dtype), tuning
         self._attention, self._device, location = attention, device, device.location
         table_pages = pages_for(shape.context_length, attention.page_size)
         tile_rows = attention.tile_rows(shape, self._dtype)
-        self._layout = Layout(attention.page_size, tile_rows, table_pages)
+        self.layout = Layout(attention.page_size, tile_rows, table_pages)
+        self.tables = BlockTables(self.layout, num_pages, device)
 
-        self._embedding = Matrix.of(model.embedding(), location)
+        matrix = partial(Matrix.of, device=location, tuning=tuning)
+        self._embedding = matrix(model.embedding())
         head, positions, rope = model.head(), model.positions(), shape.rope
-        self.head = Matrix.of(head, location) if head else self._embedding
-        self._positions = Matrix.of(positions, location) if positions else None
+        self.head = matrix(head) if head else self._embedding
+        self._positions = matrix(positions) if positions else None
         self._turns = turns_per_token(rope, shape.head_dim).to(location) if rope else None
-        self._layers = [_Layer.of(model.layer(i), location) for i in range(shape.num_layers)]
+        self._layers = [
+            _Layer.of(model.layer(i), location, tuning) for i in range(shape.num_layers)
+        ]
         self._final_norm = norm_on(location, model.final_norm())
 
         size = (num_pages, attention.page_size, shape.num_kv_heads, shape.head_dim)
@@ -68,20 +76,23 @@ class Decoder:
         self._pages = [KvPages(zeros(), zeros()) for _ in self._layers]
 
         # Capturing runs each program once. Rows of zeros write only a page that nobody holds yet.
-        self._buffer = torch.zeros(self._layout.buffer_size, dtype=torch.int32, device=location)
+        self._buffer = torch.zeros(BUFFER_SIZE, dtype=torch.int32, device=location)
         buckets = sorted(BUCKETS, reverse=True)
-        programs = [partial(self._forward, Batch.view(self._buffer, rows)) for rows in buckets]
-        self._graphs = dict(zip(buckets, device.capture(programs), strict=True))
+        batches = [Batch.view(self._buffer, rows, self.tables.pages) for rows in buckets]
+        self.pool = device.new_graph_pool()
+        graphs = device.capture([partial(self.forward, batch) for batch in batches], self.pool)
+        self._graphs = dict(zip(buckets, graphs, strict=True))
 
     def run(self, pieces: Sequence[Piece]) -> Tensor:
         """Queues one pass. Returns its rows' inputs to the head, which last until the next pass."""
-        bucket, array = self._layout.lay_out(pieces)
+        self.tables.update(pieces)
+        bucket, array = self.layout.lay_out(pieces)
         self._buffer[: len(array)] = self._device.upload(array)
         return self._graphs[bucket]()
 
-    def _forward(self, batch: Batch) -> Tensor:
-        """It is captured, so only tensors' contents may differ from one pass to the next."""
-        shape, attend = self._shape, self._attention.prepare(batch, self._layout)
+    def forward(self, batch: Batch) -> Tensor:
+        """Runs the layers. It is captured, so only tensors' contents may differ between passes."""
+        shape, attend = self._shape, self._attention.prepare(batch, self.layout, self._tuning)
         hidden = self._embedding.look_up(batch.tokens)  # the residual stream
         delta = self._positions.look_up(batch.positions) if self._positions else None
         for layer, pages in zip(self._layers, self._pages, strict=True):

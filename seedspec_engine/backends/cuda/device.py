@@ -2,9 +2,9 @@
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -12,20 +12,33 @@ from torch import Tensor
 
 from seedspec.errors import StartupError, one_line
 
-Program: TypeAlias = Callable[[], Tensor]
+Result = TypeVar("Result")
+Program: TypeAlias = Callable[[], Result]
 
 
 class Device(ABC):
-    """Work is queued in order, and only `wait` makes the host wait for it."""
+    """Work is queued in order, and only `wait` and a mark make the host wait for it."""
 
     location: torch.device
     name: str
     architecture: str
     uuid = ""
 
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Kernels may be launched within it, on any thread.
+
+        A lost CUDA context raises torch.AcceleratorError, even if Triton was first to notice.
+        """
+        with self._selected():
+            try:
+                yield
+            except RuntimeError:
+                self.wait()  # every call fails once the context is lost, and this one is PyTorch's
+                raise
+
     @abstractmethod
-    def current(self) -> AbstractContextManager[object]:
-        """Kernels may be launched within it, on any thread."""
+    def _selected(self) -> AbstractContextManager[object]: ...
 
     @abstractmethod
     def free_memory(self) -> int: ...
@@ -41,9 +54,16 @@ class Device(ABC):
     def wait(self) -> None: ...
 
     @abstractmethod
-    def capture(self, programs: Sequence[Program]) -> list[Program]:
-        """Programs that replay these, largest first. They read the same tensors again, and share
-        their memory: a result lasts until the next replay of any.
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that waits for the work queued so far, and for none queued later."""
+
+    @abstractmethod
+    def new_graph_pool(self) -> Any: ...
+
+    @abstractmethod
+    def capture(self, programs: Sequence[Program[Result]], pool: Any) -> list[Program[Result]]:
+        """Returns programs that replay these, which come largest first. They read the same tensors
+        again. A pool's programs share their memory: a result lasts until the next replay of any.
         """
 
 
@@ -62,14 +82,14 @@ class Gpu(Device):
         if torch.version.hip or properties.major < 8:
             raise StartupError(f"{self.name} is not an NVIDIA GPU of compute capability 8 or later")
 
-    def current(self) -> AbstractContextManager[object]:
+    def _selected(self) -> AbstractContextManager[object]:
         scope: AbstractContextManager[object] = torch.cuda.device(self.location)
         return scope
 
     def free_memory(self) -> int:
         gc.collect()  # such as the self-check's backend
         try:
-            with self.current():
+            with self._selected():
                 torch.cuda.empty_cache()
                 return torch.cuda.mem_get_info()[0]
         except RuntimeError as error:  # it is the first call that needs a context on the card
@@ -86,17 +106,25 @@ class Gpu(Device):
     def wait(self) -> None:
         torch.cuda.current_stream(self.location).synchronize()
 
-    def capture(self, programs: Sequence[Program]) -> list[Program]:
-        gc.collect()  # an older graph must not be freed in the middle of a capture
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.location)
+    def mark(self) -> Callable[[], None]:
+        event: torch.cuda.Event = torch.cuda.current_stream(self.location).record_event()
+        return event.synchronize
 
-        def capture(program: Program) -> Program:
+    def new_graph_pool(self) -> Any:
+        # PyTorch reuses a block only on the stream that it was first used on.
+        return torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.location)
+
+    def capture(self, programs: Sequence[Program[Result]], pool: Any) -> list[Program[Result]]:
+        gc.collect()  # an older graph must not be freed in the middle of a capture
+        handle, stream = pool
+
+        def capture(program: Program[Result]) -> Program[Result]:
             program()  # compiles and loads its kernels, which a capture may not do
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, handle, stream, capture_error_mode="thread_local"):
                 result = program()
 
-            def replay() -> Tensor:
+            def replay() -> Result:
                 graph.replay()
                 return result
 

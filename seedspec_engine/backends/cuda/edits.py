@@ -1,64 +1,89 @@
 """Bias, penalties and masks: steps 1 to 4 of the pick in docs/sampling.md."""
 
+from collections.abc import Sequence
+
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from seedspec.sampling import Sampling
+from seedspec_engine.backends.cuda.counts import Counts
 from seedspec_engine.backends.cuda.device import Device
+from seedspec_engine.backends.cuda.kernels import edits as kernels
 from seedspec_engine.backends.cuda.kernels.masks import apply_masks
 from seedspec_engine.backends.cuda.kernels.matmul import empty_rows
-from seedspec_engine.backends.interface import PickContext
+from seedspec_engine.backends.cuda.rows import Row
+
+_NO_EDITS = (0,) * kernels.WIDTH.value
 
 
 class Edits:
-    """The host lists the logits that change. PyTorch's elementwise arithmetic changes them, since
-    it is correctly rounded whatever the batch.
-    """
+    """What changes some rows' logits, on the device. Making it brings their counts up to date."""
 
-    def __init__(self, vocab_size: int, width: int, device: Device) -> None:
-        self._vocab_size, self._width, self._device = vocab_size, width, device
-        self._places: list[NDArray[np.int64]] = []
-        self._amounts: list[NDArray[np.float32]] = []  # bias, repetition, frequency and presence
-        self._masks: dict[int, NDArray[np.uint32]] = {}
-
-    def add(
-        self, row: int, sampling: Sampling, context: PickContext, index: int, position: int
-    ) -> None:
-        if context.masks is not None:
-            self._masks[row] = context.masks[index]
-        if not (sampling.logit_bias or context.history):
-            return
-        history = np.array(context.history[:position], np.int64)
-        biased = np.array([token for token, _ in sampling.logit_bias], np.int64)
-        tokens, owners = np.unique(np.concatenate([history, biased]), return_inverse=True)
-        seen, replied = owners[: len(history)], owners[context.prompt_length : len(history)]
-        counts = np.bincount(replied, minlength=len(tokens)).astype(np.float32)
-
-        amounts = np.zeros((4, len(tokens)), np.float32)
-        amounts[0, owners[len(history) :]] = [amount for _, amount in sampling.logit_bias]
-        amounts[1] = 1
-        amounts[1, seen] = sampling.repetition_penalty
-        amounts[2] = counts * np.float32(sampling.frequency_penalty)
-        amounts[3, replied] = sampling.presence_penalty
-        self._places.append(row * self._width + tokens)
-        self._amounts.append(amounts)
+    def __init__(self, rows: Sequence[Row], counts: Counts, device: Device) -> None:
+        self._counts, self._lists, self._masks = counts, [], []
+        pasts = dict.fromkeys(row.past for row in rows if row.past)
+        if pasts or any(row.sampling.logit_bias for row in rows):
+            counts.update(pasts)
+            self._lists = [device.upload(np.array(it, np.int32)) for it in list_edits(rows)]
+        masks = {
+            number: row.context.masks[row.index]
+            for number, row in enumerate(rows)
+            if row.context.masks is not None and row.scored_token is None
+        }
+        if masks:
+            bits = np.stack([*masks.values()]).view(np.int32)
+            self._masks = [device.upload(np.array([*masks], np.int64)), device.upload(bits)]
 
     def apply(self, raw: Tensor) -> Tensor:
-        """Leaves `raw` as it is."""
-        if not (self._places or self._masks):
-            return raw
-        edited = empty_rows(len(raw), self._width, raw.device).copy_(raw)
-        upload = self._device.upload
-        if self._places:
-            places = upload(np.concatenate(self._places))
-            bias, repetition, frequency, presence = upload(np.concatenate(self._amounts, axis=1))
-            logits = raw.view(-1).index_select(0, places) + bias
-            logits = torch.where(logits > 0, logits / repetition, logits * repetition)
-            edited.view(-1).index_copy_(0, places, logits - frequency - presence)
+        """Returns the edited logits, and leaves `raw` as it is."""
+        if self._lists:
+            edited = bias_and_penalize(raw, self._lists[0], self._lists[1], self._counts)
+        else:
+            edited = _copy(raw) if self._masks else raw
         if self._masks:
-            masks = np.stack([*self._masks.values()]).view(np.int32)
-            rows = np.array([*self._masks], np.int64)
-            apply_masks(edited, upload(rows), upload(masks), self._vocab_size)
+            apply_masks(edited, self._masks[0], self._masks[1], self._counts.replied.shape[1])
         return edited
+
+
+def list_edits(rows: Sequence[Row], room: int = 0) -> tuple[list[int], list[int]]:
+    """Returns the table and the list of kernels/edits.py, for rows whose pasts have been counted.
+    Each row's recent tokens are followed by `room` for more.
+    """
+    table: list[int] = []
+    lists = [0]  # so that it has an address
+    sampling, shared = None, list[int]()
+    for row in rows:
+        if row.scored_token is not None or not (row.past or row.sampling.logit_bias):
+            table += _NO_EDITS
+            continue
+        if row.sampling is not sampling:
+            sampling, shared = row.sampling, _list_sampling(row.sampling, lists)
+        table += shared
+        if past := row.past:
+            num_prompted = max(past.context.prompt_length - past.length, 0)
+            table += (1 + past.tally.row, len(lists), len(row.recent), num_prompted)
+            lists += (*row.recent, *[0] * room)
+        else:
+            table += (0, 0, 0, 0)
+    return table, lists
+
+
+def bias_and_penalize(raw: Tensor, table: Tensor, lists: Tensor, counts: Counts) -> Tensor:
+    edited = _copy(raw)
+    kernels.add_biases(raw, edited, table, lists)
+    kernels.penalize(edited, table, lists, counts.replied, counts.prompted)
+    return edited
+
+
+def _list_sampling(sampling: Sampling, lists: list[int]) -> list[int]:
+    """Appends its biases to `lists`, and returns the first columns of its rows' lines."""
+    reals = [sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty]
+    reals += [amount for _, amount in sampling.logit_bias]
+    bits = np.array(reals, np.float32).view(np.int32).tolist()
+    columns = [len(lists), len(sampling.logit_bias), *bits[:3]]
+    lists += [token for token, _ in sampling.logit_bias] + bits[3:]
+    return columns
+
+
+def _copy(logits: Tensor) -> Tensor:
+    return empty_rows(len(logits), logits.shape[1], logits.device).copy_(logits)

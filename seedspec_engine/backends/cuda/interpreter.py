@@ -1,7 +1,8 @@
 """Triton's interpreter as a device, so that the kernels can be tested with no GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,16 @@ import torch
 import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from seedspec_engine import host
-from seedspec_engine.backends.cuda.device import Device, Program
+from seedspec_engine.backends.cuda.device import Device, Program, Result
 
 _stock_cast = InterpreterBuilder.cast_impl
+_stock_run = interpreter.InterpretedFunction.run
+_stock_call = interpreter.InterpretedFunction.__call__
+_prepared_modules: set[str] = set()  # in this launch
 
 
 class Interpreter(Device):
@@ -27,8 +32,13 @@ class Interpreter(Device):
     def __init__(self) -> None:
         InterpreterBuilder.cast_impl = _cast
         InterpreterBuilder.create_dot = _dot
+        # These change only its speed. It computes overflow checks, and then ignores them.
+        builder = interpreter.interpreter_builder
+        builder.options = replace(builder.options, sanitize_overflow=False)
+        interpreter.InterpretedFunction.run = _run
+        interpreter.InterpretedFunction.__call__ = _call
 
-    def current(self) -> AbstractContextManager[object]:
+    def _selected(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")  # as a GPU does
 
     def free_memory(self) -> int:
@@ -43,8 +53,29 @@ class Interpreter(Device):
     def wait(self) -> None:
         """Its work is done when it is queued."""
 
-    def capture(self, programs: Sequence[Program]) -> list[Program]:
+    def mark(self) -> Callable[[], None]:
+        return lambda: None
+
+    def new_graph_pool(self) -> None:
+        """It captures nothing."""
+
+    def capture(self, programs: Sequence[Program[Result]], pool: Any) -> list[Program[Result]]:
         return list(programs)
+
+
+def _run(kernel: Any, *arguments: object, **options: object) -> Any:
+    _prepared_modules.clear()
+    return _stock_run(kernel, *arguments, **options)
+
+
+def _call(function: Any, *arguments: object, **options: object) -> Any:
+    """Calls one function from another. The stock call prepares all of `tl` for the function's
+    module each time, though once in a launch is enough.
+    """
+    if function.fn.__module__ in _prepared_modules:
+        return function.rewrite()(*arguments, **options)
+    _prepared_modules.add(function.fn.__module__)
+    return _stock_call(function, *arguments, **options)
 
 
 def _values(handle: TensorHandle) -> Any:

@@ -1,7 +1,5 @@
 """Makes CUDA backends."""
 
-import logging
-
 import triton
 
 from seedspec.errors import StartupError
@@ -10,22 +8,34 @@ from seedspec_engine.backends.cuda.backend import CudaBackend
 from seedspec_engine.backends.cuda.device import Device, Gpu
 from seedspec_engine.backends.cuda.kernels.matmul import operand_dtype
 from seedspec_engine.backends.cuda.speculator import CudaSpeculator
+from seedspec_engine.backends.cuda.tuning import Tuning, tuning_for
 from seedspec_engine.backends.interface import Backend, Platform, SpeculatorBackend
 from seedspec_engine.models.description import Model
 from seedspec_engine.models.speculator import Speculator
-
-logger = logging.getLogger(__name__)
+from seedspec_engine.self_check import Boundaries
 
 
 class CudaPlatform(Platform):
-    working_bytes = 3 << 29  # the graphs' activations, three arrays of logits, and kernels' code
+    # The graphs' activations, attention's splits, penalty counts, logits, and the kernels' code.
+    working_bytes = 9 << 28
 
-    def __init__(self, device: Device, attention: Attention) -> None:
+    def __init__(self, device: Device, attention: Attention, tuning: Tuning | None = None) -> None:
+        self._tuning = tuning = tuning or tuning_for(device.architecture)
         self._device, self._attention = device, attention
+        is_ours, traits = isinstance(attention, TritonAttention), []
         self.family = f"{device.architecture}, Triton {triton.__version__}, {attention.name}"
-        self.description = device.name
-        if isinstance(attention, FlashAttention):
-            self.description += f" with {attention.name}"
+        if is_ours:
+            self.family += f" in splits of {tuning.split_keys}"
+        else:
+            traits.append(attention.name)
+        if tuning.tile_limits is None:
+            # Where it is needed, the tiles' bits differ, and the other family's are not these.
+            self.family += ", one tile"
+            traits.append("one fixed tile")
+        self.description = f"{device.name} with {' and '.join(traits)}" if traits else device.name
+        rows = {*(tuning.tile_limits or ()), tuning.spread_rows if is_ours else 0} - {0}
+        keys = tuning.split_keys if is_ours else attention.page_size
+        self.boundaries = Boundaries(sorted(rows), keys, tuning.rolls_out)
         self.page_size = attention.page_size
         self.gpu = device.uuid
 
@@ -37,10 +47,10 @@ class CudaPlatform(Platform):
         return values * operand_dtype(model.dtype).itemsize
 
     def load(self, model: Model, num_pages: int) -> Backend:
-        return CudaBackend(model, num_pages, self._attention, self._device)
+        return CudaBackend(model, num_pages, self._attention, self._tuning, self._device)
 
     def load_speculator(self, speculator: Speculator) -> SpeculatorBackend:
-        return CudaSpeculator(speculator, self._device)
+        return CudaSpeculator(speculator, self._tuning, self._device)
 
 
 def open_device(name: str) -> Device:
@@ -57,14 +67,8 @@ def open_device(name: str) -> Device:
 
 
 def cuda_platforms(backend: str, device_name: str) -> list[Platform]:
-    """For --backend auto, triton or flash: those to try, best first."""
+    """Returns those to try for --backend auto, triton or flash: the fast one, then the plain."""
     device = open_device(device_name)
-    if backend == "flash":
-        return [CudaPlatform(device, FlashAttention())]
-    platforms: list[Platform] = [CudaPlatform(device, TritonAttention())]
-    if backend == "auto":
-        try:
-            platforms.insert(0, CudaPlatform(device, FlashAttention()))
-        except StartupError as error:
-            logger.info("using Triton attention: %s", error)
-    return platforms
+    attention = FlashAttention() if backend == "flash" else TritonAttention()
+    tuning = tuning_for(device.architecture)
+    return [CudaPlatform(device, attention, each) for each in (tuning, tuning.plain())]

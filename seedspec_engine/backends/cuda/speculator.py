@@ -7,26 +7,31 @@ from functools import partial
 
 import torch
 
+from seedspec_engine.backends.cuda.counts import Counts, Past
 from seedspec_engine.backends.cuda.device import Device
 from seedspec_engine.backends.cuda.kernels.matmul import Matrix, operand_dtype
 from seedspec_engine.backends.cuda.kernels.rowwise import add_and_normalize, mix, norm_on
-from seedspec_engine.backends.cuda.sampler import HEAD_ROWS, Row, Sampled, Sampler
+from seedspec_engine.backends.cuda.rows import HEAD_ROWS, Row
+from seedspec_engine.backends.cuda.sampler import Sampled, Sampler
+from seedspec_engine.backends.cuda.slots import open_slot
+from seedspec_engine.backends.cuda.tuning import Tuning
 from seedspec_engine.backends.interface import Pick, SpeculatorBackend, Stem
 from seedspec_engine.models.speculator import NORM_EPS, Speculator
 
 
 class CudaSpeculator(SpeculatorBackend):
-    def __init__(self, speculator: Speculator, device: Device) -> None:
+    def __init__(self, speculator: Speculator, tuning: Tuning, device: Device) -> None:
         self._shape, self._device, location = speculator.shape, device, device.location
         self._dtype = operand_dtype(speculator.dtype)
-        self._stages = speculator.stages(partial(Matrix.of, device=location))
+        self._stages = speculator.stages(partial(Matrix.of, device=location, tuning=tuning))
         self._norms = [norm_on(location, stage.norm) for stage in self._stages]
         input_norm = self._shape.input_norm
         self._input_norm = norm_on(location, input_norm) if input_norm else None
+        self._counts = Counts(HEAD_ROWS, self._shape.vocab_size, device)
 
     def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]:
         for stem in stems:
-            named = [stem.token, *stem.context.history, *dict(stem.sampling.logit_bias)]
+            named = [stem.token, *dict(stem.sampling.logit_bias)]
             if not 0 <= min(named) <= max(named) < self._shape.vocab_size:
                 raise ValueError("a token id is out of range")
             if stem.hidden_state.shape != (self._shape.hidden_size,):
@@ -45,11 +50,16 @@ class CudaSpeculator(SpeculatorBackend):
         if self._input_norm:
             state = add_and_normalize(state, None, self._input_norm, NORM_EPS, False, self._dtype)
         state = state.to(self._dtype)
-        rows = [Row(stem.sampling, stem.context, 0, stem.position) for stem in stems]
-        sampler, sampled = Sampler(rows, shape.vocab_size, shape.vocab_size, self._device), []
+        sampler, sampled = Sampler([*map(_row_of, stems)], self._counts, self._device), []
         for index, stage in enumerate(self._stages[:num_stages]):
             projected, embedded = stage.projection.apply(state), stage.embedding.look_up(tokens)
             state = mix(projected, embedded, self._norms[index], shape, self._dtype)
             sampled.append(sampler.sample(stage.head.apply(state), ahead=index))
-            tokens = sampled[-1].tokens
+            tokens = sampled[-1].picked.tokens
         return sampled
+
+
+def _row_of(stem: Stem) -> Row:
+    tally = open_slot(stem.slot, stem.position).tally
+    past = Past(tally, stem.context, stem.position) if stem.sampling.has_penalties else None
+    return Row(stem.sampling, stem.context, 0, stem.position, past=past)

@@ -1,7 +1,7 @@
 """Triton kernels whose rows don't depend on their batch.
 
-Tiles follow from the model's shape alone, nothing is autotuned, and no sum is split between
-programs. Triton compiles a kernel again for an integer that is 1 or a multiple of 16, and for a
+The order of every sum follows from the model's shape and the row's position alone, and nothing is
+autotuned. Triton compiles a kernel again for an integer that is 1 or a multiple of 16, and for a
 pointer with another alignment, and two compilations may add in different orders. So every count is
 `do_not_specialize`, and every tensor starts on a 16-byte boundary.
 """

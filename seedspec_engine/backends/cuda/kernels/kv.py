@@ -152,7 +152,7 @@ def _copy_forked(
     DIM_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Fills a leaf's own page with the tokens before it, from the page that it forks."""
+    """Fills a branch's own page with the tokens before it, from the page that it forks."""
     source = tl.load(forked_pages + tl.program_id(0)).to(tl.int64)
     if source < 0:
         return

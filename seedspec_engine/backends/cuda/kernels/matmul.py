@@ -1,5 +1,6 @@
 """Weight matrices on the device: products with them, and rows of them."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seedspec_engine.backends.cuda.kernels import UNFUSED
+from seedspec_engine.backends.cuda.tuning import Tuning
 from seedspec_engine.models.description import INT8_GROUP, Linear
 
 _GROUP = tl.constexpr(INT8_GROUP)
@@ -27,22 +29,29 @@ def empty_rows(rows: int, width: int, device: torch.device) -> Tensor:
     return torch.empty(rounded, width, dtype=torch.float32, device=device)[:rows]
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     rows: int
     outputs: int
-    depth: int
+    warps: int
     stages: int
 
 
-def _tile_for(dtype: torch.dtype, outputs: int) -> _Tile:
-    """With few rows, only the outputs spread a product over the multiprocessors, so a small matrix
-    gets narrow tiles. Each fits the 99 KB of shared memory that every GPU since Ampere has.
+def tiles_for(dtype: torch.dtype, outputs: int) -> tuple[Tile, Tile, Tile]:
+    """Returns a matrix's tiles for decoding, for a middling batch and for prefill.
+
+    With few rows, only the outputs spread a product over the multiprocessors, so a small matrix
+    gets narrow tiles, and many stages keep its weights coming. Each tile fits the 99 KB of shared
+    memory that every GPU since Ampere has.
     """
     if dtype == torch.float32:
-        return _Tile(32, 32, 32, 3)
+        return (Tile(32, 32, 4, 3),) * 3
     if dtype == torch.int8:
-        return _Tile(64, 32 if outputs < 8192 else 64, INT8_GROUP, 4)
-    return _Tile(64, 32, 128, 4) if outputs < 16384 else _Tile(64, 128, 64, 4)
+        # Hopper has another instruction for under 64 outputs, for which Triton would deal widened
+        # weights out in another order.
+        return Tile(16, 64, 4, 8), Tile(64, 64, 4, 4), Tile(128, 128, 8, 3)
+    if outputs < 16384:
+        return Tile(32, 32, 4, 8), Tile(64, 64, 4, 6), Tile(128, 128, 8, 3)
+    return Tile(32, 64, 4, 4), Tile(64, 128, 4, 4), Tile(128, 128, 8, 3)
 
 
 @dataclass(frozen=True)
@@ -50,25 +59,34 @@ class Matrix:
     weight: Tensor  # [outputs, inputs]
     scales: Tensor | None  # [groups, outputs], fp32, for int8 weights
     bias: Tensor | None
+    tuning: Tuning
 
     @staticmethod
-    def of(linear: Linear, device: torch.device) -> "Matrix":
+    def of(linear: Linear, device: torch.device, tuning: Tuning) -> "Matrix":
         scales, bias = linear.scales, linear.bias
         return Matrix(
             linear.weight.to(device).contiguous(),
             None if scales is None else scales.to(device).T.float().contiguous(),
             None if bias is None else bias.to(device),
+            tuning,
         )
 
     def apply(self, x: Tensor) -> Tensor:
-        """[rows, inputs] in the operand dtype, to [rows, outputs] in fp32."""
-        rows, (outputs, inputs) = len(x), self.weight.shape
-        tile = _tile_for(self.weight.dtype, outputs)
+        """Multiplies [rows, inputs] in the operand dtype, to give [rows, outputs] in fp32.
+
+        The tile follows the number of rows, but its depth does not: in every tile, an output is
+        one chain of the same steps along the inputs.
+        """
+        rows, (outputs, inputs), dtype = len(x), self.weight.shape, self.weight.dtype
+        limits = self.tuning.tile_limits
+        tile = tiles_for(dtype, outputs)[bisect_left(limits, rows) if limits else 1]
+        depth = 32 if dtype == torch.float32 else INT8_GROUP
         out = empty_rows(rows, outputs, x.device)
         # Row tiles vary fastest, so that programs which run together read the same weights.
         _matmul[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)](
             *(x, self.weight, self.scales, self.bias, out, rows),
-            *(outputs, inputs, tile.rows, tile.outputs, tile.depth),
+            *(outputs, inputs, inputs % depth == 0, tile.rows, tile.outputs, depth),
+            num_warps=tile.warps,
             num_stages=tile.stages,
             **UNFUSED,
         )
@@ -94,36 +112,41 @@ def _matmul(
     bias: tl.tensor,
     out: tl.tensor,
     num_rows: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    num_outputs: tl.tensor,  # not constants, so that matrices share compilations
+    num_inputs: tl.tensor,
+    WHOLE_STEPS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-    outputs = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+    """The weights are the left operand, which tensor cores take from registers. So int8 weights
+    are widened there, and a tile may have few rows.
+    """
+    rows = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]
+    outputs = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
     depths = tl.arange(0, TILE_DEPTH)
-    is_row, is_output = rows < num_rows, outputs < OUTPUTS
-    x += rows * INPUTS + depths[None, :]
-    weight += outputs * INPUTS + depths[:, None]
+    is_row, is_output = rows < num_rows, outputs < num_outputs
+    weight += outputs * num_inputs + depths[None, :]
+    x += rows * num_inputs + depths[:, None]
 
-    total = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
-    for first in range(0, INPUTS, TILE_DEPTH):
-        if INPUTS % TILE_DEPTH == 0:
-            left = tl.load(x + first, is_row, other=0.0)
-            right = tl.load(weight + first, is_output, other=0)
+    total = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
+    for first in range(0, num_inputs, TILE_DEPTH):
+        if WHOLE_STEPS:
+            left = tl.load(weight + first, is_output, other=0)
+            right = tl.load(x + first, is_row, other=0.0)
         else:
-            is_depth = first + depths < INPUTS
-            left = tl.load(x + first, is_row & is_depth[None, :], other=0.0)
-            right = tl.load(weight + first, is_output & is_depth[:, None], other=0)
+            is_depth = first + depths < num_inputs
+            left = tl.load(weight + first, is_output & is_depth[None, :], other=0)
+            right = tl.load(x + first, is_row & is_depth[:, None], other=0.0)
         if scales is None:
             total = tl.dot(left, right, total, input_precision="ieee")
         else:
-            scale = tl.load(scales + first // _GROUP * OUTPUTS + outputs, is_output, other=0.0)
-            total += tl.dot(left, right.to(left.dtype)) * scale
+            scale = tl.load(scales + first // _GROUP * num_outputs + outputs, is_output, other=0.0)
+            product = tl.dot(left.to(right.dtype), right)
+            total = tl.fma(product, tl.broadcast_to(scale, product.shape), total)
     if bias is not None:
         total += tl.load(bias + outputs, is_output, other=0.0)
-    tl.store(out + rows * OUTPUTS + outputs, total, is_row & is_output)
+    tl.store(out + rows * num_outputs + outputs, total, is_row & is_output)
 
 
 @triton.jit

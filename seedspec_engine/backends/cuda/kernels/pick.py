@@ -28,13 +28,16 @@ def pick(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, line = edited_logits + index * STRIDE, table + index * settings.WIDTH
+    action, given = tl.load(line + settings.ACTION), tl.load(line + settings.TOKEN).to(tl.int32)
+    if action == settings.SKIP:
+        tl.store(tokens + index, _NO_TOKEN)
+        return
     _, raw_peak = ranking.find_best(raw_logits + index * STRIDE, VOCAB, BLOCK)
     best, peak = ranking.find_best(row, VOCAB, BLOCK)
     if not ((tl.abs(raw_peak) < float("inf")) & (tl.abs(peak) < float("inf"))):
         tl.store(tokens + index, _NO_TOKEN)
         return
 
-    action, given = tl.load(line + settings.ACTION), tl.load(line + settings.TOKEN).to(tl.int32)
     temperature = settings.load_real(line + settings.TEMPERATURE)
     scaling, stream = (peak, temperature), tl.load(line + settings.STREAM)
     position = tl.load(line + settings.POSITION) + ahead

@@ -6,26 +6,22 @@ import triton
 import triton.language as tl
 
 from seedspec.sampling import Sampling
-from seedspec_engine.backends.interface import PickContext
 
 # What a row does. The last two come with a token.
-PICK, JUDGE, SCORE = map(tl.constexpr, range(3))
+SKIP, PICK, JUDGE, SCORE = map(tl.constexpr, range(4))
 
-# The columns. The last three hold the bits of an fp32.
-ACTION, TOKEN, SEED, CHOICE, STREAM, POSITION, TOP_K = map(tl.constexpr, range(7))
-NUM_TOP, SAMPLED, RATED, TEMPERATURE, TOP_P, MIN_P, WIDTH = map(tl.constexpr, range(7, 14))
+# The columns: the row's own, and then its sampling's. The last three hold the bits of an fp32.
+ACTION, TOKEN, POSITION, STREAM, RATED = map(tl.constexpr, range(5))
+SEED, CHOICE, TOP_K, NUM_TOP, SAMPLED = map(tl.constexpr, range(5, 10))
+TEMPERATURE, TOP_P, MIN_P, WIDTH = map(tl.constexpr, range(10, 14))
 
 
-def line(
-    sampling: Sampling, context: PickContext, position: int, action: tl.constexpr, token: int
-) -> list[int]:
-    is_score = action is SCORE
+def columns_of(sampling: Sampling, is_score: bool) -> list[int]:
+    """Returns the columns from SEED on."""
     return [
-        *(action.value, token, sampling.seed, sampling.choice, context.stream, position),
-        sampling.top_k,
+        *(sampling.seed, sampling.choice, sampling.top_k),
         -1 if sampling.logprobs is None else sampling.logprobs,
         sampling.sampled_logprobs and not is_score,
-        context.with_confidence and action is PICK,
         _bits(0.0 if is_score else sampling.temperature),
         _bits(sampling.top_p),
         _bits(sampling.min_p),

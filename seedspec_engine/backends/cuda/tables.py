@@ -1,0 +1,39 @@
+"""Sequences' block tables, which stay on the device from one step to the next."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from seedspec.paging import pages_for
+from seedspec_engine.backends.cuda.batch import BUCKETS, Layout, Piece
+from seedspec_engine.backends.cuda.device import Device
+from seedspec_engine.backends.cuda.leases import Lender
+
+
+class BlockTables:
+    """It has a row for each sequence that a pass can hold."""
+
+    def __init__(self, layout: Layout, num_pages: int, device: Device) -> None:
+        self._layout, self._num_pages, self._device = layout, num_pages, device
+        self._lender = Lender(BUCKETS[-1])
+        size = BUCKETS[-1] * layout.table_pages
+        self.pages = torch.zeros(size, dtype=torch.int32, device=device.location)
+
+    def update(self, pieces: Sequence[Piece]) -> None:
+        """Checks and uploads the entries that the pieces' rows lie in, and any before those that
+        the device lacks. Raises ValueError for a page that does not exist.
+        """
+        size, places, pages = self._layout.page_size, list[int](), list[int]()
+        for segment, lease, begin, end, _ in pieces:
+            self._lender.renew(lease)
+            first = min(lease.num_valid, segment.start + begin) // size
+            stop, offset = pages_for(segment.start + end, size), self._layout.table_at(lease)
+            places += range(offset + first, offset + stop)
+            pages.extend(segment.block_table[first:stop])
+        if not 0 <= min(pages) <= max(pages) < self._num_pages:
+            raise ValueError("no such KV page")
+        upload = self._device.upload
+        self.pages.index_copy_(0, upload(np.array(places)), upload(np.array(pages, np.int32)))
+        for segment, lease, _, end, _ in pieces:
+            lease.num_valid = max(lease.num_valid, segment.start + end)

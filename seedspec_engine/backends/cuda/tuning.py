@@ -1,0 +1,30 @@
+"""The sizes of the kernels' blocks, and those at which one form of a kernel yields to another."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # These decide a row's bits.
+    split_keys: int = 512  # attention splits the keys at the multiples of this power of 2
+    block_bytes: int = 16 << 10  # of the keys that it takes at once
+    attention_warps: int = 8
+
+    # These must not, which the self-check proves.
+    attention_stages: int = 5  # half of them go to finding the keys' pages
+    spread_rows: int = 64  # the most rows in a pass whose splits go to programs of their own
+    # The most rows for a matmul's decoding tile, and for its middle one. None: always the middle.
+    tile_limits: tuple[int, int] | None = (32, 128)
+    rolls_out: bool = True  # whether a draft model's steps run in a graph
+
+    def plain(self) -> "Tuning":
+        """Returns a tuning with one form of everything, for a card that fails this one."""
+        return replace(self, spread_rows=0, tile_limits=None, rolls_out=False)
+
+
+def tuning_for(architecture: str) -> Tuning:
+    if architecture == "interpreter":  # it is too slow to reach a GPU's boundaries
+        return Tuning(split_keys=16, spread_rows=8, tile_limits=(4, 8))
+    if architecture == "sm_90":  # four warps multiply as one, and hold one more block meanwhile
+        return Tuning(block_bytes=8 << 10, attention_warps=4, attention_stages=7)
+    return Tuning()
