@@ -1,7 +1,8 @@
 """What a worker proves of its kernels, on its own hardware and model, before it serves.
 
-Rows must have the same bits alone, in a batch and in chunks, and be close to the reference
-backend's. Each check raises SelfCheckError.
+Rows must have the same bits alone, in a batch, in chunks and on both sides of each boundary that
+their platform declares, and be close to the reference backend's. Each check raises
+SelfCheckError.
 """
 
 import logging
@@ -45,6 +46,9 @@ _TRUNCATING = Sampling(seed=-7, temperature=0.9, top_k=300, top_p=0.95, logprobs
 # So hot that the noise alone decides: equal tokens then mean the same Philox stream.
 _NOISY = Sampling(seed=-7, choice=1, temperature=1e6, logprobs=0)
 _GREEDY = Sampling(seed=0, temperature=0, logprobs=0)
+_EDITED = Sampling(
+    seed=-7, logprobs=0, sampled_logprobs=True, repetition_penalty=1.5, logit_bias=((0, 1.0),)
+)
 
 # Relative errors. A faulty kernel's are near 1; docs/running.md has those of sound ones.
 _FP32_TOLERANCE = 1e-3
@@ -248,9 +252,8 @@ def _check_rollouts(platform: Platform, backend: Backend, whole: Segment) -> Non
     """Drafts the last tokens of a sequence that is in the cache, with and without the host."""
     steps = min(_PICKS, len(whole.tokens))
     start = len(whole.tokens) - steps
-    sampling = replace(_NOISY, repetition_penalty=1.5, logit_bias=((0, 1.0),))
     context = PickContext(whole.tokens, with_confidence=True)
-    first = Segment([whole.tokens[start]], start, whole.block_table, 1, sampling, context)
+    first = Segment([whole.tokens[start]], start, whole.block_table, 1, _EDITED, context)
     rollouts = [Rollout(first, steps)]
     if repr(backend.roll_out(rollouts)) != repr(Backend.roll_out(backend, rollouts)):
         raise SelfCheckError(platform, "a draft has other bits in one graph than step by step")

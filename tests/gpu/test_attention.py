@@ -38,7 +38,7 @@ def check(device, attention, dtype, heads, window):
     tuning = replace(tuning_for(device.architecture), split_keys=128, spread_rows=16)
     length = 2 * 128 + 22
     table = [*range(1, math.ceil(length / page) + 1)][::-1]
-    layout = Layout(page, attention.tile_rows(shape, dtype), len(table) + 1)
+    layout = Layout(page, attention.tile_rows(shape, dtype, tuning), len(table) + 1)
     keys, values = (normal(len(table) + 1, page, 2, 24, seed=seed).to(dtype) for seed in (1, 2))
     in_order = [each[table].flatten(0, 1)[:length] for each in (keys, values)]
     keys[table[-1], length % page :] = torch.nan  # stale, from a token that overflowed

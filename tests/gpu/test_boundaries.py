@@ -40,10 +40,6 @@ def test_it_passes_and_runs_every_form_of_every_kernel(platform, tmp_path, launc
     assert launches["_advance"]
 
 
-def test_it_passes_on_int8_weights_and_a_short_context(platform, short_model):
-    assert 0 < self_check.check_kernels(platform, Int8Model(short_model)) < 0.02
-
-
 @pytest.fixture
 def faulty_prefill_tile(monkeypatch):
     apply = matmul.Matrix.apply
@@ -56,7 +52,7 @@ def faulty_prefill_tile(monkeypatch):
 
 
 def test_a_fault_in_one_tile_falls_back(platforms, short_model, faulty_prefill_tile, caplog):
-    chosen = self_check.first_sound(platforms, short_model)
+    chosen = self_check.first_sound(platforms, Int8Model(short_model))
     assert chosen.family == platforms[0].family + ", one tile"
     assert re.search(r"other bits in a step of \d+ .* Falling back .* one fixed tile", caplog.text)
 

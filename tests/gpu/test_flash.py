@@ -53,11 +53,11 @@ def test_the_stand_in_has_the_packages_signature_and_rules(tmp_path, version):
 
 @pytest.fixture
 def choose(device, tmp_path):
-    def first_sound(dtype=torch.float16):
+    def check(dtype=torch.float16):
         model = saved(models.llama(max_position_embeddings=4), tmp_path, dtype)
-        return self_check.first_sound(cuda_platforms("flash", "auto"), model)
+        return self_check.first_sound(cuda_platforms("flash", "auto")[:1], model)
 
-    return first_sound
+    return check
 
 
 on_the_host = pytest.mark.skipif(torch.cuda.is_available(), reason="no graph can hold the stand-in")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seedspec_engine.backends.cuda.batch import Layout
-from seedspec_engine.backends.cuda.kernels import rowwise
+from seedspec_engine.backends.cuda.kernels import matmul, rowwise
 from seedspec_engine.backends.cuda.kernels.kv import KvPages, rotate_and_store
 from seedspec_engine.backends.cuda.kernels.matmul import Matrix, operand_dtype, tiles_for
 from seedspec_engine.backends.cuda.tuning import Tuning
@@ -49,8 +49,9 @@ def test_matmul_and_look_up(device, outputs, inputs, biased, dtype, launches):
     assert_same_bits(check_rows(device, matrix.look_up, indices), linear.rows(indices.clamp(min=0)))
 
 
-def test_matmul_with_wide_tiles(device, launches):
-    linear, x = Linear(normal(16390, 70).bfloat16()), normal(3, 70).bfloat16()
+def test_matmul_with_wide_tiles(device, launches, monkeypatch):
+    monkeypatch.setattr(matmul, "WIDE_OUTPUTS", 200)
+    linear, x = Linear(normal(262, 70).bfloat16()), normal(3, 70).bfloat16()
     matrix = Matrix.of(linear, device.location, Tuning(tile_limits=(1, 2)))
     whole = matrix.apply(x.to(device.location))
     assert_close(whole, ops.apply(linear, x.float(), ops.linear))

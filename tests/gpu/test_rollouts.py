@@ -10,23 +10,20 @@ import torch
 from seedspec.sampling import Sampling, Stream
 from seedspec_engine.backends.cuda import backend as cuda_backend
 from seedspec_engine.backends.interface import Backend, PickContext, Rollout, Segment, Slot
-from tests.gpu.support import PENALIZED, TOKENS
+from tests.gpu.support import PENALIZED, TOKENS, assert_same_bits
 
 RATED = PickContext(TOKENS, with_confidence=True)
 
 
-def cache_of(backend):
-    return torch.stack([*backend._decoder._pages[0]]).cpu()
-
-
 def check(backend, rollouts):
     """Returns the picks, once both ways have given them and written the same keys and values."""
-    picks = backend.roll_out(rollouts)
-    written = cache_of(backend)
-    for each in backend._decoder._pages[0]:
-        each.zero_()
-    assert repr(picks) == repr(Backend.roll_out(backend, rollouts))
-    assert torch.equal(written, cache_of(backend))
+    results = []
+    for roll_out in (type(backend).roll_out, Backend.roll_out):
+        pages = [each.zero_() for each in backend._decoder._pages[0]]
+        results.append((roll_out(backend, rollouts), torch.stack(pages)))
+    (picks, written), (expected, expected_written) = results
+    assert repr(picks) == repr(expected)
+    assert_same_bits(written, expected_written)
     return picks
 
 
@@ -77,7 +74,7 @@ def test_what_the_graph_cannot_hold_takes_the_loop(backend, launches):
     assert not launches["_advance"]
 
 
-@pytest.mark.parametrize(("table", "steps"), [([0], 3), ([0, 8], 3)])
-def test_a_rollout_with_no_page_to_go_on_in_is_refused(backend, table, steps):
+@pytest.mark.parametrize("table", [[0], [0, 8]])
+def test_a_rollout_with_no_page_to_go_on_in_is_refused(backend, table):
     with pytest.raises(ValueError, match=r"block table|page"):
-        backend.roll_out([Rollout(Segment([5], 14, table, 1, Sampling(0)), steps)])
+        backend.roll_out([Rollout(Segment([5], 14, table, 1, Sampling(0)), 3)])

@@ -25,7 +25,7 @@ class Attention(ABC):
     page_size: int
 
     @abstractmethod
-    def tile_rows(self, shape: Architecture, dtype: torch.dtype) -> int:
+    def tile_rows(self, shape: Architecture, dtype: torch.dtype, tuning: Tuning) -> int:
         """Raises StartupError if it can't run such a model."""
 
     @abstractmethod
@@ -37,8 +37,8 @@ class TritonAttention(Attention):
     name = "Triton attention"
     page_size = 16
 
-    def tile_rows(self, shape: Architecture, dtype: torch.dtype) -> int:
-        return kernel.tile_rows(shape.num_heads // shape.num_kv_heads, dtype)
+    def tile_rows(self, shape: Architecture, dtype: torch.dtype, tuning: Tuning) -> int:
+        return kernel.tile_rows(shape.num_heads // shape.num_kv_heads, dtype, tuning)
 
     def prepare(self, batch: Batch, layout: Layout, tuning: Tuning) -> Attend:
         return partial(kernel.attend, batch, layout.table_pages * self.page_size, tuning)
@@ -62,7 +62,7 @@ class FlashAttention(Attention):
         except Exception as error:  # one that was built for another PyTorch fails in other ways
             raise StartupError(f"flash-attn can't be imported ({one_line(error)})") from error
 
-    def tile_rows(self, shape: Architecture, dtype: torch.dtype) -> int:
+    def tile_rows(self, shape: Architecture, dtype: torch.dtype, tuning: Tuning) -> int:
         if dtype == torch.float32:
             raise StartupError("flash-attn takes only 16-bit models")
         if shape.head_dim % 8 or shape.head_dim > 256:

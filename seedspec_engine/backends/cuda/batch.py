@@ -15,7 +15,10 @@ from seedspec_engine.backends.interface import Branch, Segment
 # a multiple of 4, which keeps the arrays aligned.
 BUCKETS = (4, 8, 16, 32, *range(64, 512, 64), *range(512, 1025, 128))
 _ARRAYS = 9
-BUFFER_SIZE = BUCKETS[-1] * _ARRAYS + 1
+
+
+def buffer_size(bucket: int) -> int:
+    return bucket * _ARRAYS + 1
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Batch:
     @staticmethod
     def view(buffer: Tensor, bucket: int, tables: Tensor) -> "Batch":
         bounds = [bucket * count for count in range(1, _ARRAYS + 1)]
-        return Batch(*[*buffer[: bounds[-1] + 1].tensor_split(bounds), tables])
+        return Batch(*[*buffer[: buffer_size(bucket)].tensor_split(bounds), tables])
 
 
 class Piece(NamedTuple):
@@ -58,7 +61,7 @@ def pieces_of(segment: Segment, table: Lease) -> Iterator[Piece]:
 
 
 def cut_into_passes(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    current, room = [], BUCKETS[-1]
+    current, room = list[Piece](), BUCKETS[-1]
     for piece in pieces:
         while piece.end - piece.begin >= room:
             yield [*current, piece._replace(end=piece.begin + room)]
@@ -101,7 +104,7 @@ class Layout:
             num_rows += end - begin
 
         bucket = next(bucket for bucket in BUCKETS if bucket >= num_rows)
-        buffer, num_tiles = np.zeros(bucket * _ARRAYS + 1, np.int32), len(tiles) // 5
+        buffer, num_tiles = np.zeros(buffer_size(bucket), np.int32), len(tiles) // 5
         arrays, buffer[-1] = buffer[:-1].reshape(_ARRAYS, bucket), num_tiles
         arrays[:4, :num_rows] = np.array(rows, np.int32).reshape(-1, 4).T
         arrays[2:4, num_rows:] = -1

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seedspec.paging import pages_for
 from seedspec_engine.backends.cuda.attention import Attention
-from seedspec_engine.backends.cuda.batch import BUCKETS, BUFFER_SIZE, Batch, Layout, Piece
+from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Layout, Piece, buffer_size
 from seedspec_engine.backends.cuda.device import Device
 from seedspec_engine.backends.cuda.kernels.kv import KvPages, rotate_and_store
 from seedspec_engine.backends.cuda.kernels.matmul import Matrix, operand_dtype
@@ -56,7 +56,7 @@ class Decoder:
         self._dtype, self._tuning = operand_dtype(model.dtype), tuning
         self._attention, self._device, location = attention, device, device.location
         table_pages = pages_for(shape.context_length, attention.page_size)
-        tile_rows = attention.tile_rows(shape, self._dtype)
+        tile_rows = attention.tile_rows(shape, self._dtype, tuning)
         self.layout = Layout(attention.page_size, tile_rows, table_pages)
         self.tables = BlockTables(self.layout, num_pages, device)
 
@@ -76,7 +76,7 @@ class Decoder:
         self._pages = [KvPages(zeros(), zeros()) for _ in self._layers]
 
         # Capturing runs each program once. Rows of zeros write only a page that nobody holds yet.
-        self._buffer = torch.zeros(BUFFER_SIZE, dtype=torch.int32, device=location)
+        self._buffer = torch.zeros(buffer_size(BUCKETS[-1]), dtype=torch.int32, device=location)
         buckets = sorted(BUCKETS, reverse=True)
         batches = [Batch.view(self._buffer, rows, self.tables.pages) for rows in buckets]
         self.pool = device.new_graph_pool()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seedspec_engine.backends.cuda.batch import BUCKETS, BUFFER_SIZE, Batch, Piece
+from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Piece, buffer_size
 from seedspec_engine.backends.cuda.counts import Counts
 from seedspec_engine.backends.cuda.decoder import Decoder
 from seedspec_engine.backends.cuda.device import Device
@@ -39,7 +39,7 @@ class RolloutGraphs:
         self._decoder, self._counts, self._device = decoder, counts, device
         zeros = partial(torch.zeros, dtype=torch.int32, device=device.location)
         # Capturing runs each program once. Rows of zeros have ended, and write no page.
-        self._buffer, self._lists = zeros(BUFFER_SIZE), zeros(HEAD_ROWS * _LIST_ROOM)
+        self._lists = zeros(HEAD_ROWS * _LIST_ROOM)
         self._settings = zeros(HEAD_ROWS * settings.WIDTH.value, dtype=torch.int64)
         self._edits = zeros(HEAD_ROWS * edits.WIDTH.value)
         self._plans = zeros(HEAD_ROWS * advance.WIDTH.value)
@@ -47,7 +47,9 @@ class RolloutGraphs:
         self._tokens, self._confidences = zeros(HEAD_ROWS), zeros(HEAD_ROWS, 2, dtype=torch.float32)
 
         buckets = [bucket for bucket in reversed(BUCKETS) if bucket <= HEAD_ROWS]
-        batches = [Batch.view(self._buffer, rows, decoder.tables.pages) for rows in buckets]
+        # A program writes its buffer, which would then be no batch of another size.
+        self._buffers = {rows: zeros(buffer_size(rows)) for rows in buckets}
+        batches = [Batch.view(self._buffers[rows], rows, decoder.tables.pages) for rows in buckets]
         graphs = device.capture([partial(self._step, batch) for batch in batches], decoder.pool)
         self._graphs = dict(zip(buckets, graphs, strict=True))
 
@@ -101,7 +103,7 @@ class RolloutGraphs:
 
         # Each row is laid out as the one that made its first pick, and `advance` moves it on.
         bucket, batch = self._decoder.layout.lay_out(last_rows)
-        self._buffer[: len(batch)] = self._device.upload(batch)
+        self._buffers[bucket].copy_(self._device.upload(batch))
         self._fill(self._lists, lists)
         self._fill(self._settings, list_settings(rows))
         self._fill(self._chances, chances)

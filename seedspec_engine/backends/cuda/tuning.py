@@ -7,11 +7,9 @@ from dataclasses import dataclass, replace
 class Tuning:
     # These decide a row's bits.
     split_keys: int = 512  # attention splits the keys at the multiples of this power of 2
-    block_bytes: int = 16 << 10  # of the keys that it takes at once
-    attention_warps: int = 8
+    query_block: int = 32  # the queries that it takes at once. With more, mma.sync would spill.
 
     # These must not, which the self-check proves.
-    attention_stages: int = 5  # half of them go to finding the keys' pages
     spread_rows: int = 64  # the most rows in a pass whose splits go to programs of their own
     # The most rows for a matmul's decoding tile, and for its middle one. None: always the middle.
     tile_limits: tuple[int, int] | None = (32, 128)
@@ -24,7 +22,7 @@ class Tuning:
 
 def tuning_for(architecture: str) -> Tuning:
     if architecture == "interpreter":  # it is too slow to reach a GPU's boundaries
-        return Tuning(split_keys=16, spread_rows=8, tile_limits=(4, 8))
-    if architecture == "sm_90":  # four warps multiply as one, and hold one more block meanwhile
-        return Tuning(block_bytes=8 << 10, attention_warps=4, attention_stages=7)
+        return Tuning(split_keys=16, query_block=64, spread_rows=8, tile_limits=(4, 8))
+    if architecture == "sm_90":  # its four warps multiply as one, 64 rows at a time
+        return Tuning(query_block=64)
     return Tuning()

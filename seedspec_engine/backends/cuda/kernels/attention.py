@@ -24,12 +24,14 @@ from seedspec_engine.backends.cuda.kernels.kv import KvPages
 from seedspec_engine.backends.cuda.tuning import Tuning
 
 PARTIAL_BYTES = 256 << 20  # the most for the splits' sums. A pass that might need more is walked.
+_BLOCK_BYTES = 8 << 10  # of a block's keys
+_STAGES = 7  # pages' numbers are loaded six blocks ahead, and keys and values three
 _NO_PEAK = tl.constexpr(-1e30)  # finite, for a row that has seen nothing yet
 
 
-def tile_rows(group: int, dtype: torch.dtype) -> int:
+def tile_rows(group: int, dtype: torch.dtype, tuning: Tuning) -> int:
     """For `group` query heads to each KV head."""
-    return max(_query_block(dtype) // group, 1)
+    return max(_query_block(dtype, tuning) // group, 1)
 
 
 def attend(
@@ -39,10 +41,8 @@ def attend(
     (rows, heads, dim), (_, page_size, kv_heads, _) = queries.shape, pages.keys.shape
     group, split = heads // kv_heads, tuning.split_keys
     group_block, dim_block = triton.next_power_of_2(group), max(triton.next_power_of_2(dim), 16)
-    query_block = _query_block(queries.dtype)
-    key_block = max(
-        min(tuning.block_bytes // (dim_block * queries.itemsize), query_block, split), 16
-    )
+    query_block = _query_block(queries.dtype, tuning)
+    key_block = max(min(_BLOCK_BYTES // (dim_block * queries.itemsize), 64, split), 16)
     splits, out = triton.cdiv(max_keys, split), torch.empty_like(queries)
     is_spread = (
         rows <= tuning.spread_rows and 4 * splits * rows * heads * dim_block <= PARTIAL_BYTES
@@ -60,8 +60,9 @@ def attend(
         *(batch.tile_ends, batch.tile_tables, batch.tile_last_pages, batch.tables, rows, is_spread),
         *(*sizes, page_size, math.log2(math.e) / math.sqrt(dim)),
         *(max(query_block, group_block), key_block),
-        num_warps=tuning.attention_warps,
-        num_stages=tuning.attention_stages,
+        num_stages=_STAGES,
+        # With no limit, the assembler may spill 16-bit forms to fit one more program on the SM.
+        maxnreg=None if queries.dtype == torch.float32 else 255,
         **UNFUSED,
     )
     if is_spread:
@@ -71,8 +72,8 @@ def attend(
     return out
 
 
-def _query_block(dtype: torch.dtype) -> int:
-    return 32 if dtype == torch.float32 else 64
+def _query_block(dtype: torch.dtype, tuning: Tuning) -> int:
+    return 32 if dtype == torch.float32 else tuning.query_block
 
 
 @triton.jit

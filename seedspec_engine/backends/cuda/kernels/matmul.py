@@ -13,6 +13,7 @@ from seedspec_engine.backends.cuda.kernels import UNFUSED
 from seedspec_engine.backends.cuda.tuning import Tuning
 from seedspec_engine.models.description import INT8_GROUP, Linear
 
+WIDE_OUTPUTS = 16384  # a matrix with this many fills every multiprocessor with wide tiles
 _GROUP = tl.constexpr(INT8_GROUP)
 
 
@@ -48,8 +49,8 @@ def tiles_for(dtype: torch.dtype, outputs: int) -> tuple[Tile, Tile, Tile]:
     if dtype == torch.int8:
         # Hopper has another instruction for under 64 outputs, for which Triton would deal widened
         # weights out in another order.
-        return Tile(16, 64, 4, 8), Tile(64, 64, 4, 4), Tile(128, 128, 8, 3)
-    if outputs < 16384:
+        return Tile(16, 64, 4, 8), Tile(64, 64, 4, 4), Tile(64, 128, 8, 4)
+    if outputs < WIDE_OUTPUTS:
         return Tile(32, 32, 4, 8), Tile(64, 64, 4, 6), Tile(128, 128, 8, 3)
     return Tile(32, 64, 4, 4), Tile(64, 128, 4, 4), Tile(128, 128, 8, 3)
 
