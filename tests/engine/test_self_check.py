@@ -8,7 +8,7 @@ import torch
 from seedspec.errors import StartupError
 from seedspec.sampling import Stream
 from seedspec_engine.backends.cpu import backend as cpu
-from seedspec_engine.backends.cpu import packing
+from seedspec_engine.backends.cpu import packing, slots
 from seedspec_engine.backends.reference import ops
 from seedspec_engine.loading import EngineConfig, load_speculator
 from seedspec_engine.self_check import SelfCheckError
@@ -76,11 +76,12 @@ def test_a_kernel_that_is_wrong_in_every_batch_alike_fails(target, monkeypatch):
 
 
 def test_another_noise_stream_fails(target, monkeypatch):
-    sampling = cpu.native_sampling
-    wrong = {"stream": Stream.DRAFT}
-    monkeypatch.setattr(
-        cpu, "native_sampling", lambda it, context: sampling(it, replace(context, **wrong))
-    )
+    configure = slots._configure
+
+    def faulty(held, sampling, context):
+        configure(held, sampling, replace(context, stream=Stream.DRAFT))
+
+    monkeypatch.setattr(slots, "_configure", faulty)
     assert "its noise picks other tokens" in fails(target)
 
 
