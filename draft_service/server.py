@@ -1,7 +1,6 @@
 """The draft service's gRPC edge."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import grpc
 
@@ -10,8 +9,8 @@ from draft_service.speculator_drafter import SpeculatorDrafter
 from draft_service.suffix_drafter import SuffixDrafter
 from draft_service.token_keeper import TokenKeeper
 from seedspec.model_files import ModelFiles
+from seedspec.packed import draft as packed
 from seedspec.protocol import Draft, ProposeEntry, Refusal
-from seedspec.rpc import Listener
 from seedspec.v1 import draft_pb2 as pb
 from seedspec.v1 import draft_pb2_grpc
 from seedspec_engine.engine import Engine
@@ -27,27 +26,34 @@ KV_MEMORY_SHARE = 0.15
 class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
     def __init__(self, worker: Worker, drafter: ModelDrafter | TokenKeeper) -> None:
         self._worker = worker
-        self._drafter = drafter
+        self._propose = traced("draft", drafter.propose, _describe)
 
-    async def Handshake(
-        self, request: pb.DraftServiceHandshakeRequest, context: grpc.aio.ServicerContext[Any, Any]
+    def Handshake(
+        self, request: pb.DraftServiceHandshakeRequest, context: grpc.ServicerContext
     ) -> pb.DraftServiceHandshakeResponse:
         return pb.DraftServiceHandshakeResponse(info=self._worker.info())
 
-    async def Propose(
-        self, request: pb.ProposeRequest, context: grpc.aio.ServicerContext[Any, Any]
+    def Propose(
+        self, request: pb.ProposeRequest, context: grpc.ServicerContext
     ) -> pb.ProposeResponse:
-        return await self._worker.run_batch(request, context, lambda: self._propose(request))
+        with self._worker.turn(request, context):
+            entries = list(map(ProposeEntry.decode, request.entries))
+            results = [
+                pb.ProposeResult(refusal=outcome.encode())
+                if isinstance(outcome, Refusal)
+                else pb.ProposeResult(draft=outcome.encode())
+                for outcome in self._worker.run(self._propose, entries)
+            ]
+            return pb.ProposeResponse(results=results, load=self._worker.load())
 
-    def _propose(self, request: pb.ProposeRequest) -> pb.ProposeResponse:
-        entries = list(map(ProposeEntry.decode, request.entries))
-        results = [
-            pb.ProposeResult(refusal=outcome.encode())
-            if isinstance(outcome, Refusal)
-            else pb.ProposeResult(draft=outcome.encode())
-            for outcome in traced("draft", self._drafter.propose, entries, _describe)
-        ]
-        return pb.ProposeResponse(results=results, load=self._worker.load())
+    def ProposeRounds(
+        self, request_iterator: Iterator[pb.ProposeRoundsRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.ProposeRoundsResponse]:
+        for request in request_iterator:
+            with self._worker.turn(request, context):
+                outcomes = self._worker.run(self._propose, packed.unpack_entries(request))
+                response = packed.pack_response(outcomes, self._worker.load())
+            yield response
 
 
 def _describe(entry: ProposeEntry, draft: Draft) -> dict[str, int]:
@@ -67,10 +73,7 @@ async def serve(
     engine: Engine | TokenKeeper, at: Endpoint, on_ready: Callable[[str], None]
 ) -> None:
     """Runs until it has drained, or is cancelled. `on_ready` gets the bound address."""
-    listener = Listener(
-        at.host, at.port, pb.DESCRIPTOR.services_by_name["DraftService"].full_name, at.tls
-    )
-    worker = Worker(engine, at.drain)
+    worker = Worker(engine, at, pb.DESCRIPTOR.services_by_name["DraftService"].full_name)
     servicer = DraftServicer(worker, ModelDrafter(engine) if isinstance(engine, Engine) else engine)
-    draft_pb2_grpc.add_DraftServiceServicer_to_server(servicer, listener.server)
-    await worker.serve(listener, on_ready)
+    draft_pb2_grpc.add_DraftServiceServicer_to_server(servicer, worker.listener.server)
+    await worker.serve(on_ready)

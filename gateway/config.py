@@ -8,13 +8,18 @@ from seedspec.errors import StartupError
 from seedspec.sampling import Acceptance
 from seedspec.tls import Tls
 
+CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 128, 2048
 _RATIO_DRAFT_TOKENS = 4
 
 
 @dataclass(frozen=True)
 class BatchLimits:
     max_batch_size: int = 256  # sequences that run at once on one verifier
-    prefill_chunk_tokens: int = 128  # prompt tokens in one round, beside the decoding rows
+    prefill_chunk_tokens: int | None = None  # prompt tokens in one round, beside the decoding rows
+
+    def chunk_tokens(self, on_gpu: bool) -> int:
+        """By default, about the fewest that keep the device's arithmetic busy."""
+        return self.prefill_chunk_tokens or (GPU_CHUNK_TOKENS if on_gpu else CPU_CHUNK_TOKENS)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from gateway.lane import Lane
 from gateway.links import HEARTBEAT_SECONDS, DrafterLink, VerifierLink, WorkerError, WorkerLink
 from gateway.observing.metrics import Metrics
 from gateway.router import Router
+from gateway.writer import Writer
 from seedspec.sampling import Acceptance
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Fleet:
         self._config, self._workers, self._metrics = config, workers, metrics
         self._verifier_names = Discovery("--verifier", config.verifiers)
         self._drafter_names = Discovery("--drafter", config.drafters)
+        self._writer = Writer()
         self._tasks: dict[WorkerLink, asyncio.Task[None]] = {}
 
     @property
@@ -55,6 +57,7 @@ class Fleet:
     async def run(self) -> None:
         """Runs until it is cancelled. A crash in any part ends the whole."""
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._writer.run())
             while True:
                 for lane in self.router.lanes:
                     if lane.verifier not in self._tasks:
@@ -91,7 +94,8 @@ class Fleet:
         verifiers = await self._verifier_names.targets()
         for target in _new(verifiers, self.verifiers):
             link = VerifierLink(target, self._workers.check_verifier, settings)
-            self.router.lanes.append(Lane(link, self.drafters, self._config, self._metrics))
+            lane = Lane(link, self.drafters, self._writer, self._config, self._metrics)
+            self.router.lanes.append(lane)
         for lane in list(self.router.lanes):
             if _is_retired(lane.verifier, verifiers, self.verifiers):
                 await self._stop(lane.verifier)

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import grpc
 
@@ -15,6 +17,7 @@ from gateway.planning import DraftPlan
 from gateway.ratio_drafting import RatioDrafting
 from gateway.scheduler import Scheduler, Work
 from gateway.sequence import RETRY_SECONDS, Sequence
+from gateway.writer import Writer
 from seedspec.errors import RequestError
 from seedspec.protocol import Draft, Refusal, RefusalReason, Verdict, VerifyEntry
 from seedspec.sampling import Acceptance
@@ -23,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 _FIRST_SHUN_SECONDS, _LONGEST_SHUN_SECONDS = 1.0, 300.0
 _MOST_LOST_ROUNDS = 5
+# After a round this long, looking for stop strings first costs less than a row after a stop would.
+_SLOW_ROUND_SECONDS = 0.05
 
 
 class Lane:
@@ -32,18 +37,20 @@ class Lane:
         self,
         verifier: VerifierLink,
         drafters: list[DrafterLink],
+        writer: Writer,
         config: GatewayConfig,
         metrics: Metrics,
     ) -> None:
         self.verifier = verifier
         is_ratio = config.draft.acceptance is Acceptance.ratio
         self.drafting = (RatioDrafting if is_ratio else Drafting)(drafters, config)
-        self.scheduler = Scheduler(config.batch, self._release, self.drafting.lookahead)
+        lookahead = self.drafting.lookahead if isinstance(self.drafting, RatioDrafting) else None
+        self.scheduler = Scheduler(config.batch, self._release, lookahead)
         self.scheduler.on_preempt = self._note_preemption
         self.num_overlapped_rounds = 0
         self.shunned_until = 0.0  # till then it gets no sequence that another lane can take
         self._shun_seconds = _FIRST_SHUN_SECONDS
-        self._metrics = metrics
+        self._writer, self._metrics = writer, metrics
         self._round_seconds = config.workers.round_seconds
         self._num_others = 0
         self._arrived = asyncio.Event()
@@ -62,71 +69,80 @@ class Lane:
         """Raises WorkerError if the verifier is lost. No sequence is then half-way through."""
         info = self.verifier.info
         assert info is not None
-        self.scheduler.observe(info.page_size, self.verifier.free_pages)
+        self.scheduler.observe(info.page_size, self.verifier.free_pages, bool(info.seat.gpu))
         self._arrived.clear()
         self.scheduler.remove_if(lambda sequence: sequence.ended)
         batch = self.scheduler.schedule()
+        decoding = []
         for work in batch:
-            is_decoding = work.samples and work.num_tokens == 1 and work.sequence.reply.num_tokens
-            work.sequence.watch.enter("decode" if is_decoding else "prefill")
-        picking = (work.sequence for work in batch if work.samples and not work.sequence.is_replay)
-        decoding = [sequence for sequence in picking if sequence.reply.num_tokens]
+            sequence = work.sequence
+            has_begun = work.samples and sequence.num_generated
+            sequence.watch.enter("decode" if has_begun and work.num_tokens == 1 else "prefill")
+            if has_begun and not sequence.is_replay:
+                decoding.append(sequence)
         plan = self.drafting.plan(len(decoding), info.seat)
-        undrafted = self.drafting.undrafted(decoding) if plan.length else []
+        undrafted = self.drafting.undrafted(decoding, plan) if plan.length else []
         if plan.overlapped and undrafted:
-            waiting = set(undrafted)
+            # Some are drafted for while the others are verified. The next round swaps them.
+            self.num_overlapped_rounds += 1
+            waiting, ahead = set(undrafted), undrafted[: (len(decoding) + 1) // 2]
             ready = [work for work in batch if work.sequence not in waiting]
-            await self._overlap(ready, undrafted[: (len(decoding) + 1) // 2], plan)
+            await self._verify_beside(partial(self.drafting.propose, ahead, plan), ready, plan)
         else:
-            await self.drafting.propose(undrafted, plan)
-            await self._verify(batch, plan)
+            if undrafted:
+                await self.drafting.propose(undrafted, plan)
+            if len(decoding) < len(batch) and (
+                prefill := self.drafting.prefill_beside(batch, info.seat)
+            ):
+                await self._verify_beside(prefill, batch, plan)
+            else:
+                await self._verify(batch, plan)
         self.drafting.end_round(self.scheduler)
         self._num_others = max(self.verifier.num_sequences - len(self.scheduler.running), 0)
         if not batch:
             await self._rest()
 
-    async def _overlap(
-        self, ready: list[Work[Sequence]], ahead: list[Sequence], plan: DraftPlan
+    async def _verify_beside(
+        self, draft: Callable[[], Awaitable[None]], batch: list[Work[Sequence]], plan: DraftPlan
     ) -> None:
-        """Drafts for some sequences while others are verified. The next round swaps them."""
-        self.num_overlapped_rounds += 1
-        proposing = asyncio.create_task(self.drafting.propose(ahead, plan))
+        drafting = asyncio.ensure_future(draft())
         try:
-            await self._verify(ready, plan)
+            await self._verify(batch, plan)
         except asyncio.CancelledError:
-            proposing.cancel()
+            drafting.cancel()
             raise
         finally:
-            await proposing
+            await drafting
 
     async def _verify(self, batch: list[Work[Sequence]], plan: DraftPlan) -> None:
-        batch = [w for w in batch if not (w.samples and self.drafting.awaits_draft(w.sequence))]
-        drafts = self.drafting.planner.prune(
-            [self.drafting.draft_of(work.sequence) if work.samples else Draft() for work in batch],
-            sum(work.num_tokens + work.num_recorded for work in batch),
-            plan,
-        )
-        entries = list(map(self._entry, batch, drafts))
+        # The writer may have found a stop string while the drafter worked.
+        batch = self.drafting.verifiable([work for work in batch if not work.sequence.finished])
+        rows = sum([work.num_tokens + work.num_recorded for work in batch])
+        drafts = self.drafting.planner.prune(self.drafting.drafts_of(batch), rows, plan)
+        wants_hidden_state = self.drafting.wants_hidden_state
+        entries = [
+            _entry(work, draft, wants_hidden_state)
+            for work, draft in zip(batch, drafts, strict=True)
+        ]
         start = time.perf_counter()
         try:
             outcomes = await self.verifier.verify(entries, self._round_seconds)
         except WorkerError as error:
             self._blame([work.sequence for work in batch], error)
             raise
-        ran = (
-            e for e, result in zip(entries, outcomes, strict=True) if isinstance(result, Verdict)
-        )
-        if rows := sum(entry.num_rows for entry in ran):
-            self.drafting.planner.observe_verify(time.perf_counter() - start, rows)
-            self._shun_seconds = _FIRST_SHUN_SECONDS
-            self._metrics.batch_size.observe(len(entries))
+        seconds, rows = time.perf_counter() - start, 0
 
         # Youngest first, so that preempted sequences keep their order in the queue.
         for work, entry, outcome in reversed(list(zip(batch, entries, outcomes, strict=True))):
             if isinstance(outcome, Refusal):
                 self._handle_refusal(work.sequence, outcome)
             else:
-                self._commit(work, entry, outcome)
+                rows += entry.num_rows
+                self._commit(work, entry, outcome, seconds > _SLOW_ROUND_SECONDS)
+        if rows:
+            self.drafting.planner.observe_verify(seconds, rows)
+            self._shun_seconds = _FIRST_SHUN_SECONDS
+            self._metrics.batch_size.observe(len(entries))
 
     def _blame(self, batch: list[Sequence], error: WorkerError) -> None:
         """A verifier that fails every batch is always the least loaded, and a request that ends
@@ -143,31 +159,26 @@ class Lane:
                 cause = f"a verifier was lost {_MOST_LOST_ROUNDS} times on the way to one token"
                 sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, cause))
 
-    def _entry(self, work: Work[Sequence], draft: Draft) -> VerifyEntry:
-        sequence, start = work.sequence, work.sequence.num_cached_tokens
-        if sequence.is_replay:
-            draft = Draft(sequence.recorded(work.num_recorded))
-        return VerifyEntry(
-            sequence.update(start, work.num_tokens),
-            draft.tokens[: max(sequence.reply.tokens_left - 1, 0)],  # nothing follows the last
-            prefill_only=not work.samples,
-            scored_tokens=sequence.reply.unscored(start, start + work.num_tokens),
-            leaves=draft.leaves,
-            proposals=draft.proposals,
-            wants_hidden_state=work.samples and self.drafting.wants_hidden_state,
-        )
-
-    def _commit(self, work: Work[Sequence], entry: VerifyEntry, verdict: Verdict) -> None:
+    def _commit(
+        self, work: Work[Sequence], entry: VerifyEntry, verdict: Verdict, is_slow: bool
+    ) -> None:
         sequence = work.sequence
         if sequence.reply.cached_tokens is None:
             sequence.reply.cached_tokens = sequence.num_cached_tokens
         sequence.num_cached_tokens += work.num_tokens + verdict.num_accepted
-        sequence.reply.note_scores(verdict)
-        if work.samples and not sequence.ended:
-            sequence.commit(verdict, entry.draft)
-            if not sequence.is_replay:
+        if verdict.prompt_logprobs:
+            sequence.reply.note_scores(verdict)
+        if not work.samples or sequence.ended:
+            return
+        sequence.commit(verdict, entry.draft)
+        if is_slow and sequence.has_stop_strings:
+            sequence.write()
+        else:
+            self._writer.add(sequence)
+        if not sequence.is_replay:
+            if entry.draft:
                 self._metrics.note_draft(len(entry.draft), verdict.num_accepted)
-                self.drafting.note_verdict(sequence, verdict)
+            self.drafting.note_verdict(sequence, verdict)
 
     def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:
         match refusal.reason:
@@ -202,3 +213,17 @@ class Lane:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(RETRY_SECONDS if self.scheduler else HEARTBEAT_SECONDS):
                 await self._arrived.wait()
+
+
+def _entry(work: Work[Sequence], draft: Draft, wants_hidden_state: bool) -> VerifyEntry:
+    sequence, start = work.sequence, work.sequence.num_cached_tokens
+    tokens = sequence.recorded(work.num_recorded) if sequence.is_replay else draft.tokens
+    return VerifyEntry(
+        sequence.update(start, work.num_tokens),
+        tokens and tokens[: max(sequence.tokens_left - 1, 0)],  # nothing follows the last
+        not work.samples,
+        () if sequence.num_generated else sequence.reply.unscored(start, start + work.num_tokens),
+        draft.leaves,
+        draft.proposals,
+        wants_hidden_state and work.samples,
+    )

@@ -7,13 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import grpc
 
 from gateway.config import WorkerSettings
 from gateway.discovery import Target
+from gateway.streams import RoundStreams
 from seedspec.errors import SeedspecError, StartupError, one_line
+from seedspec.packed import draft as packed_draft
+from seedspec.packed import verify as packed_verify
 from seedspec.protocol import Draft, ProposeEntry, Refusal, Verdict, VerifyEntry, WorkerInfo
 from seedspec.rpc import keepalive, open_async_channel
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, worker_pb2
@@ -33,10 +36,10 @@ _CALLS_OWN_FAULT = {
 class WorkerError(SeedspecError):
     """A whole call failed."""
 
-    def __init__(self, error: grpc.aio.AioRpcError) -> None:
-        super().__init__(f"{error.code().name}: {one_line(error.details())}")
-        self.retryable = error.code() not in _CALLS_OWN_FAULT
-        self.timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    def __init__(self, code: grpc.StatusCode, details: object) -> None:
+        super().__init__(f"{code.name}: {one_line(details)}")
+        self.retryable = code not in _CALLS_OWN_FAULT
+        self.timed_out = code == grpc.StatusCode.DEADLINE_EXCEEDED
 
 
 class WorkerLink(ABC):
@@ -69,6 +72,7 @@ class WorkerLink(ABC):
         if settings.tls:
             options.append(("grpc.ssl_target_name_override", target.host))
         self._channel = open_async_channel(target.address, settings.tls, options)
+        self._rounds: RoundStreams[Any, Any] = RoundStreams(self._open_stream)
 
     @property
     def is_open(self) -> bool:
@@ -83,6 +87,7 @@ class WorkerLink(ABC):
         if self._is_stuck:  # a handshake does not pass through its engine, and a call does
             await self._call_empty(info.worker_id, _HANDSHAKE_SECONDS)
         self._note(reply.load)
+        self._rounds.close()  # they may lead to the worker that was here before
         self.info, self._complaint, self._is_stuck = info, None, False
         logger.info("connected to %s", self.name)
         return info
@@ -115,7 +120,11 @@ class WorkerLink(ABC):
                 await self._call_empty(info.worker_id, _HANDSHAKE_SECONDS)
         while self._num_calls:  # noqa: ASYNC110 - it is rare, and each call has a deadline
             await asyncio.sleep(0.01)
+        self._rounds.close()
         await self._channel.close()
+
+    @abstractmethod
+    def _open_stream(self) -> "grpc.aio.StreamStreamCall[Any, Any]": ...
 
     @abstractmethod
     async def _handshake(self) -> worker_pb2.WorkerInfo: ...
@@ -134,7 +143,10 @@ class WorkerLink(ABC):
             yield
         except grpc.aio.AioRpcError as error:
             self.info = None
-            raise WorkerError(error) from error
+            raise WorkerError(error.code(), error.details()) from error
+        except ValueError as error:
+            self.info = None
+            raise WorkerError(grpc.StatusCode.INTERNAL, f"a malformed answer: {error}") from error
         finally:
             self._num_calls -= 1
 
@@ -161,9 +173,18 @@ class VerifierLink(WorkerLink):
     def _stub(self) -> "verify_pb2_grpc.VerifyServiceAsyncStub":
         return verify_pb2_grpc.VerifyServiceStub(self._channel)
 
+    def _open_stream(self) -> "grpc.aio.StreamStreamCall[Any, Any]":
+        return self._stub.VerifyRounds()
+
     async def verify(
         self, entries: Sequence[VerifyEntry], timeout: float
     ) -> list[Verdict | Refusal]:
+        if self.info and self.info.streams_rounds:
+            with self._batch_call() as released:
+                request = packed_verify.pack_request(self.info.worker_id, released, entries)
+                answer = await self._rounds.call(request, timeout)
+                self._note(answer.load)
+                return packed_verify.unpack_outcomes(answer, len(entries))
         response = await self._verify(self.info.worker_id if self.info else "", entries, timeout)
         return [
             Refusal.decode(r.refusal) if r.HasField("refusal") else Verdict.decode(r.verdict)
@@ -196,9 +217,18 @@ class DrafterLink(WorkerLink):
     def _stub(self) -> "draft_pb2_grpc.DraftServiceAsyncStub":
         return draft_pb2_grpc.DraftServiceStub(self._channel)
 
+    def _open_stream(self) -> "grpc.aio.StreamStreamCall[Any, Any]":
+        return self._stub.ProposeRounds()
+
     async def propose(
         self, entries: Sequence[ProposeEntry], timeout: float
     ) -> list[Draft | Refusal]:
+        if self.info and self.info.streams_rounds:
+            with self._batch_call() as released:
+                request = packed_draft.pack_request(self.info.worker_id, released, entries)
+                answer = await self._rounds.call(request, timeout)
+                self._note(answer.load)
+                return packed_draft.unpack_outcomes(answer, len(entries))
         response = await self._propose(self.info.worker_id if self.info else "", entries, timeout)
         return [
             Refusal.decode(r.refusal) if r.HasField("refusal") else Draft.decode(r.draft)

@@ -1,7 +1,7 @@
 """How much to draft, from what rounds have cost and how drafts have fared. It does no I/O."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from seedspec.protocol import Draft
@@ -11,6 +11,7 @@ _WORTHWHILE = 1.1  # the estimates are noisy, and a drafter that starts late mus
 _USUAL_ACCEPTANCE = 0.7
 _USUAL_FREE_ROWS = 16  # the rows whose arithmetic takes as long as reading the weights
 _USUAL_DRAFT_COST = 0.1  # of a target's step
+_SHORTEST_PREFILL = 32  # tokens: fewer say more about reading the weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,8 @@ class DraftPlan:
     min_confidence: float = 0.0  # a draft ends once its chance of being right falls below this
     overlapped: bool = False  # half of the sequences are drafted for while the rest are verified
     token_seconds: float = math.inf  # the time that one more accepted token saves
+    # The most tokens that are worth a drafter's prefill, for each that a reply may still get.
+    catch_up_ratio: float = math.inf
 
 
 class StepCost:
@@ -55,6 +58,8 @@ class Planner:
         self._fixed_length = fixed_length
         self._verify: StepCost | None = None
         self._draft: StepCost | None = None
+        self._is_drafting = False  # in the last plan that had streams
+        self._prefill_seconds: float | None = None  # a drafter's, for each token
         self._acceptance = _USUAL_ACCEPTANCE  # of a drafted token, if those before it were accepted
 
     def observe_verify(self, seconds: float, rows: int) -> None:
@@ -64,6 +69,22 @@ class Planner:
     def observe_draft_step(self, seconds: float, rows: int) -> None:
         self._draft = self._draft or StepCost(seconds, rows)
         self._draft.observe(seconds, rows)
+
+    def observe_draft_prefill(self, seconds: float, tokens: int, steps: int, rows: int) -> None:
+        """For a call that read `tokens`, and then drafted for `steps` more steps of `rows`."""
+        if tokens < _SHORTEST_PREFILL:
+            return
+        drafting = steps * self._draft.seconds(rows) if self._draft else 0.0
+        each = max(seconds - drafting, seconds / 2) / tokens
+        # A stall can only make a call slower, and an estimate that is too high is never tested.
+        known = self._prefill_seconds or each
+        self._prefill_seconds = min(each, 1.25 * known)
+
+    def prefill_during(self, rows: int) -> int:
+        """How many tokens a drafter should get through while the verifier runs `rows`."""
+        if not (self._verify and self._prefill_seconds and self._is_drafting):
+            return 0
+        return int(self._verify.seconds(rows) / self._prefill_seconds / _WORTHWHILE)
 
     def observe_verdict(self, num_drafted: int, num_accepted: int) -> None:
         for index in range(min(num_accepted + 1, num_drafted)):
@@ -78,15 +99,17 @@ class Planner:
         if not (verify := self._verify) or not streams:
             return DraftPlan(fixed or 0)
 
-        rates = {
-            (length, overlapped): self._rate(verify, streams, length, overlapped)
-            for length in (range(1, most + 1) if fixed is None else [fixed])
+        lengths = range(1, most + 1) if fixed is None else [fixed]
+        rate, length, overlapped = max(
+            (*self._best(verify, streams, lengths, overlapped), overlapped)
             for overlapped in ([False, True] if may_overlap and streams > 1 else [False])
-        }
-        (length, overlapped), rate = max(rates.items(), key=lambda item: item[1])
+        )
         if fixed is not None:
+            self._is_drafting = fixed > 0
             return DraftPlan(fixed, overlapped=overlapped)
-        if rate < _WORTHWHILE * self._rate(verify, streams, 0, False):
+        plain_rate = self._rate(verify, streams, 0, False)
+        self._is_drafting = rate >= _WORTHWHILE * plain_rate
+        if not self._is_drafting:
             self._forget(verify, streams)
             return DraftPlan(0)
 
@@ -98,7 +121,10 @@ class Planner:
             longest = max(length, min(longest, int(verify.seconds(rows) / step)))
         else:
             cost += step / batch
-        return DraftPlan(longest, min(rate * cost / self._acceptance, 0.9), overlapped, 1 / rate)
+        saved = 1 / plain_rate - 1 / rate  # for each token
+        catch_up_ratio = saved / self._prefill_seconds if self._prefill_seconds else math.inf
+        min_confidence = min(rate * cost / self._acceptance, 0.9)
+        return DraftPlan(longest, min_confidence, overlapped, 1 / rate, catch_up_ratio)
 
     def prune(self, drafts: Sequence[Draft], rows: int, plan: DraftPlan) -> Sequence[Draft]:
         """Keeps the likeliest guesses, while each is worth a row beside the round's other rows."""
@@ -115,6 +141,17 @@ class Planner:
             draft.cut(len(draft.tokens) - sum(chance < least for chance in draft.chances), least)
             for draft in drafts
         ]
+
+    def _best(
+        self, verify: StepCost, streams: int, lengths: Iterable[int], overlapped: bool
+    ) -> tuple[float, int]:
+        """The highest rate, and its length. Rates rise to one peak, so it stops when they fall."""
+        best = 0.0, 0
+        for length in lengths:
+            if (rate := self._rate(verify, streams, length, overlapped)) <= best[0]:
+                break
+            best = rate, length
+        return best
 
     def _rate(self, verify: StepCost, streams: int, length: int, overlapped: bool) -> float:
         """Tokens a second."""

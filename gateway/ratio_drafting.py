@@ -13,7 +13,7 @@ from gateway.config import GatewayConfig
 from gateway.drafting import Drafting
 from gateway.links import DrafterLink
 from gateway.planning import DraftPlan
-from gateway.scheduler import Scheduler
+from gateway.scheduler import Scheduler, Work
 from gateway.sequence import Sequence
 from seedspec.errors import RequestError
 from seedspec.protocol import ProposeEntry, Refusal, RefusalReason, SequenceUpdate
@@ -35,15 +35,19 @@ class RatioDrafting(Drafting):
         return super().wants_hidden_state or not any(link.info for link in self._links)
 
     def lookahead(self, sequence: Sequence) -> int:
-        return max(min(self._length, sequence.reply.tokens_left - 1), 0)
+        """The rows of a draft that the sequence can't do without."""
+        return max(min(self._length, sequence.tokens_left - 1), 0)
 
-    def awaits_draft(self, sequence: Sequence) -> bool:
+    def verifiable(self, batch: list[Work[Sequence]]) -> list[Work[Sequence]]:
+        return [it for it in batch if not (it.samples and self._awaits_draft(it.sequence))]
+
+    def _awaits_draft(self, sequence: Sequence) -> bool:
         placement = self._placements.get(sequence)
-        return sequence.reply.num_tokens > 0 and not (placement and placement.is_whole)
+        return sequence.num_generated > 0 and not (placement and placement.is_whole)
 
-    def undrafted(self, decoding: list[Sequence]) -> list[Sequence]:
+    def undrafted(self, decoding: list[Sequence], plan: DraftPlan) -> list[Sequence]:
         waiting = []
-        for sequence in filter(self.awaits_draft, decoding):
+        for sequence in filter(self._awaits_draft, decoding):
             if self._place(sequence):
                 waiting.append(sequence)
             else:
@@ -61,7 +65,7 @@ class RatioDrafting(Drafting):
 
     def _ask(self, sequence: Sequence, update: SequenceUpdate, plan: DraftPlan) -> ProposeEntry:
         """The reply's last token is drafted too, so that `max_tokens` only cuts a reply short."""
-        wanted = min(self._length, sequence.reply.tokens_left)
+        wanted = min(self._length, sequence.tokens_left)
         return ProposeEntry(update, wanted, with_proposals=True, hidden_state=sequence.hidden_state)
 
     def _handle_refusal(self, sequence: Sequence, refusal: Refusal) -> None:

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gateway.text.codec import TextCodec
 from gateway.text.stops import StopMatcher
@@ -44,10 +45,8 @@ class ReplyBuilder:
         self._token_bytes = codec.token_bytes
         sampling = request.sampling
         mode: LogprobsMode = "sampled" if sampling.sampled_logprobs else "raw"
-        self._blank = Completion(
-            text="",
-            token_ids=(),
-            logprobs=(),
+        self._piece = partial(
+            Completion,
             seed=sampling.seed,
             fingerprint=fingerprint,
             index=index,
@@ -57,6 +56,7 @@ class ReplyBuilder:
         self._stops = StopMatcher(request.stop)
         identity = [sampling.seed, index % request.n, prompt.text]
         self._calls = CallParser(prompt.tools, identity) if prompt.tools else None
+        self._scores_prompt = request.echo and sampling.logprobs is not None
         self._prompt_logprobs: list[TokenLogprobs] = []
         self._drafted = 0
         self._accepted = 0
@@ -65,15 +65,12 @@ class ReplyBuilder:
         self.finish_reason: FinishReason | None = None
 
     @property
-    def tokens_left(self) -> int:
-        return self._prompt.max_tokens - self.num_tokens
-
-    @property
     def first_unscored(self) -> int | None:
         """The first position whose logits are still wanted for the prompt's logprobs, if any is."""
-        wanted = self._request.echo and self._request.sampling.logprobs is not None
+        if not self._scores_prompt:
+            return None
         position = len(self._prompt_logprobs)
-        return position if wanted and position < len(self._prompt.token_ids) - 1 else None
+        return position if position < len(self._prompt.token_ids) - 1 else None
 
     def unscored(self, start: int, end: int) -> Sequence[int]:
         """Of the prompt tokens that follow positions [start, end), those in want of logprobs."""
@@ -84,42 +81,56 @@ class ReplyBuilder:
     def note_scores(self, verdict: Verdict) -> None:
         self._prompt_logprobs += self._with_bytes(verdict.prompt_logprobs)
 
-    def commit(self, verdict: Verdict, draft: Sequence[int]) -> Completion:
-        """Takes the verdict's tokens up to the end of the reply, and returns them as a piece."""
-        base = self._blank if self.num_tokens else self._opening()
-        if self.tokens_left == 0:
+    def add(self, verdicts: Iterable[tuple[Verdict, Sequence[int]]]) -> Completion:
+        """Takes the verdicts' tokens up to the end of the reply, and returns them as one piece.
+
+        Each verdict comes with the draft that it judged.
+        """
+        is_first = not self.num_tokens
+        if self._prompt.max_tokens == 0:
             self.finish_reason = "length"
-        texts, calls = [], []
-        for token in verdict.tokens:
+        tokens: list[int] = []
+        texts: list[str] = []
+        calls: list[ToolCall] = []
+        logprobs: list[TokenLogprobs] = []
+        origins: list[Origin] = []
+        for verdict, draft in verdicts:
             if self.finish_reason:
                 break
-            text, new_calls = self._take_calls(self._add(token))
-            texts.append(text)
-            calls += new_calls
-        count = len(texts)
-        origins = origins_of(verdict.tokens, draft) if self._request.return_origins else []
-        self._drafted += len(draft)
-        self._accepted += min(count, verdict.num_accepted)
-        return replace(
-            base,
-            text="".join(texts),
-            token_ids=tuple(verdict.tokens[:count]),
-            logprobs=self._with_bytes(verdict.logprobs[:count]),
+            count = 0
+            for token in verdict.tokens:
+                text = self._add(token)
+                texts.append(self._take_calls(self._calls, text, calls) if self._calls else text)
+                tokens.append(token)
+                count += 1
+                if self.finish_reason:
+                    break
+            logprobs += verdict.logprobs[:count]
+            if self._request.return_origins:
+                origins += origins_of(verdict.tokens, draft)
+            if draft:
+                self._drafted += len(draft)
+                self._accepted += min(count, verdict.num_accepted)
+        piece = self._piece(
+            "".join(texts),
+            tuple(tokens),
+            self._with_bytes(logprobs) if logprobs else (),
             tool_calls=tuple(calls),
             origins=tuple(map(TokenOrigin, origins, texts)),
             finish_reason=self.finish_reason,
             usage=self._usage() if self.finish_reason else None,
         )
+        return self._with_prompt(piece) if is_first else piece
 
-    def _opening(self) -> Completion:
-        """What the first piece says of the prompt."""
+    def _with_prompt(self, piece: Completion) -> Completion:
+        """The first piece, with what it says of the prompt."""
         request, ids, text = self._request, self._prompt.token_ids, self._prompt.text
         if not request.echo:
             text = ""
         elif text is None:
             text = b"".join(self._token_bytes[token] for token in ids).decode(errors="replace")
         return replace(
-            self._blank,
+            piece,
             prompt_text=text,
             prompt_token_ids=tuple(ids) if request.echo or request.return_token_ids else (),
             prompt_logprobs=tuple(self._prompt_logprobs),
@@ -129,7 +140,7 @@ class ReplyBuilder:
         """Returns the text that the token releases."""
         self.num_tokens += 1
         is_end = token in self._request.end_token_ids
-        is_last = is_end or self.tokens_left == 0
+        is_last = is_end or self.num_tokens == self._prompt.max_tokens
         silent = is_end or self._token_bytes.is_special(token)
         decoded = self._utf8.decode(b"" if silent else self._token_bytes[token], final=is_last)
         text = self._stops.feed(decoded, may_stop=self.num_tokens > self._request.min_tokens)
@@ -139,13 +150,13 @@ class ReplyBuilder:
             self.finish_reason = "length"
         return text + self._stops.flush() if is_last else text
 
-    def _take_calls(self, text: str) -> tuple[str, list[ToolCall]]:
-        if self._calls is None:
-            return text, []
-        text, calls = self._calls.feed(text, final=self.finish_reason is not None)
-        if self.finish_reason == "stop" and self._calls.num_calls:
+    def _take_calls(self, parser: CallParser, text: str, calls: list[ToolCall]) -> str:
+        """Moves the calls that `text` completes to `calls`, and returns the text that is left."""
+        text, new_calls = parser.feed(text, final=self.finish_reason is not None)
+        calls += new_calls
+        if self.finish_reason == "stop" and parser.num_calls:
             self.finish_reason = "tool_calls"
-        return text, calls
+        return text
 
     def _with_bytes(self, entries: Iterable[TokenLogprobs]) -> tuple[TokenLogprobs, ...]:
         table = self._token_bytes

@@ -30,7 +30,7 @@ class Schedulable(Protocol):
 S = TypeVar("S", bound=Schedulable)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Work(Generic[S]):
     """The sequence's next `num_tokens` uncached tokens."""
 
@@ -49,7 +49,7 @@ class Scheduler(Generic[S]):
         self,
         limits: BatchLimits,
         release: Callable[[S], None],
-        lookahead: Callable[[S], int] = lambda _: 0,
+        lookahead: Callable[[S], int] | None = None,
     ) -> None:
         """`release` is called when the workers should forget a sequence. `lookahead` gives the
         drafted tokens that it can't do without, and so needs pages for.
@@ -60,6 +60,7 @@ class Scheduler(Generic[S]):
         self._most_running = limits.max_batch_size
         self._page_size = 1
         self._free_pages = 0
+        self._chunk_tokens = limits.chunk_tokens(on_gpu=False)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self.on_preempt: Callable[[S], None] = lambda _: None
@@ -67,9 +68,10 @@ class Scheduler(Generic[S]):
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def observe(self, page_size: int, free_pages: int) -> None:
+    def observe(self, page_size: int, free_pages: int, on_gpu: bool = False) -> None:
         """Takes the verifier's word for its free pages: other gateways may be using it too."""
         self._page_size, self._free_pages = page_size, free_pages
+        self._chunk_tokens = self._limits.chunk_tokens(on_gpu)
 
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
@@ -112,19 +114,20 @@ class Scheduler(Generic[S]):
 
         # Decoding rows always run. Prefills and replays share what the chunk allows, oldest first.
         # A prefill waits while its leader is filling pages that it can then share.
-        batch, budget = [], CallBudget(self._limits.prefill_chunk_tokens, decoding_tokens=1)
+        batch, budget = [], CallBudget(self._chunk_tokens, decoding_tokens=1)
         prefilling: set[object] = set()
         for sequence in self.running:
-            cached = sequence.num_cached_tokens
-            uncached = len(sequence.tokens) - cached
-            if cached // self._page_size < (len(sequence.tokens) - 1) // self._page_size:
+            cached, length = sequence.num_cached_tokens, len(sequence.tokens)
+            uncached = length - cached
+            if uncached > 1 and cached // self._page_size < (length - 1) // self._page_size:
                 prefilling.add(sequence)
-            if sequence.parked or (sequence.leader in prefilling and cached == 0):
+            if sequence.parked or (cached == 0 and sequence.leader in prefilling):
                 continue
             if count := budget.grant(cached, uncached, sequence.setup_size):
-                samples = count == uncached
-                recorded = budget.take(sequence.num_recorded) if samples else 0
-                batch.append(Work(sequence, count, samples, recorded))
+                work = Work(sequence, count, count == uncached)
+                if work.samples and (recorded := sequence.num_recorded):
+                    work.num_recorded = budget.take(recorded)
+                batch.append(work)
         return batch
 
     def _admit(self, spare: int) -> None:
@@ -138,8 +141,9 @@ class Scheduler(Generic[S]):
 
     def _pages_owed(self, sequence: S) -> int:
         """The further pages that it needs for its next round."""
-        needed = pages_for(len(sequence.tokens) + self._lookahead(sequence), self._page_size)
-        return needed - pages_for(sequence.num_cached_tokens, self._page_size)
+        length = len(sequence.tokens) + (self._lookahead(sequence) if self._lookahead else 0)
+        size = self._page_size
+        return pages_for(length, size) - pages_for(sequence.num_cached_tokens, size)
 
     def _evict(self, sequence: S) -> None:
         self.running.remove(sequence)

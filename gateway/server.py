@@ -8,7 +8,7 @@ from gateway.core import Gateway
 from gateway.grpc_front import SERVICE_NAME, GenerationServicer
 from gateway.http import server as http
 from seedspec.drain import Drain, first_of
-from seedspec.rpc import Listener
+from seedspec.listeners import Listener
 from seedspec.v1 import generation_pb2_grpc
 
 

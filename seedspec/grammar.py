@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from seedspec.errors import SeedspecError, one_line
-from seedspec.threads import deep_stack_executor
+from seedspec.threads import DeepStackExecutor
 from seedspec.token_bytes import TokenBytes
 
 LLGUIDANCE_VERSION = importlib.metadata.version("llguidance")
@@ -48,7 +48,7 @@ class GrammarCompiler:
     def __init__(self, token_bytes: TokenBytes, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(token_bytes, vocab_size)))
-        self._threads = deep_stack_executor(2, "grammar")
+        self._threads = DeepStackExecutor(2, "grammar")
         self._cached = functools.lru_cache(64)(functools.partial(_compile, self._tokenizer))
 
     def compile(self, grammar: str) -> "Future[GrammarCursor]":

@@ -1,7 +1,7 @@
 """What the gateway and the workers say to each other, as plain values, to and from protobuf.
 
-worker.proto documents each field. Some classes that are made for each sequence in each round are not
-frozen, which would triple their cost.
+worker.proto documents each field. Some classes that are made for each sequence in each round are
+not frozen, which would triple their cost.
 """
 
 from collections.abc import Mapping, Sequence
@@ -298,6 +298,7 @@ class WorkerInfo:
     embedding_rows: int = 0
     wants_hidden_state: bool = False
     max_draft_tokens: int = 0
+    streams_rounds: bool = True
 
     def encode(self, load: worker_pb2.WorkerLoad) -> worker_pb2.WorkerInfo:
         flat = {**vars(self), "seat": worker_pb2.Seat(**vars(self.seat))}

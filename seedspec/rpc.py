@@ -1,21 +1,16 @@
 """gRPC set-up that the three services and their clients share."""
 
 import socket
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
-from seedspec.drain import Drain
 from seedspec.errors import StartupError
 from seedspec.tls import Tls
 
 Option = tuple[str, int | str]
 
 MAX_MESSAGE_BYTES = 64 << 20
-_GRACE_SECONDS = 0.2  # for the last statuses to leave
 _MESSAGE_LIMITS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -27,15 +22,6 @@ CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
-]
-
-_SERVER_OPTIONS = [
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.so_reuseport", 0),  # or a second server would share the port silently
-    # A long prefill is silent, and a client's keepalive pings must not end it.
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-    ("grpc.http2.max_ping_strikes", 0),
 ]
 
 
@@ -93,50 +79,3 @@ def open_async_channel(
     if tls:
         return grpc.aio.secure_channel(address, tls.channel_credentials(), options)
     return grpc.aio.insecure_channel(address, options)
-
-
-class Listener:
-    """A bound port with health and reflection. Add one service to `server`, then run it."""
-
-    def __init__(
-        self,
-        host: str,
-        port: int,
-        service_name: str,
-        tls: Tls | None,
-        max_request_bytes: int = MAX_MESSAGE_BYTES,
-    ) -> None:
-        check_port(host, port)
-        self.server = grpc.aio.server(
-            options=[*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_request_bytes)]
-        )
-        try:
-            if tls:
-                bound = self.server.add_secure_port(
-                    join_address(host, port), tls.server_credentials()
-                )
-            else:
-                bound = self.server.add_insecure_port(join_address(host, port))
-        except RuntimeError as error:
-            raise StartupError(f"cannot listen on {join_address(host, port)}") from error
-        self.address = join_address(host, bound)
-        self._service_name = service_name
-        self._health = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
-        names = [service_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self.server)
-
-    async def set_serving(self, serving: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        for name in ("", self._service_name):
-            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
-
-    @asynccontextmanager
-    async def running(self, drain: Drain) -> AsyncIterator[None]:
-        """Answers calls, and reports NOT_SERVING until `set_serving` says otherwise."""
-        await self.set_serving(False)
-        await self.server.start()
-        try:
-            yield
-        finally:
-            await self.server.stop(max(drain.seconds_left, _GRACE_SECONDS))

@@ -24,13 +24,13 @@ _STEADY_SECONDS = 60.0  # a child that served for this long starts its backoff a
 
 
 class Child:
-    def __init__(self, command: str, flags: Mapping[str, object]) -> None:
+    def __init__(self, command: str, flags: Mapping[str, object], python: str) -> None:
         """A flag that is None or False is left out, True has no value, and a list is repeated."""
         self.command = command
         self.address: str | None = None
         self.url = ""  # of its HTTP front, if it has one
         self.restart_at: float | None = None  # set while it is down
-        self._flags = dict(flags)
+        self._flags, self._python = dict(flags), python
         self._backoff = _FIRST_BACKOFF
         self.start()
 
@@ -56,7 +56,7 @@ class Child:
         self.connection, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "seedspec_cli", self.command, *arguments],
+                [self._python, "-P", "-m", "seedspec_cli", self.command, *arguments],
                 env={**environment, PARENT_FD_VARIABLE: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -94,12 +94,14 @@ class Child:
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, python: str = sys.executable) -> None:
+        """The children are those of the install that `python` has."""
+        self._python = python
         self._children: list[Child] = []
         self.drain_seconds: float | None = None  # if set, children are drained on leaving
 
     def start(self, command: str, **flags: object) -> Child:
-        self._children.append(Child(command, flags))
+        self._children.append(Child(command, flags, self._python))
         return self._children[-1]
 
     def address_of(self, child: Child) -> str:

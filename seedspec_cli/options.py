@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from gateway.config import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from seedspec import Client, Tls, sampling
 from seedspec.errors import StartupError
 from seedspec.rpc import MAX_MESSAGE_BYTES, join_address
@@ -152,7 +153,13 @@ Acceptance = Annotated[
 NoOverlap = Annotated[bool, flag("no-overlap", "Never draft and verify at the same time.")]
 MaxBatchSize = Annotated[int, flag("max-batch-size", "Requests that run at once.", min=1)]
 PrefillChunkTokens = Annotated[
-    int, flag("prefill-chunk-tokens", "Prompt tokens in one round.", min=1)
+    int | None,
+    flag(
+        "prefill-chunk-tokens",
+        f"Prompt tokens in one round. By default {CPU_CHUNK_TOKENS} for a verifier on a CPU, and "
+        f"{GPU_CHUNK_TOKENS} for one on a GPU.",
+        min=1,
+    ),
 ]
 
 # Limits and faults.

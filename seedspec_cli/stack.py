@@ -11,9 +11,9 @@ class Stack:
         """The flags are both workers'. It waits until they are ready."""
         self._launcher, self._model = launcher, model
         self.verifier = launcher.start("verify", model=model, port=0, **flags)
-        drafter = launcher.start("draft", draft=draft, port=0, **flags) if draft else None
+        self.drafter = launcher.start("draft", draft=draft, port=0, **flags) if draft else None
         self.verifier_address = launcher.address_of(self.verifier)
-        self.drafter_address = launcher.address_of(drafter) if drafter else ""
+        self.drafter_address = launcher.address_of(self.drafter) if self.drafter else ""
 
     def gateway(self, drafted: bool = True, **flags: object) -> Child:
         """A new one, once it is ready."""

@@ -11,30 +11,43 @@ from seedspec.protocol import Refusal, SequenceUpdate
 from seedspec.tracing import context_of, tracer
 
 
-class _Entry(Protocol):
+class Entry(Protocol):
     @property
     def update(self) -> SequenceUpdate: ...
 
 
-_E = TypeVar("_E", bound=_Entry)
+_E = TypeVar("_E", bound=Entry)
 _Outcome = TypeVar("_Outcome")
 
 
 def traced(
     name: str,
     run: Callable[[Sequence[_E]], list[_Outcome | Refusal]],
-    entries: Sequence[_E],
     describe: Callable[[_E, _Outcome], dict[str, int]],
-) -> list[_Outcome | Refusal]:
-    """Runs a batch. Its spans are made afterwards, so they add nothing to the time they report."""
-    start = time.time_ns()
-    outcomes = run(entries)
-    end = time.time_ns()
-    sampled = [pair for pair in zip(entries, outcomes, strict=True) if pair[0].update.traceparent]
-    if not sampled:
+) -> Callable[[Sequence[_E]], list[_Outcome | Refusal]]:
+    """`run`, with spans. They are made afterwards, so they add nothing to the time they report."""
+
+    def run_traced(entries: Sequence[_E]) -> list[_Outcome | Refusal]:
+        start = time.time_ns()
+        outcomes = run(entries)
+        end = time.time_ns()
+        pairs = zip(entries, outcomes, strict=True)
+        if sampled := [pair for pair in pairs if pair[0].update.traceparent]:
+            _record(name, (start, end), len(entries), sampled, describe)
         return outcomes
 
-    size = {"seedspec.batch.sequences": len(entries)}
+    return run_traced
+
+
+def _record(
+    name: str,
+    times: tuple[int, int],
+    batch_size: int,
+    sampled: Sequence[tuple[_E, _Outcome | Refusal]],
+    describe: Callable[[_E, _Outcome], dict[str, int]],
+) -> None:
+    start, end = times
+    size = {"seedspec.batch.sequences": batch_size}
     batch = tracer.start_span(f"{name} batch", Context(), attributes=size, start_time=start)
     batch.end(end)
     links = [Link(batch.get_span_context())]
@@ -47,4 +60,3 @@ def traced(
             attributes |= {"seedspec.tokens.new": len(update.tokens), **describe(entry, outcome)}
         parent = context_of({"traceparent": update.traceparent})
         tracer.start_span(name, parent, SpanKind.SERVER, attributes, links, start).end(end)
-    return outcomes

@@ -1,30 +1,34 @@
-"""What the draft service and the verifier do alike: serve one engine, a call at a time."""
+"""What the draft service and the verifier do alike: serve one engine, a batch at a time."""
 
 import asyncio
 import logging
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeVar
 
 import grpc
 import torch
 
 from seedspec.drain import Drain, first_of
 from seedspec.errors import SeedspecError, one_line
-from seedspec.protocol import WorkerInfo
-from seedspec.rpc import Listener
-from seedspec.threads import deep_stack_executor
+from seedspec.listeners import ThreadedListener
+from seedspec.protocol import Refusal, WorkerInfo
+from seedspec.threads import DeepStackExecutor
 from seedspec.tls import Tls
-from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
+from seedspec.v1 import worker_pb2
 from seedspec_engine.sequences import SequenceCache
+from seedspec_engine.spans import Entry
 
 logger = logging.getLogger(__name__)
 
-_Result = TypeVar("_Result")
-_Request: TypeAlias = draft_pb2.ProposeRequest | verify_pb2.VerifyRequest
+_E = TypeVar("_E", bound=Entry)
+_Outcome = TypeVar("_Outcome")
 
 _SILENCE_SECONDS = 3.0  # a live gateway calls every second, so these sequences are a dead one's
+_MOST_THREADS = 1024  # an open stream holds one. They are started as they are needed.
 
 
 class Servable(Protocol):
@@ -42,6 +46,14 @@ class Servable(Protocol):
     def return_spare_memory(self) -> None: ...
 
 
+class _Request(Protocol):
+    @property
+    def worker_id(self) -> str: ...
+
+    @property
+    def released(self) -> Sequence[str]: ...
+
+
 @dataclass(frozen=True)
 class Endpoint:
     host: str
@@ -51,15 +63,20 @@ class Endpoint:
 
 
 class Worker:
-    """The engine runs on a thread of its own, so health checks are answered during a step."""
+    """Each call has a thread, and runs its batches on it, taking turns at the engine.
 
-    def __init__(self, engine: Servable, drain: Drain) -> None:
-        self._engine = engine
-        self._drain = drain
-        self._thread = deep_stack_executor(1, "engine")
-        self._num_calls = 0  # in progress
+    Handing a batch to another thread would cost more than a small model's step. Health checks and
+    handshakes take no turn, so they are answered during one.
+    """
+
+    def __init__(self, engine: Servable, at: Endpoint, service_name: str) -> None:
+        self._engine, self._drain = engine, at.drain
+        self._threads = DeepStackExecutor(_MOST_THREADS, "engine")
+        self.listener = ThreadedListener(at.host, at.port, service_name, at.tls, self._threads)
+        self._turn = threading.Lock()
         self._answered_at = time.monotonic()
-        self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self._broken: asyncio.Future[None] = self._loop.create_future()
 
     def info(self) -> worker_pb2.WorkerInfo:
         return self._engine.info.encode(self.load())
@@ -74,66 +91,69 @@ class Worker:
             draining=self._drain.requested.is_set(),
         )
 
-    async def run_batch(
-        self,
-        request: _Request,
-        context: grpc.aio.ServicerContext[Any, Any],
-        work: Callable[[], _Result],
-    ) -> _Result:
+    @contextmanager
+    def turn(self, request: _Request, context: grpc.ServicerContext) -> Iterator[None]:
+        """Holds the engine for one request. A failure within it ends the call with its cause."""
         if request.worker_id != self._engine.info.worker_id:
-            await context.abort(
+            context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION, "worker_id is not this worker's: shake hands"
             )
-        self._num_calls += 1
-        try:
-            return await asyncio.wrap_future(self._thread.submit(self._run_batch, request, work))
-        except Exception as error:
-            logger.exception("a batch failed")
-            cause = f"{type(error).__name__}: {one_line(error)}"
-            if isinstance(error, torch.AcceleratorError):  # the GPU's context is lost for good
-                if not self._broken.done():
-                    self._broken.set_exception(SeedspecError(f"the GPU failed: {cause}"))
-                await context.abort(grpc.StatusCode.UNAVAILABLE, cause)
-            await context.abort(grpc.StatusCode.ABORTED, cause)
-        finally:
-            self._num_calls -= 1
-            self._answered_at = time.monotonic()
+        with self._turn:
+            if not context.is_active():
+                context.abort(grpc.StatusCode.CANCELLED, "its caller gave up while it waited")
+            try:
+                self._engine.cache.release(request.released)
+                yield
+            except Exception as error:
+                logger.exception("a batch failed")
+                cause = f"{type(error).__name__}: {one_line(error)}"
+                if isinstance(error, torch.AcceleratorError):  # the GPU's context is lost for good
+                    self._loop.call_soon_threadsafe(self._break, f"the GPU failed: {cause}")
+                    context.abort(grpc.StatusCode.UNAVAILABLE, cause)
+                context.abort(grpc.StatusCode.ABORTED, cause)
+            finally:
+                self._answered_at = time.monotonic()
 
-    async def serve(self, listener: Listener, on_ready: Callable[[str], None]) -> None:
+    def run(
+        self, work: Callable[[Sequence[_E]], list[_Outcome | Refusal]], entries: Sequence[_E]
+    ) -> list[_Outcome | Refusal]:
+        """Runs a batch, within a turn, and renews its leases: afterwards, as it may outlast one."""
+        try:
+            return work(entries)
+        finally:
+            self._engine.cache.renew([entry.update.sequence_id for entry in entries])
+            self._engine.return_spare_memory()
+
+    async def serve(self, on_ready: Callable[[str], None]) -> None:
         """Runs until it has drained, or is cancelled."""
         try:
-            async with listener.running(self._drain):
-                await listener.set_serving(True)
-                on_ready(listener.address)
-                await first_of(self._expire_leases(), self._end(listener), self._broken)
+            async with self.listener.running():
+                on_ready(self.listener.address)
+                await first_of(self._expire_leases(), self._end(), self._broken)
         finally:
-            self._thread.shutdown(wait=False, cancel_futures=True)
+            self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _end(self, listener: Listener) -> None:
+    def _break(self, cause: str) -> None:
+        if not self._broken.done():
+            self._broken.set_exception(SeedspecError(cause))
+
+    async def _end(self) -> None:
         """Gateways move their sequences away when they hear that it is draining, if they can."""
 
         def is_unused() -> bool:
             is_forgotten = time.monotonic() - self._answered_at > _SILENCE_SECONDS
-            return not self._num_calls and (is_forgotten or not len(self._engine.cache))
+            return not self._turn.locked() and (is_forgotten or not len(self._engine.cache))
 
         await self._drain.requested.wait()
-        await listener.set_serving(False)
+        self.listener.set_serving(False)
         await self._drain.wait_until(is_unused)
 
     async def _expire_leases(self) -> None:
         while True:
             await asyncio.sleep(self._engine.cache.limits.lease_seconds / 4)
-            await asyncio.wrap_future(self._thread.submit(self._expire))
-
-    def _run_batch(self, request: _Request, work: Callable[[], _Result]) -> _Result:
-        named = [entry.update.sequence_id for entry in request.entries]
-        self._engine.cache.release(request.released)
-        try:
-            return work()
-        finally:
-            self._engine.cache.renew(named)  # afterwards, since a step may outlast a lease
-            self._engine.return_spare_memory()
+            await self._loop.run_in_executor(self._threads, self._expire)
 
     def _expire(self) -> None:
-        self._engine.cache.expire()
-        self._engine.return_spare_memory()
+        with self._turn:
+            self._engine.cache.expire()
+            self._engine.return_spare_memory()

@@ -1,12 +1,11 @@
 """The verifier's gRPC edge."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import grpc
 
+from seedspec.packed import verify as packed
 from seedspec.protocol import Refusal, Verdict, VerifyEntry
-from seedspec.rpc import Listener
 from seedspec.v1 import verify_pb2 as pb
 from seedspec.v1 import verify_pb2_grpc
 from seedspec_engine.engine import Engine
@@ -21,27 +20,32 @@ KV_MEMORY_SHARE = 0.6
 class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
     def __init__(self, worker: Worker, verifier: Verifier) -> None:
         self._worker = worker
-        self._verifier = verifier
+        self._verify = traced("verify", verifier.verify, _describe)
 
-    async def Handshake(
-        self, request: pb.VerifyServiceHandshakeRequest, context: grpc.aio.ServicerContext[Any, Any]
+    def Handshake(
+        self, request: pb.VerifyServiceHandshakeRequest, context: grpc.ServicerContext
     ) -> pb.VerifyServiceHandshakeResponse:
         return pb.VerifyServiceHandshakeResponse(info=self._worker.info())
 
-    async def Verify(
-        self, request: pb.VerifyRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> pb.VerifyResponse:
-        return await self._worker.run_batch(request, context, lambda: self._verify(request))
+    def Verify(self, request: pb.VerifyRequest, context: grpc.ServicerContext) -> pb.VerifyResponse:
+        with self._worker.turn(request, context):
+            entries = list(map(VerifyEntry.decode, request.entries))
+            results = [
+                pb.VerifyResult(refusal=outcome.encode())
+                if isinstance(outcome, Refusal)
+                else pb.VerifyResult(verdict=outcome.encode())
+                for outcome in self._worker.run(self._verify, entries)
+            ]
+            return pb.VerifyResponse(results=results, load=self._worker.load())
 
-    def _verify(self, request: pb.VerifyRequest) -> pb.VerifyResponse:
-        entries = list(map(VerifyEntry.decode, request.entries))
-        results = [
-            pb.VerifyResult(refusal=outcome.encode())
-            if isinstance(outcome, Refusal)
-            else pb.VerifyResult(verdict=outcome.encode())
-            for outcome in traced("verify", self._verifier.verify, entries, _describe)
-        ]
-        return pb.VerifyResponse(results=results, load=self._worker.load())
+    def VerifyRounds(
+        self, request_iterator: Iterator[pb.VerifyRoundsRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.VerifyRoundsResponse]:
+        for request in request_iterator:
+            with self._worker.turn(request, context):
+                outcomes = self._worker.run(self._verify, packed.unpack_entries(request))
+                response = packed.pack_response(outcomes, self._worker.load())
+            yield response
 
 
 def _describe(entry: VerifyEntry, verdict: Verdict) -> dict[str, int]:
@@ -53,10 +57,7 @@ def _describe(entry: VerifyEntry, verdict: Verdict) -> dict[str, int]:
 
 async def serve(engine: Engine, at: Endpoint, on_ready: Callable[[str], None]) -> None:
     """Runs until it has drained, or is cancelled. `on_ready` gets the bound address."""
-    listener = Listener(
-        at.host, at.port, pb.DESCRIPTOR.services_by_name["VerifyService"].full_name, at.tls
-    )
-    worker = Worker(engine, at.drain)
+    worker = Worker(engine, at, pb.DESCRIPTOR.services_by_name["VerifyService"].full_name)
     servicer = VerifyServicer(worker, Verifier(engine))
-    verify_pb2_grpc.add_VerifyServiceServicer_to_server(servicer, listener.server)
-    await worker.serve(listener, on_ready)
+    verify_pb2_grpc.add_VerifyServiceServicer_to_server(servicer, worker.listener.server)
+    await worker.serve(on_ready)

@@ -1,5 +1,6 @@
 """The gateway's Prometheus metrics. docs/observability.md lists them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import (
@@ -10,7 +11,7 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gateway.links import WorkerLink
@@ -41,10 +42,8 @@ class Metrics:
         self.tokens = counter("tokens", "In finished replies and their prompts.", "kind")
         self.preemptions = counter("preemptions", "Sequences that gave up their KV pages.")
         self.failovers = counter("failovers", "Running sequences that left a verifier.")
-        self._judged = counter(
-            "drafts_judged", "Those whose earlier tokens were accepted.", "position"
-        )
-        self._accepted = counter("drafts_accepted", "Of those, the accepted.", "position")
+        self._drafts = _Drafts()
+        registry.register(self._drafts)
         self.batch_size = Histogram(
             "seedspec_batch_size",
             "Sequences in a verifier's round.",
@@ -54,12 +53,32 @@ class Metrics:
         self.queue_depth = Gauge("seedspec_queue_depth", "Replies yet to run.", registry=registry)
 
     def note_draft(self, num_drafted: int, num_accepted: int) -> None:
-        for index in range(min(num_accepted + 1, num_drafted)):
-            self._judged.labels(index + 1).inc()
-            self._accepted.labels(index + 1).inc(index < num_accepted)
+        self._drafts.outcomes[min(num_accepted + 1, num_drafted), num_accepted] += 1
 
     def watch_workers(self, links: Callable[[], Iterable[WorkerLink]]) -> None:
         self.registry.register(_Workers(links))
+
+
+class _Drafts(Collector):
+    """Drafted tokens by position. A round only counts each draft's outcome, which costs less."""
+
+    def __init__(self) -> None:
+        # By how many of a draft's tokens were judged, and how many accepted.
+        self.outcomes: defaultdict[tuple[int, int], int] = defaultdict(int)
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        outcomes = list(self.outcomes.items())
+        longest = max((judged for (judged, _), _ in outcomes), default=0)
+        kinds = {
+            "judged": "Those whose earlier tokens were accepted.",
+            "accepted": "Of those, the accepted.",
+        }
+        for kind, (name, text) in enumerate(kinds.items()):
+            family = CounterMetricFamily(f"seedspec_drafts_{name}", text, labels=["position"])
+            for position in range(1, longest + 1):
+                total = sum(count for counts, count in outcomes if counts[kind] >= position)
+                family.add_metric([str(position)], total)
+            yield family
 
 
 class _Workers(Collector):

@@ -106,10 +106,13 @@ class ReplyWatch:
         return log_fields(self._request.span)
 
     def enter(self, phase: str | None) -> None:
-        if phase == self._phase or not self._request.span.is_recording():
+        if phase == self._phase:
+            return
+        self._phase = phase
+        if not self._request.span.is_recording():
             return
         self._span.end()
-        self._phase, self._span = phase, trace.INVALID_SPAN
+        self._span = trace.INVALID_SPAN
         if phase:
             parent = trace.set_span_in_context(self._request.span)
             self._span = tracer.start_span(

@@ -17,6 +17,8 @@ class StopMatcher:
         If `text` completes several stops, the one that starts earliest wins. Without `may_stop`,
         those that it completes are passed over for good.
         """
+        if not self._stops:
+            return text
         num_old, text, self._held = len(self._held), self._held + text, ""
         found = (text.find(stop, max(num_old - len(stop) + 1, 0)) for stop in self._stops)
         if may_stop and (starts := [start for start in found if start >= 0]):

@@ -243,3 +243,142 @@ class Draft(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Draft: _TypeAlias = Draft  # noqa: Y015
+
+@_typing.final
+class ProposeRoundsRequest(_message.Message):
+    """A ProposeRequest, with one array for each field of its entries."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
+    UPDATES_FIELD_NUMBER: _builtins.int
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    MIN_CONFIDENCES_FIELD_NUMBER: _builtins.int
+    WITH_PROPOSALS_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """From the handshake."""
+    @_builtins.property
+    def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Sequences to forget before the entries run. Unknown ids are ignored."""
+
+    @_builtins.property
+    def updates(self) -> _worker_pb2.PackedUpdates:
+        """There may be none."""
+
+    @_builtins.property
+    def num_draft_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each entry, or none if all are 0."""
+
+    @_builtins.property
+    def min_confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each entry, or none if all are 0."""
+
+    @_builtins.property
+    def with_proposals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """One for each entry, or none if all are false."""
+
+    @_builtins.property
+    def hidden_states(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """One for each entry, or none if all are empty."""
+
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        released: _abc.Iterable[_builtins.str] | None = ...,
+        updates: _worker_pb2.PackedUpdates | None = ...,
+        num_draft_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        min_confidences: _abc.Iterable[_builtins.float] | None = ...,
+        with_proposals: _abc.Iterable[_builtins.bool] | None = ...,
+        hidden_states: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["updates", b"updates"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "min_confidences", b"min_confidences", "num_draft_tokens", b"num_draft_tokens", "released", b"released", "updates", b"updates", "with_proposals", b"with_proposals", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProposeRoundsRequest: _TypeAlias = ProposeRoundsRequest  # noqa: Y015
+
+@_typing.final
+class ProposeRoundsResponse(_message.Message):
+    """A ProposeResponse, with one array for each field of its drafts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class RefusalsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _worker_pb2.Refusal: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _worker_pb2.Refusal | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LOAD_FIELD_NUMBER: _builtins.int
+    REFUSALS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_CHANCES_FIELD_NUMBER: _builtins.int
+    CHANCES_FIELD_NUMBER: _builtins.int
+    LEAVES_FIELD_NUMBER: _builtins.int
+    PROPOSALS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def load(self) -> _worker_pb2.WorkerLoad:
+        """After the round."""
+
+    @_builtins.property
+    def refusals(self) -> _containers.MessageMap[_builtins.int, _worker_pb2.Refusal]:
+        """By the entry's index. A refused entry's place in the arrays is empty."""
+
+    @_builtins.property
+    def tokens(self) -> _worker_pb2.Lists:
+        """A list for each entry."""
+
+    @_builtins.property
+    def num_chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each entry, how many of `chances` are its own. None if there are no chances."""
+
+    @_builtins.property
+    def chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The drafts' chances, end to end."""
+
+    @_builtins.property
+    def leaves(self) -> _worker_pb2.PackedLeaves:
+        """Absent if no draft has any."""
+
+    @_builtins.property
+    def proposals(self) -> _worker_pb2.PackedProposals:
+        """Absent if no draft has any."""
+
+    def __init__(
+        self,
+        *,
+        load: _worker_pb2.WorkerLoad | None = ...,
+        refusals: _abc.Mapping[_builtins.int, _worker_pb2.Refusal] | None = ...,
+        tokens: _worker_pb2.Lists | None = ...,
+        num_chances: _abc.Iterable[_builtins.int] | None = ...,
+        chances: _abc.Iterable[_builtins.float] | None = ...,
+        leaves: _worker_pb2.PackedLeaves | None = ...,
+        proposals: _worker_pb2.PackedProposals | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["leaves", b"leaves", "load", b"load", "proposals", b"proposals", "tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chances", b"chances", "leaves", b"leaves", "load", b"load", "num_chances", b"num_chances", "proposals", b"proposals", "refusals", b"refusals", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProposeRoundsResponse: _TypeAlias = ProposeRoundsResponse  # noqa: Y015

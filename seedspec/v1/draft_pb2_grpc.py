@@ -46,6 +46,11 @@ class DraftServiceStub:
                 request_serializer=seedspec_dot_v1_dot_draft__pb2.ProposeRequest.SerializeToString,
                 response_deserializer=seedspec_dot_v1_dot_draft__pb2.ProposeResponse.FromString,
                 _registered_method=True)
+        self.ProposeRounds = channel.stream_stream(
+                '/seedspec.v1.DraftService/ProposeRounds',
+                request_serializer=seedspec_dot_v1_dot_draft__pb2.ProposeRoundsRequest.SerializeToString,
+                response_deserializer=seedspec_dot_v1_dot_draft__pb2.ProposeRoundsResponse.FromString,
+                _registered_method=True)
 
 
 class DraftServiceServicer:
@@ -67,6 +72,14 @@ class DraftServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ProposeRounds(self, request_iterator, context):
+        """Propose, again and again on one stream, as arrays. Each request gets one response. It is
+        optional: see WorkerInfo.streams_rounds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DraftServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +92,11 @@ def add_DraftServiceServicer_to_server(servicer, server):
                     servicer.Propose,
                     request_deserializer=seedspec_dot_v1_dot_draft__pb2.ProposeRequest.FromString,
                     response_serializer=seedspec_dot_v1_dot_draft__pb2.ProposeResponse.SerializeToString,
+            ),
+            'ProposeRounds': grpc.stream_stream_rpc_method_handler(
+                    servicer.ProposeRounds,
+                    request_deserializer=seedspec_dot_v1_dot_draft__pb2.ProposeRoundsRequest.FromString,
+                    response_serializer=seedspec_dot_v1_dot_draft__pb2.ProposeRoundsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -137,6 +155,33 @@ class DraftService:
             '/seedspec.v1.DraftService/Propose',
             seedspec_dot_v1_dot_draft__pb2.ProposeRequest.SerializeToString,
             seedspec_dot_v1_dot_draft__pb2.ProposeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ProposeRounds(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/seedspec.v1.DraftService/ProposeRounds',
+            seedspec_dot_v1_dot_draft__pb2.ProposeRoundsRequest.SerializeToString,
+            seedspec_dot_v1_dot_draft__pb2.ProposeRoundsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class DraftServiceStub:
     """Describes this worker."""
     Propose: _grpc.UnaryUnaryMultiCallable[_draft_pb2.ProposeRequest, _draft_pb2.ProposeResponse]
     """Drafts for a batch of sequences."""
+    ProposeRounds: _grpc.StreamStreamMultiCallable[_draft_pb2.ProposeRoundsRequest, _draft_pb2.ProposeRoundsResponse]
+    """Propose, again and again on one stream, as arrays. Each request gets one response. It is
+    optional: see WorkerInfo.streams_rounds.
+    """
 
 @_typing.type_check_only
 class DraftServiceAsyncStub(DraftServiceStub):
@@ -51,6 +55,10 @@ class DraftServiceAsyncStub(DraftServiceStub):
     """Describes this worker."""
     Propose: _aio.UnaryUnaryMultiCallable[_draft_pb2.ProposeRequest, _draft_pb2.ProposeResponse]  # type: ignore[assignment]
     """Drafts for a batch of sequences."""
+    ProposeRounds: _aio.StreamStreamMultiCallable[_draft_pb2.ProposeRoundsRequest, _draft_pb2.ProposeRoundsResponse]  # type: ignore[assignment]
+    """Propose, again and again on one stream, as arrays. Each request gets one response. It is
+    optional: see WorkerInfo.streams_rounds.
+    """
 
 class DraftServiceServicer(metaclass=_abc_1.ABCMeta):
     """Guesses the target's next tokens. Under the coupled rule guesses affect speed only, so the
@@ -72,5 +80,15 @@ class DraftServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_draft_pb2.ProposeResponse, _abc.Awaitable[_draft_pb2.ProposeResponse]]:
         """Drafts for a batch of sequences."""
+
+    @_abc_1.abstractmethod
+    def ProposeRounds(
+        self,
+        request_iterator: _MaybeAsyncIterator[_draft_pb2.ProposeRoundsRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_draft_pb2.ProposeRoundsResponse], _abc.AsyncIterator[_draft_pb2.ProposeRoundsResponse]]:
+        """Propose, again and again on one stream, as arrays. Each request gets one response. It is
+        optional: see WorkerInfo.streams_rounds.
+        """
 
 def add_DraftServiceServicer_to_server(servicer: DraftServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -260,3 +260,190 @@ class Verdict(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+
+@_typing.final
+class VerifyRoundsRequest(_message.Message):
+    """A VerifyRequest, with one array for each field of its entries."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
+    UPDATES_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
+    PREFILL_ONLY_FIELD_NUMBER: _builtins.int
+    SCORED_TOKENS_FIELD_NUMBER: _builtins.int
+    LEAVES_FIELD_NUMBER: _builtins.int
+    PROPOSALS_FIELD_NUMBER: _builtins.int
+    WANTS_HIDDEN_STATE_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """From the handshake."""
+    @_builtins.property
+    def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Sequences to forget before the entries run. Unknown ids are ignored."""
+
+    @_builtins.property
+    def updates(self) -> _worker_pb2.PackedUpdates:
+        """There may be none."""
+
+    @_builtins.property
+    def drafts(self) -> _worker_pb2.Lists:
+        """A list for each entry."""
+
+    @_builtins.property
+    def prefill_only(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """One for each entry, or none if all are false."""
+
+    @_builtins.property
+    def scored_tokens(self) -> _worker_pb2.Lists:
+        """A list for each entry."""
+
+    @_builtins.property
+    def leaves(self) -> _worker_pb2.PackedLeaves:
+        """Absent if no entry has any."""
+
+    @_builtins.property
+    def proposals(self) -> _worker_pb2.PackedProposals:
+        """Absent if no entry has any."""
+
+    @_builtins.property
+    def wants_hidden_state(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """One for each entry, or none if all are false."""
+
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        released: _abc.Iterable[_builtins.str] | None = ...,
+        updates: _worker_pb2.PackedUpdates | None = ...,
+        drafts: _worker_pb2.Lists | None = ...,
+        prefill_only: _abc.Iterable[_builtins.bool] | None = ...,
+        scored_tokens: _worker_pb2.Lists | None = ...,
+        leaves: _worker_pb2.PackedLeaves | None = ...,
+        proposals: _worker_pb2.PackedProposals | None = ...,
+        wants_hidden_state: _abc.Iterable[_builtins.bool] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "leaves", b"leaves", "proposals", b"proposals", "scored_tokens", b"scored_tokens", "updates", b"updates"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "leaves", b"leaves", "prefill_only", b"prefill_only", "proposals", b"proposals", "released", b"released", "scored_tokens", b"scored_tokens", "updates", b"updates", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyRoundsRequest: _TypeAlias = VerifyRoundsRequest  # noqa: Y015
+
+@_typing.final
+class VerifyRoundsResponse(_message.Message):
+    """A VerifyResponse, with one array for each field of its verdicts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class RefusalsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _worker_pb2.Refusal: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _worker_pb2.Refusal | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LOAD_FIELD_NUMBER: _builtins.int
+    REFUSALS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def load(self) -> _worker_pb2.WorkerLoad:
+        """After the round."""
+
+    @_builtins.property
+    def refusals(self) -> _containers.MessageMap[_builtins.int, _worker_pb2.Refusal]:
+        """By the entry's index. A refused entry's place in the arrays is empty."""
+
+    @_builtins.property
+    def tokens(self) -> _worker_pb2.Lists:
+        """A list for each entry."""
+
+    @_builtins.property
+    def logprobs(self) -> Global___PackedLogprobs:
+        """Absent if no verdict has any."""
+
+    @_builtins.property
+    def prompt_logprobs(self) -> Global___PackedLogprobs:
+        """Absent if no verdict has any."""
+
+    @_builtins.property
+    def hidden_states(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """One for each entry, or none if all are empty."""
+
+    def __init__(
+        self,
+        *,
+        load: _worker_pb2.WorkerLoad | None = ...,
+        refusals: _abc.Mapping[_builtins.int, _worker_pb2.Refusal] | None = ...,
+        tokens: _worker_pb2.Lists | None = ...,
+        logprobs: Global___PackedLogprobs | None = ...,
+        prompt_logprobs: Global___PackedLogprobs | None = ...,
+        hidden_states: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "load", b"load", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refusals", b"refusals", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyRoundsResponse: _TypeAlias = VerifyRoundsResponse  # noqa: Y015
+
+@_typing.final
+class PackedLogprobs(_message.Message):
+    """The TokenLogprobs of a round's verdicts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    TOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _worker_pb2.Lists:
+        """A list for each entry."""
+
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each of those tokens."""
+
+    @_builtins.property
+    def top_token_ids(self) -> _worker_pb2.Lists:
+        """A list for each of those tokens: the likeliest at its position."""
+
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each of the likeliest."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _worker_pb2.Lists | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        top_token_ids: _worker_pb2.Lists | None = ...,
+        top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids", "top_token_ids", b"top_token_ids"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PackedLogprobs: _TypeAlias = PackedLogprobs  # noqa: Y015

@@ -45,6 +45,11 @@ class VerifyServiceStub:
                 request_serializer=seedspec_dot_v1_dot_verify__pb2.VerifyRequest.SerializeToString,
                 response_deserializer=seedspec_dot_v1_dot_verify__pb2.VerifyResponse.FromString,
                 _registered_method=True)
+        self.VerifyRounds = channel.stream_stream(
+                '/seedspec.v1.VerifyService/VerifyRounds',
+                request_serializer=seedspec_dot_v1_dot_verify__pb2.VerifyRoundsRequest.SerializeToString,
+                response_deserializer=seedspec_dot_v1_dot_verify__pb2.VerifyRoundsResponse.FromString,
+                _registered_method=True)
 
 
 class VerifyServiceServicer:
@@ -65,6 +70,13 @@ class VerifyServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def VerifyRounds(self, request_iterator, context):
+        """Verify, again and again on one stream, as arrays. Each request gets one response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_VerifyServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_VerifyServiceServicer_to_server(servicer, server):
                     servicer.Verify,
                     request_deserializer=seedspec_dot_v1_dot_verify__pb2.VerifyRequest.FromString,
                     response_serializer=seedspec_dot_v1_dot_verify__pb2.VerifyResponse.SerializeToString,
+            ),
+            'VerifyRounds': grpc.stream_stream_rpc_method_handler(
+                    servicer.VerifyRounds,
+                    request_deserializer=seedspec_dot_v1_dot_verify__pb2.VerifyRoundsRequest.FromString,
+                    response_serializer=seedspec_dot_v1_dot_verify__pb2.VerifyRoundsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class VerifyService:
             '/seedspec.v1.VerifyService/Verify',
             seedspec_dot_v1_dot_verify__pb2.VerifyRequest.SerializeToString,
             seedspec_dot_v1_dot_verify__pb2.VerifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def VerifyRounds(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/seedspec.v1.VerifyService/VerifyRounds',
+            seedspec_dot_v1_dot_verify__pb2.VerifyRoundsRequest.SerializeToString,
+            seedspec_dot_v1_dot_verify__pb2.VerifyRoundsResponse.FromString,
             options,
             channel_credentials,
             insecure,

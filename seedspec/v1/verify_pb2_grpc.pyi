@@ -37,6 +37,8 @@ class VerifyServiceStub:
     """Describes this worker."""
     Verify: _grpc.UnaryUnaryMultiCallable[_verify_pb2.VerifyRequest, _verify_pb2.VerifyResponse]
     """Extends a batch of sequences and scores their drafts, in one pass of the model."""
+    VerifyRounds: _grpc.StreamStreamMultiCallable[_verify_pb2.VerifyRoundsRequest, _verify_pb2.VerifyRoundsResponse]
+    """Verify, again and again on one stream, as arrays. Each request gets one response."""
 
 @_typing.type_check_only
 class VerifyServiceAsyncStub(VerifyServiceStub):
@@ -47,6 +49,8 @@ class VerifyServiceAsyncStub(VerifyServiceStub):
     """Describes this worker."""
     Verify: _aio.UnaryUnaryMultiCallable[_verify_pb2.VerifyRequest, _verify_pb2.VerifyResponse]  # type: ignore[assignment]
     """Extends a batch of sequences and scores their drafts, in one pass of the model."""
+    VerifyRounds: _aio.StreamStreamMultiCallable[_verify_pb2.VerifyRoundsRequest, _verify_pb2.VerifyRoundsResponse]  # type: ignore[assignment]
+    """Verify, again and again on one stream, as arrays. Each request gets one response."""
 
 class VerifyServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs the target model. Prefill, plain decoding and verification are one operation."""
@@ -66,5 +70,13 @@ class VerifyServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_verify_pb2.VerifyResponse, _abc.Awaitable[_verify_pb2.VerifyResponse]]:
         """Extends a batch of sequences and scores their drafts, in one pass of the model."""
+
+    @_abc_1.abstractmethod
+    def VerifyRounds(
+        self,
+        request_iterator: _MaybeAsyncIterator[_verify_pb2.VerifyRoundsRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_verify_pb2.VerifyRoundsResponse], _abc.AsyncIterator[_verify_pb2.VerifyRoundsResponse]]:
+        """Verify, again and again on one stream, as arrays. Each request gets one response."""
 
 def add_VerifyServiceServicer_to_server(servicer: VerifyServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

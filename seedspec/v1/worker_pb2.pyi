@@ -106,6 +106,7 @@ class WorkerInfo(_message.Message):
     EMBEDDING_ROWS_FIELD_NUMBER: _builtins.int
     WANTS_HIDDEN_STATE_FIELD_NUMBER: _builtins.int
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    STREAMS_ROUNDS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """New at each start. Calls carry it, and a worker answers another's with FAILED_PRECONDITION,
     so that a replaced worker is never used unchecked.
@@ -130,6 +131,8 @@ class WorkerInfo(_message.Message):
     """Set by a speculator, which drafts from the target's hidden state."""
     max_draft_tokens: _builtins.int
     """The longest draft that it can make. 0 is no limit."""
+    streams_rounds: _builtins.bool
+    """Whether it implements VerifyRounds or ProposeRounds. If not, it gets a call for each round."""
     @_builtins.property
     def fingerprint_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The worker's share of the fingerprint."""
@@ -159,10 +162,11 @@ class WorkerInfo(_message.Message):
         embedding_rows: _builtins.int = ...,
         wants_hidden_state: _builtins.bool = ...,
         max_draft_tokens: _builtins.int = ...,
+        streams_rounds: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "seat", b"seat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "fingerprint_parts", b"fingerprint_parts", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "seat", b"seat", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "fingerprint_parts", b"fingerprint_parts", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -512,3 +516,186 @@ class Refusal(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
+
+@_typing.final
+class Lists(_message.Message):
+    """A list of numbers for each of several things, end to end. With no lengths, every list is empty."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each list."""
+
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As many as the lengths add up to."""
+
+    def __init__(
+        self,
+        *,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        values: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lengths", b"lengths", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lists: _TypeAlias = Lists  # noqa: Y015
+
+@_typing.final
+class PackedUpdates(_message.Message):
+    """A round's SequenceUpdates, as one array for each field."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SetupsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___SequenceSetup: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___SequenceSetup | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
+    OFFSETS_FIELD_NUMBER: _builtins.int
+    PREFIX_HASHES_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SETUPS_FIELD_NUMBER: _builtins.int
+    REUSABLE_FIELD_NUMBER: _builtins.int
+    TRACEPARENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One for each entry. They say how many entries the round has."""
+
+    @_builtins.property
+    def offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each entry."""
+
+    @_builtins.property
+    def prefix_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each entry."""
+
+    @_builtins.property
+    def tokens(self) -> Global___Lists:
+        """A list for each entry."""
+
+    @_builtins.property
+    def setups(self) -> _containers.MessageMap[_builtins.int, Global___SequenceSetup]:
+        """By the entry's index, for those that have one."""
+
+    @_builtins.property
+    def reusable(self) -> Global___Lists:
+        """A list for each entry."""
+
+    @_builtins.property
+    def traceparents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One for each entry, or none if all are empty."""
+
+    def __init__(
+        self,
+        *,
+        sequence_ids: _abc.Iterable[_builtins.str] | None = ...,
+        offsets: _abc.Iterable[_builtins.int] | None = ...,
+        prefix_hashes: _abc.Iterable[_builtins.int] | None = ...,
+        tokens: Global___Lists | None = ...,
+        setups: _abc.Mapping[_builtins.int, Global___SequenceSetup] | None = ...,
+        reusable: Global___Lists | None = ...,
+        traceparents: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reusable", b"reusable", "tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offsets", b"offsets", "prefix_hashes", b"prefix_hashes", "reusable", b"reusable", "sequence_ids", b"sequence_ids", "setups", b"setups", "tokens", b"tokens", "traceparents", b"traceparents"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PackedUpdates: _TypeAlias = PackedUpdates  # noqa: Y015
+
+@_typing.final
+class PackedLeaves(_message.Message):
+    """The Leaves of a round's entries."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    INDICES_FIELD_NUMBER: _builtins.int
+    CHANCES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> Global___Lists:
+        """A list for each entry."""
+
+    @_builtins.property
+    def indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each of those tokens."""
+
+    @_builtins.property
+    def chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each of those tokens."""
+
+    def __init__(
+        self,
+        *,
+        tokens: Global___Lists | None = ...,
+        indices: _abc.Iterable[_builtins.int] | None = ...,
+        chances: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chances", b"chances", "indices", b"indices", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PackedLeaves: _TypeAlias = PackedLeaves  # noqa: Y015
+
+@_typing.final
+class PackedProposals(_message.Message):
+    """The Proposals of a round's entries."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SUPPORTS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> Global___Lists:
+        """A list for each entry."""
+
+    @_builtins.property
+    def supports(self) -> Global___Lists:
+        """A list for each of those tokens."""
+
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each of the supports' values."""
+
+    def __init__(
+        self,
+        *,
+        tokens: Global___Lists | None = ...,
+        supports: Global___Lists | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["supports", b"supports", "tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "supports", b"supports", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PackedProposals: _TypeAlias = PackedProposals  # noqa: Y015

@@ -132,14 +132,14 @@ def test_a_long_match_goes_ahead_of_the_model(services, tmp_path):
 
 def test_a_prefill_that_outlasts_the_deadline_is_sent_in_smaller_chunks(services, endless):
     drafter = services.drafter(endless, prefix_cache=False, kv_cache_tokens=models.LONG)
-    step, stalls = drafter.engine.backend.step, []
+    roll_out, stalls = drafter.engine.backend.roll_out, []
 
-    def slow_at_length(segments, **options):
-        if any(len(segment.tokens) > 300 for segment in segments):
+    def slow_at_length(rollouts):
+        if any(len(rollout.segment.tokens) > 300 for rollout in rollouts):
             stalls.append(time.sleep(1))
-        return step(segments, **options)
+        return roll_out(rollouts)
 
-    drafter.engine.backend.step = slow_at_length
+    drafter.engine.backend.roll_out = slow_at_length
     verifier = services.verifier(endless, kv_cache_tokens=models.LONG)
     client = services.gateway(endless, verifier, drafter, draft_timeout=0.5).client
     with closing(client.stream([3] * 400, seed=0)) as pieces:

@@ -197,7 +197,7 @@ def test_a_drafter_that_fails_every_batch_is_not_waited_for(
     services, target, draft, plain, acceptance
 ):
     drafter = services.drafter(draft)
-    drafter.engine.backend.step = lambda *_, **__: 1 / 0
+    drafter.engine.backend.roll_out = lambda _: 1 / 0
     client = services.gateway(
         target, services.verifier(target), drafter, acceptance=acceptance
     ).client
