@@ -48,17 +48,21 @@ if(SEEDSPEC_SANITIZE)
   target_link_options(_native PRIVATE ${SANITIZERS})
 endif()
 
+function(add_path name)  # the other arguments are its compiler flags
+  target_sources(_native PRIVATE ${SRC}/paths/${name}.cpp)
+  set_source_files_properties(${SRC}/paths/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
-  target_sources(_native PRIVATE ${SRC}/paths/avx2.cpp ${SRC}/paths/avx512.cpp)
-  set_source_files_properties(${SRC}/paths/avx2.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(${SRC}/paths/avx512.cpp PROPERTIES
-    COMPILE_OPTIONS
-    "-mavx512f;-mavx512bw;-mavx512vl;-mavx512dq;-mavx512bf16;-mavx512vnni;-mfma;-mf16c")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # GCC 12 warns about its own intrinsics
-    set_property(SOURCE ${SRC}/paths/avx512.cpp APPEND PROPERTY
-      COMPILE_OPTIONS -Wno-maybe-uninitialized)
+    list(APPEND AVX512 -Wno-maybe-uninitialized)
   endif()
+  add_path(avx2 ${AVX2})
+  add_path(avx512 ${AVX512})
+  add_path(avx512_vnni ${AVX512} -mavx512vnni)
+  add_path(avx512_bf16 ${AVX512} -mavx512vnni -mavx512bf16)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION seedspec_engine/backends/cpu)

@@ -17,6 +17,7 @@ from gateway.streams import RoundStreams
 from seedspec.errors import SeedspecError, StartupError, one_line
 from seedspec.packed import draft as packed_draft
 from seedspec.packed import verify as packed_verify
+from seedspec.packed.arrays import PackingError
 from seedspec.protocol import Draft, ProposeEntry, Refusal, Verdict, VerifyEntry, WorkerInfo
 from seedspec.rpc import keepalive, open_async_channel
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, worker_pb2
@@ -144,7 +145,7 @@ class WorkerLink(ABC):
         except grpc.aio.AioRpcError as error:
             self.info = None
             raise WorkerError(error.code(), error.details()) from error
-        except ValueError as error:
+        except PackingError as error:
             self.info = None
             raise WorkerError(grpc.StatusCode.INTERNAL, f"a malformed answer: {error}") from error
         finally:

@@ -1,7 +1,8 @@
-"""Tensors from safetensors files, read one at a time and hashed as they pass."""
+"""Tensors from safetensors files, read one at a time and hashed on other threads meanwhile."""
 
 import hashlib
 import math
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -12,8 +13,10 @@ from safetensors import SafetensorError, safe_open
 from seedspec.errors import StartupError
 from seedspec.fingerprint import digest
 from seedspec.model_files import ModelFiles
+from seedspec_engine import host
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_BACKLOG_SHARE = 0.05  # of the weights: how much may stay in memory only to be hashed
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -31,7 +34,9 @@ class Checkpoint:
     def __init__(self, files: ModelFiles) -> None:
         self.name = files.name
         self._stored: dict[str, _Stored] = {}
-        self._hashes: dict[str, object] = {}
+        self._hashes: dict[str, Future[str]] = {}
+        self._backlog: dict[Future[str], int] = {}  # unfinished hashes, and their bytes
+        self._hashers = ThreadPoolExecutor(host.default_threads(), thread_name_prefix="hash")
         for path in files.weight_files():
             try:
                 with safe_open(path, "numpy") as file:
@@ -69,13 +74,29 @@ class Checkpoint:
         with safe_open(stored.path, "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
         if name not in self._hashes:
-            content = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
-            self._hashes[name] = [stored.dtype, shape, content]
+            self._hashes[name] = self._hash(tensor)
         return tensor.to(self.dtype if len(shape) == 2 else torch.float32)
 
     def digest(self) -> str:
         """Of the tensors read so far, however they are spread over files."""
-        return digest(self._hashes)
+        stored = self._stored
+        return digest(
+            {
+                name: [stored[name].dtype, stored[name].shape, content.result()]
+                for name, content in self._hashes.items()
+            }
+        )
+
+    def _hash(self, tensor: torch.Tensor) -> Future[str]:
+        """Starts to hash the tensor, once the hashers have caught up far enough."""
+        most = _BACKLOG_SHARE * self.num_weights * self.dtype.itemsize
+        while sum(self._backlog.values()) > most:
+            for finished in wait(self._backlog, return_when=FIRST_COMPLETED).done:
+                del self._backlog[finished]
+        data = tensor.view(torch.uint8).numpy().data
+        content = self._hashers.submit(lambda: hashlib.sha256(data).hexdigest())
+        self._backlog[content] = data.nbytes
+        return content
 
     def _dtype_of(self, name: str) -> torch.dtype:
         dtype = self._stored[name].dtype

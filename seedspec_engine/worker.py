@@ -15,6 +15,7 @@ import torch
 from seedspec.drain import Drain, first_of
 from seedspec.errors import SeedspecError, one_line
 from seedspec.listeners import ThreadedListener
+from seedspec.packed.arrays import PackingError
 from seedspec.protocol import Refusal, WorkerInfo
 from seedspec.threads import DeepStackExecutor
 from seedspec.tls import Tls
@@ -104,6 +105,8 @@ class Worker:
             try:
                 self._engine.cache.release(request.released)
                 yield
+            except PackingError as error:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             except Exception as error:
                 logger.exception("a batch failed")
                 cause = f"{type(error).__name__}: {one_line(error)}"

@@ -1,12 +1,24 @@
 """Columns of values, and ragged lists, to and from protobuf's repeated fields."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from seedspec.errors import SeedspecError
 from seedspec.v1 import worker_pb2 as pb
 
 _T = TypeVar("_T")
+
+
+class PackingError(SeedspecError):
+    """A round's arrays don't fit together."""
+
+
+def rows(make: Callable[..., _T], *columns: Sequence[Any]) -> list[_T]:
+    """Makes one value of each row of the columns."""
+    if len(set(map(len, columns))) > 1:
+        raise PackingError("a round's arrays differ in length")
+    return list(map(make, *columns))
 
 
 def pack_column(values: list[_T]) -> list[_T] | None:
@@ -39,5 +51,5 @@ def split(values: Sequence[_T], lengths: Sequence[int], count: int) -> Sequence[
         return [()] * count
     ends = [0, *accumulate(lengths[:])]
     if len(lengths) != count or ends[-1] != len(values):
-        raise ValueError("a round's lists do not match their lengths")
+        raise PackingError("a round's lists do not match their lengths")
     return [values[start:end] for start, end in pairwise(ends)]

@@ -1,13 +1,13 @@
 """The draft service's rounds."""
 
 from collections.abc import Sequence
-from itertools import starmap
 
 from seedspec.packed import parts
 from seedspec.packed.arrays import (
     flatten,
     pack_column,
     pack_lists,
+    rows,
     split,
     unpack_column,
     unpack_lists,
@@ -34,15 +34,14 @@ def pack_request(
 def unpack_entries(request: pb.ProposeRoundsRequest) -> list[ProposeEntry]:
     updates = parts.unpack_updates(request.updates)
     count = len(updates)
-    rows = zip(
+    return rows(
+        ProposeEntry,
         updates,
         unpack_column(request.num_draft_tokens, count, 0),
         unpack_column(request.min_confidences, count, 0.0),
         unpack_column(request.with_proposals, count, False),
         unpack_column(request.hidden_states, count, b""),
-        strict=True,
     )
-    return list(starmap(ProposeEntry, rows))
 
 
 def pack_response(
@@ -61,11 +60,11 @@ def pack_response(
 
 
 def unpack_outcomes(response: pb.ProposeRoundsResponse, count: int) -> list[Draft | Refusal]:
-    drafts = map(
+    drafts = rows(
         Draft,
         unpack_lists(response.tokens, count),
         split(response.chances[:], response.num_chances, count),
         parts.unpack_leaves(response.leaves, count),
         parts.unpack_proposals(response.proposals, count),
     )
-    return parts.with_refusals(list(drafts), response.refusals)
+    return parts.with_refusals(drafts, response.refusals)

@@ -1,13 +1,14 @@
 """What the two services' rounds have in common: updates, leaves, proposals and refusals."""
 
 from collections.abc import Mapping, Sequence
-from itertools import starmap
 from typing import TypeVar
 
 from seedspec.packed.arrays import (
+    PackingError,
     flatten,
     pack_column,
     pack_lists,
+    rows,
     split,
     unpack_column,
     unpack_lists,
@@ -34,17 +35,16 @@ def pack_updates(updates: Sequence[SequenceUpdate]) -> pb.PackedUpdates:
 def unpack_updates(packed: pb.PackedUpdates) -> list[SequenceUpdate]:
     count = len(packed.sequence_ids)
     setups = {index: SequenceSetup.decode(setup) for index, setup in packed.setups.items()}
-    rows = zip(
+    return rows(
+        SequenceUpdate,
         packed.sequence_ids[:],
         packed.offsets[:],
         packed.prefix_hashes[:],
         unpack_lists(packed.tokens, count),
-        map(setups.get, range(count)),
+        list(map(setups.get, range(count))),
         unpack_lists(packed.reusable, count),
         unpack_column(packed.traceparents, count, ""),
-        strict=True,
     )
-    return list(starmap(SequenceUpdate, rows))
 
 
 def pack_leaves(leaves: Sequence[Sequence[Leaf]]) -> pb.PackedLeaves | None:
@@ -60,8 +60,8 @@ def pack_leaves(leaves: Sequence[Sequence[Leaf]]) -> pb.PackedLeaves | None:
 def unpack_leaves(packed: pb.PackedLeaves, count: int) -> Sequence[Sequence[Leaf]]:
     if not packed.HasField("tokens"):
         return [()] * count
-    rows = zip(packed.indices[:], packed.tokens.values[:], packed.chances[:], strict=True)
-    return split(list(starmap(Leaf, rows)), packed.tokens.lengths, count)
+    leaves = rows(Leaf, packed.indices[:], packed.tokens.values[:], packed.chances[:])
+    return split(leaves, packed.tokens.lengths, count)
 
 
 def pack_proposals(proposals: Sequence[Sequence[Proposal]]) -> pb.PackedProposals | None:
@@ -80,7 +80,7 @@ def unpack_proposals(packed: pb.PackedProposals, count: int) -> Sequence[Sequenc
     tokens = packed.tokens.values[:]
     supports = unpack_lists(packed.supports, len(tokens))
     logprobs = split(packed.logprobs[:], packed.supports.lengths, len(tokens))
-    return split(list(map(Proposal, tokens, supports, logprobs)), packed.tokens.lengths, count)
+    return split(rows(Proposal, tokens, supports, logprobs), packed.tokens.lengths, count)
 
 
 def pack_refusals(
@@ -97,6 +97,6 @@ def with_refusals(
     merged: list[_Outcome | Refusal] = list(outcomes)
     for index, refusal in refusals.items():
         if index >= len(merged):
-            raise ValueError("a refusal is for no entry of the round")
+            raise PackingError("a round's refusal is for none of its entries")
         merged[index] = Refusal.decode(refusal)
     return merged

@@ -1,13 +1,13 @@
 """The verifier's rounds."""
 
 from collections.abc import Sequence
-from itertools import starmap
 
 from seedspec.packed import parts
 from seedspec.packed.arrays import (
     flatten,
     pack_column,
     pack_lists,
+    rows,
     split,
     unpack_column,
     unpack_lists,
@@ -37,7 +37,8 @@ def pack_request(
 def unpack_entries(request: pb.VerifyRoundsRequest) -> list[VerifyEntry]:
     updates = parts.unpack_updates(request.updates)
     count = len(updates)
-    rows = zip(
+    return rows(
+        VerifyEntry,
         updates,
         unpack_lists(request.drafts, count),
         unpack_column(request.prefill_only, count, False),
@@ -45,9 +46,7 @@ def unpack_entries(request: pb.VerifyRoundsRequest) -> list[VerifyEntry]:
         parts.unpack_leaves(request.leaves, count),
         parts.unpack_proposals(request.proposals, count),
         unpack_column(request.wants_hidden_state, count, False),
-        strict=True,
     )
-    return list(starmap(VerifyEntry, rows))
 
 
 def pack_response(
@@ -65,14 +64,14 @@ def pack_response(
 
 
 def unpack_outcomes(response: pb.VerifyRoundsResponse, count: int) -> list[Verdict | Refusal]:
-    rows = zip(
+    verdicts = rows(
+        Verdict,
         unpack_lists(response.tokens, count),
         _unpack_logprobs(response.logprobs, count),
         _unpack_logprobs(response.prompt_logprobs, count),
         unpack_column(response.hidden_states, count, b""),
-        strict=True,
     )
-    return parts.with_refusals(list(starmap(Verdict, rows)), response.refusals)
+    return parts.with_refusals(verdicts, response.refusals)
 
 
 def _pack_logprobs(logprobs: Sequence[Sequence[TokenLogprobs]]) -> pb.PackedLogprobs | None:
@@ -96,7 +95,7 @@ def _unpack_logprobs(packed: pb.PackedLogprobs, count: int) -> Sequence[Sequence
     if not packed.HasField("token_ids"):
         return [()] * count
     tokens = packed.token_ids.values[:]
-    pairs = zip(packed.top_token_ids.values[:], packed.top_logprobs[:], strict=True)
-    tops = split(list(starmap(TopLogprob, pairs)), packed.top_token_ids.lengths, len(tokens))
-    rows = zip(tokens, packed.logprobs[:], map(tuple, tops), strict=True)
-    return split(list(starmap(TokenLogprobs, rows)), packed.token_ids.lengths, count)
+    top = rows(TopLogprob, packed.top_token_ids.values[:], packed.top_logprobs[:])
+    tops = list(map(tuple, split(top, packed.top_token_ids.lengths, len(tokens))))
+    logprobs = rows(TokenLogprobs, tokens, packed.logprobs[:], tops)
+    return split(logprobs, packed.token_ids.lengths, count)

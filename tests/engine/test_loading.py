@@ -1,6 +1,7 @@
 """Checkpoints: how they may be stored, what their fingerprints cover, and what is refused."""
 
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from seedspec.fingerprint import differing_parts
 from seedspec_engine import host
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.backends.cpu.backend import CpuPlatform
-from seedspec_engine.backends.cpu.paths import PATHS
+from seedspec_engine.backends.cpu.paths import PATHS, choose_path, paths_of
 from tests.support import models
 from tests.support.cpu import NATIVE_PATHS
 from tests.support.services import ask, bits, engine
@@ -132,7 +133,23 @@ def test_without_the_extension_the_reference_serves_with_a_warning(model, monkey
 @pytest.mark.parametrize("path", NATIVE_PATHS)
 def test_a_cpu_path_can_be_forced(monkeypatch, path):
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
-    assert CpuPlatform(threads=1).description == f"native {path} kernels"
+    assert CpuPlatform(threads=1).description == f"native {paths_of(path)[0]} kernels"
+
+
+@pytest.mark.parametrize("path", _native.supported_paths())
+def test_every_path_that_this_cpu_can_run_gives_the_portable_paths_bits(path):
+    assert _native.matches_generic(path)
+
+
+@pytest.mark.skipif(
+    not Path("/proc/cpuinfo").exists(), reason="it reads the CPU's flags from Linux"
+)
+def test_a_cpu_with_avx512_gets_a_path_with_all_the_extensions_that_it_has(monkeypatch):
+    monkeypatch.delenv("SEEDSPEC_CPU_ISA", raising=False)
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    extensions = {"avx512": "avx512bw", "vnni": "avx512_vnni", "bf16": "avx512_bf16"}
+    expected = list(takewhile(lambda name: extensions[name] in flags, extensions))
+    assert [name for name in choose_path().split("+") if name in extensions] == expected
 
 
 def test_an_unknown_cpu_path_is_refused(model, monkeypatch):

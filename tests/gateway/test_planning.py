@@ -94,3 +94,18 @@ def test_the_likeliest_guesses_of_all_sequences_get_the_rows():
 def test_which_workers_can_work_at_once(other, apart):
     seat = Seat("a", [0, 1, 2, 3], 4, 3)
     assert seat.is_apart_from(other) == other.is_apart_from(seat) == apart
+
+
+def test_a_drafters_prefill_is_weighed_against_the_time_that_drafts_save():
+    planner = trained()
+    assert planner.plan(1).catch_up_ratio == math.inf
+    assert planner.prefill_during(128) == 0
+    planner.observe_draft_prefill(seconds=0.5, tokens=500, steps=0, rows=1)
+    plan = planner.plan(1)
+    saved = machine(20)(1) - plan.token_seconds
+    assert plan.catch_up_ratio == pytest.approx(saved / 0.001, rel=0.05)
+    assert 0.8 < planner.prefill_during(128) * 0.001 / machine(20)(128) < 1
+
+    planner.observe_draft_prefill(seconds=50, tokens=500, steps=0, rows=1)  # a stall
+    assert planner.plan(1).catch_up_ratio > 0.75 * plan.catch_up_ratio
+    assert planner.plan(64).length == planner.prefill_during(128) == 0

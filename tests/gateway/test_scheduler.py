@@ -115,3 +115,11 @@ def test_after_shedding_fewer_run_until_one_ends():
     for _ in range(4):
         scheduler.add(Job([0], 9))
     assert len(scheduler.schedule()) == 7
+
+
+def test_the_chunk_suits_the_verifiers_device_unless_it_is_given():
+    for given_size, on_gpu, size in [(None, False, 128), (None, True, 2048), (10, True, 10)]:
+        scheduler = Scheduler(BatchLimits(prefill_chunk_tokens=given_size), lambda _: None)
+        scheduler.observe(PAGE, 10_000, on_gpu)
+        scheduler.add(Job([0] * 5000, 9000))
+        assert shapes(scheduler.schedule()) == [(size, False)]

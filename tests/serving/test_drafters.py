@@ -145,3 +145,16 @@ def test_a_prefill_that_outlasts_the_deadline_is_sent_in_smaller_chunks(services
     with closing(client.stream([3] * 400, seed=0)) as pieces:
         assert any(len(piece.token_ids) > 1 for piece in pieces)
     assert stalls
+
+
+def test_a_drafter_reads_a_prompt_only_if_the_reply_can_repay_it(services, endless):
+    front = services.serve(endless, endless, num_draft_tokens=None)
+    front.follow(DraftPlan(4, catch_up_ratio=10))
+
+    def num_drafted(first, max_tokens):
+        reply = front.client.generate([first, *[3] * 399], seed=0, max_tokens=max_tokens)
+        return sum(draft_counts([reply]))
+
+    assert num_drafted(3, max_tokens=30) == 0
+    assert num_drafted(4, max_tokens=50) > 0
+    assert num_drafted(4, max_tokens=30) > 0  # the prompt is cached

@@ -5,6 +5,7 @@ The scripted model is its own drafter, so all but the first token arrive in runs
 
 import pytest
 
+from gateway import lane, writer
 from seedspec import Completion
 from tests.support import models, tokenizers
 from tests.support.services import bits
@@ -131,3 +132,22 @@ def test_stop_strings_wait_for_min_tokens(saying):
 def test_max_tokens_zero_is_an_empty_reply(saying):
     reply, pieces = saying(letters("abc"))(max_tokens=0)
     assert (summary(reply), pieces) == (("", 0, "length"), [""])
+
+
+def test_a_reply_that_stopped_is_not_failed_by_a_round_that_ran_on(services, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_SECONDS_PER_PIECE", 60)
+    monkeypatch.setattr(lane, "_SLOW_ROUND_SECONDS", 60)
+    model = models.scripted(tmp_path, letters("abcdefghijklm"))
+    verifier = services.verifier(model)
+    step, failures = verifier.engine.backend.step, []
+
+    def failing_late(segments, **options):
+        if any(segment.start > 8 for segment in segments):
+            failures.append(segments)
+            raise RuntimeError("a fault")
+        return step(segments, **options)
+
+    verifier.engine.backend.step = failing_late
+    replies = services.gateway(model, verifier).client.generate_many([[BOS]], n=6, stop="f", seed=0)
+    assert [summary(reply) for reply in replies] == [("abcde", 6, "stop")] * 6
+    assert failures

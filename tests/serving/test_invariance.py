@@ -2,19 +2,25 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
 
+from gateway import lane, writer
 from gateway.planning import DraftPlan
+from gateway.sequence import Sequence
+from seedspec.seat import Seat
 from seedspec_engine.backends.reference import ops
 from tests.support import models
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.drawn import CONTEXT, Many, draw_request, draw_worker
 from tests.support.processes import Server
 from tests.support.services import Services, bits, draft_counts, together
+from tests.support.tokenizers import letters
 
 FAMILIES = {
     "llama-bf16": (models.llama, torch.bfloat16),
@@ -64,6 +70,10 @@ class Trial:
         # Its reply repeats itself, so that lookup has something to find.
         looping = {"seed": 2, "max_tokens": 60, "regex": "(abcde[fg])+", "min_tokens": 60}
         self.requests[1] = Many([7], {**looping, "logprobs": 1})
+        # Its replies stream side by side, and each has a stop string long before its end.
+        stopping = {"seed": 3, "n": 6, "stop": ["a", "b"], "min_tokens": 16, "max_tokens": 30}
+        biased = dict.fromkeys(letters("ab"), 100)
+        self.requests[2] = Many([8] * 20, {**stopping, "logit_bias": biased, "logprobs": 1})
         self.seen = Counter()
         with Services() as services:
             verifier = services.verifier(
@@ -78,11 +88,16 @@ class Trial:
             accepted, plan = self.seen["accepted"], DraftPlan(8, 0.1, overlapped=draft != "suffix")
             assert self.differences(draft=draft, plan=plan) == []
             assert self.seen["accepted"] > accepted
+        with self._late_text():
+            assert self.differences(draft=self.pair.draft, late=True) == []
         for _ in range(num_rounds):
             assert self.differences() == []
-        assert set(+self.seen) == {"accepted", "rejected", "preempted", "cached", "overlap", "leaf"}
+        assert set(+self.seen) == {
+            *("accepted", "rejected", "preempted", "cached", "overlap", "leaf", "rollout"),
+            *("stream", "unary call", "early prefill", "shared piece", "round after a stop"),
+        }
 
-    def differences(self, verifier=None, crowded=False, draft=None, plan=None):
+    def differences(self, verifier=None, crowded=False, draft=None, plan=None, late=False):
         """Serves a drawn mix in a drawn way. Describes each reply that is not its reference."""
         rng, pair = self.rng, self.pair
         mix = rng.choices(range(len(self.requests)), k=rng.randint(2, 8))
@@ -95,18 +110,30 @@ class Trial:
             mix += [1, 0]
             worker["kv_cache_tokens"] = 4096  # leaves take only pages that are free
             gateway |= {"max_batch_size": 256, "num_draft_tokens": None}
+        if late:
+            mix = [2]
+            worker["kv_cache_tokens"] = 4096
+            gateway |= {"max_batch_size": 256, "num_draft_tokens": 2, "prefill_chunk_tokens": 128}
         with Services() as services:
             verifier = verifier or services.verifier(pair.target, **self.kind, **worker)
             draft = draft or rng.choice([pair.target, pair.draft, "suffix"])
             quantize = rng.choice(["none", "int8"])
             drafter = services.drafter(draft, quantize=quantize, **draw_worker(rng))
+            for each in (verifier, drafter) if crowded else ():  # as older workers do
+                each.engine.info = replace(each.engine.info, streams_rounds=False)
             front = services.gateway(pair.target, verifier, drafter, **gateway)
+            self._prefill_early(front.gateway.lanes[0].drafting, rng.choice([0, 7, 99]) + 3 * late)
+            if draft == pair.draft:
+                self._count_rollouts(drafter.engine.backend)
             if plan:
                 front.follow(plan)
                 self._count_leaves(verifier.engine.cache)
             replies = together(front.client, [self.requests[index] for index in mix])
             flat = [*chain.from_iterable(replies)]
             accepted, rejected = draft_counts(flat)
+            self.seen[
+                "stream" if front.gateway.lanes[0].verifier.info.streams_rounds else "unary call"
+            ] += 1
             self.seen.update(overlap=front.num_overlapped_rounds)
             self.seen.update(cached=sum(reply.usage.cached_tokens for reply in flat))
             self.seen.update(accepted=accepted, rejected=rejected, preempted=front.num_preemptions)
@@ -115,6 +142,47 @@ class Trial:
             for index, reply in zip(mix, replies, strict=True)
             if [*map(bits, reply)] != self.references[index]
         ]
+
+    @contextmanager
+    def _late_text(self):
+        """The writer rests for so long that rounds run far ahead of their text."""
+        write = Sequence.write
+
+        def counted(sequence):
+            self.seen["shared piece"] += len(sequence._unwritten) > 1
+            write(sequence)
+            self.seen["round after a stop"] += (
+                sequence.num_generated - sequence.reply.num_tokens > 3
+            )
+
+        with (
+            mock.patch.object(Sequence, "write", counted),
+            mock.patch.object(writer, "_SECONDS_PER_PIECE", 60),
+            mock.patch.object(lane, "_SLOW_ROUND_SECONDS", 60),
+        ):
+            yield
+
+    def _prefill_early(self, drafting, num_tokens):
+        """As if the drafter had processors of its own, and time for so many tokens a round."""
+        prefill_beside = drafting.prefill_beside
+        drafting.planner.prefill_during = lambda _: num_tokens
+
+        def counted(batch, _):
+            prefill = prefill_beside(batch, Seat(machine="another"))
+            self.seen["early prefill"] += prefill is not None
+            return prefill
+
+        drafting.prefill_beside = counted
+
+    def _count_rollouts(self, backend):
+        roll_out = backend.roll_out
+
+        def counted(rollouts):
+            picks = roll_out(rollouts)
+            self.seen["rollout"] += any(len(own) > 1 for own in picks)
+            return picks
+
+        backend.roll_out = counted
 
     def _count_leaves(self, cache):
         take_branch = cache.take_branch

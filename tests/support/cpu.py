@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from seedspec_engine.backends.cpu import _native
-from seedspec_engine.backends.cpu.paths import PATHS
+from seedspec_engine.backends.cpu.paths import PATHS, paths_of
 
 _ATEN_LEVELS = ["default", "avx2", "avx512"]
 _ATEN_BEST = torch.backends.cpu.get_cpu_capability().lower()
@@ -15,9 +14,7 @@ def _where(runs, value, what):
     return pytest.param(value, marks=pytest.mark.skipif(not runs, reason=reason))
 
 
-NATIVE_PATHS = [
-    _where(path in _native.supported_paths(), path, f"the {path} path") for path in PATHS
-]
+NATIVE_PATHS = [_where(paths_of(path), path, f"the {path} path") for path in PATHS]
 ATEN_CAPABILITIES = [
     _where(level == "default" or _ATEN_BEST in _ATEN_LEVELS[index:], level, f"ATen's {level}")
     for index, level in enumerate(_ATEN_LEVELS)

@@ -51,7 +51,8 @@ class Shape:
 
 class Matrix: ...
 
-class Arena:
+class Packer:
+    def __init__(self, threads: int) -> None: ...
     def pack(
         self,
         dtype: DType,

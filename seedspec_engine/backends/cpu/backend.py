@@ -46,12 +46,14 @@ class CpuPlatform(Platform):
         )
 
     def load(self, model: Model, num_pages: int) -> Backend:
-        decoder = _native.Decoder(pack_model(model), self._path, self._threads, num_pages)
+        decoder = _native.Decoder(
+            pack_model(model, self._threads), self._path, self._threads, num_pages
+        )
         slots = NativeSlots(model.vocab_size, num_pages)
         return CpuBackend(decoder, slots, model.architecture.hidden_size)
 
     def load_speculator(self, speculator: Speculator) -> SpeculatorBackend:
-        stages, mixing = pack_stages(speculator), native_mixing(speculator)
+        stages, mixing = pack_stages(speculator, self._threads), native_mixing(speculator)
         native = _native.Speculator(stages, mixing, self._path, self._threads)
         return CpuSpeculator(native, NativeSlots(speculator.shape.vocab_size, num_pages=0))
 

@@ -14,8 +14,8 @@ def native_dtype(dtype: torch.dtype) -> _native.DType:
     return _native.DType[dtype_name(dtype)]
 
 
-def pack_model(model: Model) -> _native.Model:
-    architecture, matrix = model.architecture, partial(_pack, _native.Arena())
+def pack_model(model: Model, threads: int) -> _native.Model:
+    architecture, matrix = model.architecture, partial(_pack, _native.Packer(threads))
 
     def layer(weights: Layer) -> _native.Layer:
         return _native.Layer(
@@ -57,10 +57,10 @@ def pack_model(model: Model) -> _native.Model:
     )
 
 
-def pack_stages(speculator: Speculator) -> list[_native.Stage]:
+def pack_stages(speculator: Speculator, threads: int) -> list[_native.Stage]:
     return [
         _native.Stage(stage.embedding, stage.projection, _norm(stage.norm), stage.head)
-        for stage in speculator.stages(partial(_pack, _native.Arena()))
+        for stage in speculator.stages(partial(_pack, _native.Packer(threads)))
     ]
 
 
@@ -70,10 +70,10 @@ def native_mixing(speculator: Speculator) -> _native.Mixing:
     return _native.Mixing(shape.state_weight, shape.token_weight, NORM_EPS, input_norm)
 
 
-def _pack(arena: _native.Arena, linear: Linear) -> _native.Matrix:
+def _pack(packer: _native.Packer, linear: Linear) -> _native.Matrix:
     weight = linear.weight.view(torch.uint8).numpy()
     scales = None if linear.scales is None else linear.scales.view(torch.uint16).numpy()
-    return arena.pack(native_dtype(linear.weight.dtype), weight, scales, _floats(linear.bias))
+    return packer.pack(native_dtype(linear.weight.dtype), weight, scales, _floats(linear.bias))
 
 
 def _floats(vector: torch.Tensor | None) -> list[float]:

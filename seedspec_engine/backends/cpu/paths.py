@@ -8,28 +8,30 @@ from seedspec_engine.backends.cpu import _native
 
 logger = logging.getLogger(__name__)
 
+# What SEEDSPEC_CPU_ISA may name. A path's own name may add extensions, as "avx512+vnni" does.
 PATHS = ("avx512", "avx2", "generic")
 
 
+def paths_of(isa: str) -> list[str]:
+    """Those that this CPU can run with one of PATHS, fastest first."""
+    return [path for path in _native.supported_paths() if path.partition("+")[0] == isa]
+
+
 def choose_path() -> str:
-    """The one that SEEDSPEC_CPU_ISA forces, or else the fastest.
+    """The fastest path, or the fastest of the instruction set that SEEDSPEC_CPU_ISA forces.
 
     All paths share one fingerprint, so a path is used only after it has given the portable path's
     bits on this very CPU, as this compiler built it.
     """
-    supported = _native.supported_paths()
+    paths = _native.supported_paths()
     if forced := os.environ.get("SEEDSPEC_CPU_ISA"):
         if forced not in PATHS:
             raise StartupError(f"SEEDSPEC_CPU_ISA is {forced!r}, not one of {', '.join(PATHS)}")
-        if forced not in supported:
-            raise StartupError(
-                f"SEEDSPEC_CPU_ISA is {forced}, but this CPU runs only {', '.join(supported)}"
-            )
-        if not _native.matches_generic(forced):
-            raise StartupError(f"the {forced} path does not give the portable path's bits here")
-        return forced
-    for path in supported[:-1]:
-        if _native.matches_generic(path):
+        if not (paths := paths_of(forced)):
+            supported = ", ".join(filter(paths_of, PATHS))
+            raise StartupError(f"SEEDSPEC_CPU_ISA is {forced}, but this CPU runs only {supported}")
+    for path in paths:
+        if path == "generic" or _native.matches_generic(path):
             return path
         logger.warning("not using the %s path: it does not give the portable path's bits", path)
-    return "generic"
+    raise StartupError(f"the {forced} path does not give the portable path's bits here")

@@ -28,7 +28,7 @@ using Ids = std::vector<int32_t>;
 
 // NumPy has no bf16, so a weight comes as its bytes, [outputs, inputs * element size], and its
 // scales as their bits.
-Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight,
+Matrix pack(Packer& packer, DType type, Array<uint8_t, 2> weight,
             std::optional<Array<uint16_t, 2>> scales, Floats bias) {
   const size_t outputs = weight.shape(0), inputs = weight.shape(1) / element_bytes(type);
   require(outputs > 0 && inputs > 0 && weight.shape(1) % element_bytes(type) == 0 &&
@@ -37,7 +37,8 @@ Matrix pack(Arena& arena, DType type, Array<uint8_t, 2> weight,
   require(bias.empty() || bias.size() == outputs, "a bias has the wrong size");
   const size_t groups = type == DType::kInt8 ? panel_lines(type, static_cast<int>(inputs)) : 0;
   require((scales ? scales->size() : 0) == outputs * groups, "scales have the wrong size");
-  return {arena, type, weight.data(), static_cast<int>(outputs), static_cast<int>(inputs),
+  const nb::gil_scoped_release released;
+  return {packer, type, weight.data(), static_cast<int>(outputs), static_cast<int>(inputs),
           scales ? scales->data() : nullptr, std::move(bias)};
 }
 
@@ -87,8 +88,8 @@ void bind_model(nb::module_& m) {
            "vocab_size"_a, "hidden_size"_a, "mlp_size"_a, "num_heads"_a, "num_kv_heads"_a,
            "head_dim"_a, "activation"_a, "layer_norm"_a, "norm_eps"_a);
   nb::class_<Matrix>(m, "Matrix");
-  nb::class_<Arena>(m, "Arena")
-      .def(nb::init<>())
+  nb::class_<Packer>(m, "Packer")
+      .def(nb::init<int>(), "threads"_a)
       .def("pack", pack, "dtype"_a, "weight"_a, "scales"_a.none(), "bias"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<Floats, Floats>(), "weight"_a, "bias"_a);
   nb::class_<Layer>(m, "Layer")

@@ -17,10 +17,13 @@ std::vector<const Kernels*> supported_paths() {
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   const bool bf16 = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & (1u << 5));
   const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vnni");
-  if (avx2 && avx512 && bf16) paths.push_back(&kAvx512Kernels);
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512dq");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && bf16) paths.push_back(&kAvx512Bf16Kernels);
+  if (vnni) paths.push_back(&kAvx512VnniKernels);
+  if (avx512) paths.push_back(&kAvx512Kernels);
   if (avx2) paths.push_back(&kAvx2Kernels);
 #endif
   paths.push_back(&kGenericKernels);

@@ -8,17 +8,27 @@
 namespace seedspec {
 namespace {
 
+// Moves one column's depths [first, first + count) into its panel. They lie within one group.
+template <DType Type>
+void pack_depths(const std::byte* row, int column, int first, int count, std::byte* panel) {
+  constexpr size_t kBytes = element_bytes(Type), kAdjacent = depth_per_line(Type) > 1 ? 2 : 1;
+  const std::byte* from = row + first * kBytes;
+  std::byte* to = panel + panel_index(Type, column, first) * kBytes;
+  for (size_t i = 0; i < count / kAdjacent; ++i) {
+    std::memcpy(to, from, kAdjacent * kBytes);
+    from += kAdjacent * kBytes;
+    to += kLanes * kAdjacent * kBytes;
+  }
+  if (count % kAdjacent) std::memcpy(to, from, kBytes);
+}
+
 template <DType Type>
 void pack_panel(const std::byte* rows, int columns, int depth, std::byte* panel) {
-  constexpr size_t kBytes = element_bytes(Type);
-  constexpr int kBlock = 256;  // depths whose lines stay in L1 while all columns are filled in
-  for (int first = 0; first < depth; first += kBlock) {
-    const int last = std::min(depth, first + kBlock);
+  const size_t row_bytes = static_cast<size_t>(depth) * element_bytes(Type);
+  for (int first = 0; first < depth; first += kGroup) {  // its lines stay in L1 meanwhile
     for (int column = 0; column < columns; ++column) {
-      const std::byte* row = rows + static_cast<size_t>(column) * depth * kBytes;
-      for (int k = first; k < last; ++k) {
-        std::memcpy(panel + panel_index(Type, column, k) * kBytes, row + k * kBytes, kBytes);
-      }
+      const std::byte* row = rows + column * row_bytes;
+      pack_depths<Type>(row, column, first, std::min(kGroup, depth - first), panel);
     }
   }
 }
@@ -46,22 +56,28 @@ void Rows::reserve(int rows) {
   }
 }
 
-Matrix::Matrix(Arena& arena, DType type, const void* weight, int outputs, int inputs,
+Matrix::Matrix(Packer& packer, DType type, const void* weight, int outputs, int inputs,
                const uint16_t* scales, std::vector<float> bias)
     : type_(type),
       outputs_(outputs),
       inputs_(inputs),
-      panels_(arena.allocate(ceil_div(outputs, kLanes) * panel_bytes(type, inputs))),
+      panels_(packer.arena.allocate(ceil_div(outputs, kLanes) * panel_bytes(type, inputs))),
       bias_(std::move(bias)) {
   const auto pack = type == DType::kBFloat16  ? pack_panel<DType::kBFloat16>
                     : type == DType::kFloat16 ? pack_panel<DType::kFloat16>
                     : type == DType::kInt8    ? pack_panel<DType::kInt8>
                                               : pack_panel<DType::kFloat32>;
   const size_t row_bytes = static_cast<size_t>(inputs) * element_bytes(type);
-  for (int first = 0; first < outputs; first += kLanes) {
-    pack(static_cast<const std::byte*>(weight) + first * row_bytes,
-         std::min(kLanes, outputs - first), inputs, panel(first / kLanes));
-  }
+  // A task fills about a huge page, so that threads seldom wait for each other's page faults.
+  const int num_panels = ceil_div(outputs, kLanes);
+  const int per_task = static_cast<int>((size_t{2} << 20) / panel_bytes(type, inputs)) + 1;
+  const ThreadPool::Awake awake(packer.pool);
+  packer.pool.run(ceil_div(num_panels, per_task), [&](int task, int) {
+    for (int i = task * per_task; i < std::min(num_panels, (task + 1) * per_task); ++i) {
+      pack(static_cast<const std::byte*>(weight) + i * kLanes * row_bytes,
+           std::min(kLanes, outputs - i * kLanes), inputs, panel(i));
+    }
+  });
   if (type != DType::kInt8) return;
   for (int output = 0; output < outputs; ++output) {
     for (int group = 0; group < panel_lines(type, inputs); ++group) {

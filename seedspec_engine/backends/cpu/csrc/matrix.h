@@ -27,12 +27,20 @@ class Rows {
   std::unique_ptr<Mapping> memory_;
 };
 
+// What matrices are packed with. One thread may use it at a time.
+struct Packer {
+  explicit Packer(int threads) : pool(threads) {}
+
+  Arena arena;
+  ThreadPool pool;
+};
+
 // A weight of shape [outputs, inputs], with an optional bias. An int8 one has bf16 scales,
 // [outputs, groups of inputs].
 class Matrix {
  public:
-  // Packs row-major `weight` into memory from `arena`. Copies of the matrix share that memory.
-  Matrix(Arena& arena, DType type, const void* weight, int outputs, int inputs,
+  // Packs row-major `weight` into the packer's arena. Copies of the matrix share that memory.
+  Matrix(Packer& packer, DType type, const void* weight, int outputs, int inputs,
          const uint16_t* scales, std::vector<float> bias);
 
   DType type() const { return type_; }

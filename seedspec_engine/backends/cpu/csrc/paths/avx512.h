@@ -1,0 +1,102 @@
+// The AVX-512 paths. Each includes this, and is compiled for the extensions in its name.
+#pragma once
+
+#include <immintrin.h>
+
+#include "../kernels/prelude.h"
+
+#ifdef __AVX512BF16__
+#define SEEDSPEC_HAS_BF16_DOT
+#endif
+
+namespace seedspec {
+namespace {
+
+using Vec = __m512;
+
+// Up to 24 of the 32 registers hold sums.
+constexpr int tile_width(int) { return 4; }
+constexpr int fetch_distance(int) { return 2048; }
+
+SEEDSPEC_INLINE Vec broadcast(float x) { return _mm512_set1_ps(x); }
+SEEDSPEC_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+SEEDSPEC_INLINE void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
+
+template <DType Type>
+SEEDSPEC_INLINE Vec load(const std::byte* from) {
+  if constexpr (Type == DType::kFloat32) return _mm512_loadu_ps(from);
+  const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  return Type == DType::kFloat16
+             ? _mm512_cvtph_ps(halves)
+             : _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
+}
+
+#ifdef SEEDSPEC_HAS_BF16_DOT
+
+// Operands are bf16, stored in buffers of floats.
+typedef uint16_t __attribute__((may_alias)) Bf16Operand;
+SEEDSPEC_INLINE Bf16Operand bf16_operand(uint16_t bits) { return bits; }
+
+template <int Rows, int Panels>
+SEEDSPEC_INLINE void add_bf16_line(Vec (&sums)[Rows][Panels], const Bf16Operand* x, size_t stride,
+                                   const std::byte* const (&line)[Panels]) {
+  __m512bh weights[Panels];
+  SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
+    weights[p] = (__m512bh)_mm512_loadu_si512(line[p]);
+  }
+  SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
+    int32_t pair;
+    __builtin_memcpy(&pair, x + r * stride, sizeof pair);
+    const __m512bh factors = (__m512bh)_mm512_set1_epi32(pair);
+    SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
+      sums[r][p] = _mm512_dpbf16_ps(sums[r][p], weights[p], factors);
+    }
+  }
+}
+
+#else
+
+SEEDSPEC_INLINE Vec load_odd_bf16(const std::byte* line) {
+  return _mm512_castsi512_ps(_mm512_and_si512(_mm512_loadu_si512(line), _mm512_set1_epi32(~0xFFFF)));
+}
+
+SEEDSPEC_INLINE Vec load_even_bf16(const std::byte* line) {
+  asm("" : "+r"(line));  // so that the line is loaded again, and not kept in a register
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_loadu_si512(line), 16));
+}
+
+#endif
+
+struct Ints {
+  __m512i words;
+};
+
+SEEDSPEC_INLINE Ints load_int8_pairs(const std::byte* from) {
+  return {_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)))};
+}
+
+SEEDSPEC_INLINE Ints broadcast_pair(const float* from) {
+  int32_t pair;
+  __builtin_memcpy(&pair, from, sizeof pair);
+  return {_mm512_set1_epi32(pair)};
+}
+
+// Spelt out: given the intrinsic, GCC copies each sum between registers, and a full tile spills.
+SEEDSPEC_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
+#ifdef __AVX512VNNI__
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum.words) : "v"(a.words), "v"(b.words));
+#else
+  __m512i products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(sum.words), "=&v"(products)
+               : "v"(a.words), "v"(b.words));
+#endif
+  return sum;
+}
+
+SEEDSPEC_INLINE Vec to_floats(Ints v) { return _mm512_cvtepi32_ps(v.words); }
+
+}  // namespace
+}  // namespace seedspec
+
+#include "../kernels/table.h"
