@@ -6,36 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.shapes import LLAMA_3_8B_ACCELERATOR as LLAMA_3_8B_ACCELERATOR
+from benchmarks.shapes import LLAMA_31_8B as LLAMA_31_8B
 from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.models import FAMILIES
 from seedspec_engine.models.description import Model
 from seedspec_engine.models.speculator import Speculator, SpeculatorShape
-
-LLAMA_31_8B: dict[str, Any] = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "rope_parameters": {
-        "rope_type": "llama3",
-        "rope_theta": 500000.0,
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
-LLAMA_3_8B_ACCELERATOR: dict[str, Any] = {
-    "vocab_size": 128256,
-    "emb_dim": 4096,
-    "inner_dim": 3072,
-    "n_predict": 4,
-}
 
 
 class MadeUp(Checkpoint):

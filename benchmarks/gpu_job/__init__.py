@@ -1,0 +1,1 @@
+"""What `make gpu-check` runs. docs/gpu.md describes its parts and its results."""

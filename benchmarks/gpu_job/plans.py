@@ -1,0 +1,111 @@
+"""The sizes at which the job runs: one for a card, and one for Triton's interpreter."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks.gpu_job.models.recipe import Recipe
+from benchmarks.shapes import LLAMA_31_8B, LLAMA_32_1B
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the workers serve."""
+
+    target: Recipe
+    draft: Recipe | None = None
+    draft_backend: str | None = None  # None is the verifier's
+    quantize: str = "none"
+    kv_cache_tokens: int | None = None  # None lets each worker size its pool from free memory
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    setup: Setup
+    draft_tokens: int  # in a round, wherever the length is fixed
+
+    pinned_setups: tuple[Setup, ...]
+    pinned_prompt_lengths: tuple[int, ...]
+    pinned_tokens: int  # in each reply
+
+    wave_size: int
+    wave_tokens: int
+    wave_temperatures: tuple[float, ...]
+
+    check_flags: tuple[str, ...]
+
+    stream_counts: tuple[int, ...]
+    stream_prompt_length: int  # one past a page's end, so that a cached prompt costs one row
+    stream_tokens: int
+    repeats: int
+
+
+def _llama(name: str, noise: float, context: int, **sizes: int) -> Recipe:
+    """A Llama-3.1 of other sizes."""
+    rope = {**LLAMA_31_8B["rope_parameters"], "original_max_position_embeddings": context // 2}
+    config = {**LLAMA_31_8B, **sizes, "max_position_embeddings": context, "rope_parameters": rope}
+    return Recipe(name, config, code_size=16, noise=noise)
+
+
+_SMALL_SIZES = {
+    "vocab_size": 20_000,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+}
+_SMALL = Setup(_llama("small", 0.3, context=16_384, **_SMALL_SIZES), kv_cache_tokens=65_536)
+FULL = Plan(
+    name="8b",
+    setup=Setup(
+        Recipe("llama-8b", LLAMA_31_8B, code_size=64, noise=0.12),
+        Recipe("llama-1b", LLAMA_32_1B, code_size=64, noise=0.04),
+    ),
+    draft_tokens=4,
+    pinned_setups=(_SMALL, replace(_SMALL, quantize="int8")),
+    pinned_prompt_lengths=(9000, 1020, 250, 3),
+    pinned_tokens=24,
+    wave_size=10,
+    wave_tokens=220,
+    wave_temperatures=(0, 0.8),
+    check_flags=("--concurrency=32",),
+    stream_counts=(1, 8, 64),
+    stream_prompt_length=897,  # halfway through its reply, a stream has 1k of context
+    stream_tokens=256,
+    repeats=3,
+)
+
+_TINY_SIZES = {
+    "vocab_size": 352,
+    "hidden_size": 32,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+# The interpreter takes most of a second for a step, and dozens of steps for a self-check. So this
+# plan takes few steps, and its drafter runs on the CPU's own kernels.
+_TINY = Setup(
+    _llama("tiny", 0.3, context=40, **_TINY_SIZES),
+    _llama("tiny-draft", 0.3, context=40, **_TINY_SIZES),
+    draft_backend="auto",
+    kv_cache_tokens=512,
+)
+TINY = Plan(
+    name="tiny",
+    setup=_TINY,
+    draft_tokens=3,
+    pinned_setups=(_TINY,),
+    pinned_prompt_lengths=(3,),
+    pinned_tokens=1,
+    wave_size=2,
+    wave_tokens=5,
+    wave_temperatures=(0.8,),
+    check_flags=("--only=unseeded", '--extra-body={"max_tokens": 1}'),
+    stream_counts=(2,),
+    stream_prompt_length=17,
+    stream_tokens=6,
+    repeats=1,
+)
+
+PLANS = {plan.name: plan for plan in (FULL, TINY)}

@@ -1,0 +1,72 @@
+"""Prompts for the generated models, and what the parts ask of replies."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.gpu_job.models.recipe import Recipe
+from benchmarks.gpu_job.models.tokenizer import FIRST_WORD
+from seedspec import Client
+from seedspec.types import Completion, Parameters, Prompt
+from seedspec_cli.parallel import in_order
+
+Request = tuple[Prompt, Parameters]
+
+
+def random_prompt(model: Recipe, key: str, length: int) -> list[int]:
+    """Token ids that depend only on the key and the size of the vocabulary."""
+    stream = memoryview(hashlib.shake_256(key.encode()).digest(4 * length)).cast("I")
+    return [FIRST_WORD + value % (model.config["vocab_size"] - FIRST_WORD) for value in stream]
+
+
+def together(client: Client, requests: Sequence[Request]) -> list[Completion]:
+    """Sends the requests at once."""
+    return list(in_order(lambda it: client.generate(it[0], **it[1]), requests, len(requests)))
+
+
+def spelt(reply: Completion) -> list[str]:
+    """Each token as `id:logprob`, then its likeliest rivals, with logprobs in exact hexadecimal."""
+    return [
+        " ".join(
+            f"{token}:{logprob.hex()}"
+            for token, logprob, *_ in [(entry.token_id, entry.logprob), *entry.top]
+        )
+        for entry in reply.logprobs
+    ]
+
+
+def difference(reply: Completion, reference: Completion) -> str | None:
+    """Where two replies with logprobs first differ, if they do."""
+    ours, theirs = spelt(reply), spelt(reference)
+    for position, (own, other) in enumerate(zip(ours, theirs, strict=False)):
+        if own != other:
+            return f"token {position} is [{own}], and alone it is [{other}]"
+    return None if reply.token_ids == reference.token_ids else "its tokens are not those alone"
+
+
+def defect(reply: Completion, max_tokens: int) -> str | None:
+    """What shows that no sound kernels gave this reply of a generated model, if anything."""
+    tokens = reply.token_ids
+    if len(tokens) != max_tokens:
+        return f"it has {len(tokens)} of {max_tokens} tokens"
+    if not all(math.isfinite(entry.logprob) for entry in reply.logprobs):
+        return "a logprob is not finite"
+    if 4 * len(set(tokens)) < len(tokens):
+        return f"its {len(tokens)} tokens are repeats of {len(set(tokens))}"
+    return None
+
+
+def count_drafts(replies: Iterable[Completion]) -> dict[str, Any]:
+    usages = [reply.usage for reply in replies if reply.usage]
+    accepted = sum(usage.accepted_draft_tokens for usage in usages)
+    rejected = sum(usage.rejected_draft_tokens for usage in usages)
+    share = round(accepted / (accepted + rejected), 3) if accepted + rejected else None
+    return {"accepted": accepted, "rejected": rejected, "acceptance": share}
+
+
+def untested_outcomes(drafts: dict[str, Any]) -> list[str]:
+    """A problem for each outcome that no draft had: equal replies then prove too little."""
+    return [
+        f"no draft was {outcome}" for outcome in ("accepted", "rejected") if not drafts[outcome]
+    ]
