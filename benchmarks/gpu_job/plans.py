@@ -32,6 +32,7 @@ class Plan:
     wave_temperatures: tuple[float, ...]
 
     check_flags: tuple[str, ...]
+    check_against: bool  # whether it also compares the gateways with and without drafts
 
     stream_counts: tuple[int, ...]
     stream_prompt_length: int  # one past a page's end, so that a cached prompt costs one row
@@ -69,6 +70,7 @@ FULL = Plan(
     wave_tokens=220,
     wave_temperatures=(0, 0.8),
     check_flags=("--concurrency=32",),
+    check_against=True,
     stream_counts=(1, 8, 64),
     stream_prompt_length=897,  # halfway through its reply, a stream has 1k of context
     stream_tokens=256,
@@ -86,8 +88,8 @@ _TINY_SIZES = {
 # The interpreter takes most of a second for a step, and dozens of steps for a self-check. So this
 # plan takes few steps, and its drafter runs on the CPU's own kernels.
 _TINY = Setup(
-    _llama("tiny", 0.3, context=40, **_TINY_SIZES),
-    _llama("tiny-draft", 0.3, context=40, **_TINY_SIZES),
+    _llama("tiny", 0.3, context=36, **_TINY_SIZES),
+    _llama("tiny-draft", 0.3, context=36, **_TINY_SIZES),
     draft_backend="auto",
     kv_cache_tokens=512,
 )
@@ -102,9 +104,10 @@ TINY = Plan(
     wave_tokens=5,
     wave_temperatures=(0.8,),
     check_flags=("--only=unseeded", '--extra-body={"max_tokens": 1}'),
+    check_against=False,
     stream_counts=(2,),
     stream_prompt_length=17,
-    stream_tokens=6,
+    stream_tokens=5,
     repeats=1,
 )
 

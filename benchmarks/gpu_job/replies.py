@@ -26,12 +26,10 @@ def together(client: Client, requests: Sequence[Request]) -> list[Completion]:
 
 
 def spelt(reply: Completion) -> list[str]:
-    """Each token as `id:logprob`, then its likeliest rivals, with logprobs in exact hexadecimal."""
+    """Each token as `id:logprob`, then the likeliest there, with logprobs in exact hexadecimal."""
     return [
-        " ".join(
-            f"{token}:{logprob.hex()}"
-            for token, logprob, *_ in [(entry.token_id, entry.logprob), *entry.top]
-        )
+        f"{entry.token_id}:{entry.logprob.hex()}"
+        + "".join(f" {top.token_id}:{top.logprob.hex()}" for top in entry.top)
         for entry in reply.logprobs
     ]
 

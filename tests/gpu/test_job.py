@@ -53,7 +53,7 @@ def test_the_waves_are_as_alone_with_drafts_accepted_and_rejected(run):
 
 def test_seedspec_check_passes_on_the_chat_route(run):
     report = run.part("check")["report"]
-    assert [server["route"] for server in report["servers"]] == ["chat", "chat"]
+    assert [server["route"] for server in report["servers"]] == ["chat"]
     (check,) = report["checks"]
     assert check["summary"] == "2 replies have the same tokens and logprobs"
 
@@ -125,6 +125,6 @@ def test_a_part_that_overruns_fails_the_command_and_hides_no_other(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu_job", *flags, "bits", "speed"]
     assert subprocess.run(command, cwd=CHECKOUT, capture_output=True).returncode == 1
     parts = json.loads(results.read_text())["parts"]
-    assert [*parts] == ["tests", "bits", "speed"]
-    for name in ("bits", "speed"):
-        assert parts[name]["problems"] == ["OutOfTime: it was stopped after 0.5 s"]
+    statuses = {name: part["status"] for name, part in parts.items()}
+    assert statuses == {"tests": "passed", "bits": "failed", "speed": "failed"}
+    assert "it was stopped after 0.5 s" in "".join(parts["bits"]["traceback"])

@@ -27,10 +27,12 @@ def time_steps(job: Job, record: Record) -> None:
 def run_check(job: Job, record: Record) -> None:
     """`seedspec check` on a gateway that always drafts, and against one that never does."""
     services = job.services(job.plan.setup, record)
-    drafted, plain = services.gateway(job.plan.draft_tokens), services.gateway(0)
+    drafted = services.gateway(job.plan.draft_tokens)
     output = job.options.folder / "check.json"
     output.unlink(missing_ok=True)
-    flags = [f"--against={plain.url}", f"--output={output}", *job.plan.check_flags]
+    flags = [f"--output={output}", *job.plan.check_flags]
+    if job.plan.check_against:
+        flags.append(f"--against={services.gateway(0).url}")
     _run_module(record, "seedspec_cli", "check", drafted.url, *flags)
     if output.exists():
         report = json.loads(output.read_text())

@@ -1,7 +1,5 @@
 """The waves of vLLM issue 9441 with drafts, against each request alone with none."""
 
-import uuid
-
 from benchmarks.gpu_job import replies
 from benchmarks.gpu_job.job import Job
 from benchmarks.gpu_job.results import Record
@@ -22,10 +20,10 @@ def send_waves(job: Job, record: Record) -> None:
         return {**sampling, "max_tokens": plan.wave_tokens, "logprobs": 1}
 
     def reference(case: Case) -> Completion:
-        """The reply alone. A new salt keeps it from using the waves' cached KV."""
+        """The reply alone. Its salt keeps it from using KV that a wave computed."""
         if case not in references:
-            cold: Parameters = {**parameters(case), "cache_salt": uuid.uuid4().hex}
-            references[case] = plain.generate(case.prompt, **cold)
+            apart: Parameters = {**parameters(case), "cache_salt": "alone"}
+            references[case] = plain.generate(case.prompt, **apart)
         return references[case]
 
     for temperature in plan.wave_temperatures:
