@@ -1,7 +1,12 @@
 PYTHON ?= python3
 VENV   := .venv
 BIN    := $(VENV)/bin
-PIP    := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP    := $(BIN)/python -m pip install --constraint constraints.txt
+
+# For gpu-check: the parts to run (by default, all), the file that they add to, and more flags.
+PART      :=
+RESULTS   := build/gpu-check.json
+GPU_FLAGS :=
 
 PROTOS := $(wildcard protos/seedspec/v1/*.proto)
 NATIVE := CMakeLists.txt $(shell find seedspec_engine/backends/cpu/csrc -type f)
@@ -12,16 +17,17 @@ generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	$(PROTOS)
 
-.PHONY: demo test test-sanitized soak check-install check-deploy gpu-check lint install protos check-protos format clean
+.PHONY: demo test test-sanitized soak check-install check-deploy gpu-check gpu-pin
+.PHONY: lint install protos check-protos format clean
 
-demo: install  ## Stream a reply from the default models, then show the promise holding.
+demo: $(VENV)/runnable  ## Stream a reply from the default models, then show the promise holding.
 	$(BIN)/seedspec demo
 
 test: lint  ## Run every check.
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-sanitized: install  ## The extension's tests under AddressSanitizer and UBSan. It needs GCC.
-	$(PIP) --no-deps --upgrade --target build/sanitized . -Cbuild-dir=build/sanitized-objects \
+	$(PIP) --quiet --no-deps --upgrade --target build/sanitized . -Cbuild-dir=build/sanitized-objects \
 		-Ccmake.define.SEEDSPEC_SANITIZE=ON -Ccmake.build-type=RelWithDebInfo -Cinstall.strip=false
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -p tests.support.sanitized --capture=sys \
@@ -42,10 +48,11 @@ check-deploy:  ## It needs docker-compose, hadolint, kustomize and kubernetes-va
 	kustomize build deploy/kubernetes > build/kubernetes.yaml
 	kubernetes-validate --strict build/kubernetes.yaml
 
-gpu-check:  ## The GPU tests and benchmark, with $(PYTHON) as it is. It installs and fetches nothing.
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
-	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu -m "not index and not gpu_less"; \
-	tested=$$?; $(PYTHON) -m benchmarks.gpu && exit $$tested
+gpu-check:  ## Test and time a GPU, with $(PYTHON) as it is. It installs and fetches nothing.
+	$(PYTHON) -u -m benchmarks.gpu_job --results "$(RESULTS)" $(GPU_FLAGS) $(PART)
+
+gpu-pin:  ## Write the bits that gpu-check recorded into tests/golden. It needs no GPU.
+	$(PYTHON) -m benchmarks.gpu_job.goldens "$(RESULTS)"
 
 lint: install check-protos
 	$(BIN)/ruff check
@@ -59,7 +66,20 @@ install: $(VENV)/installed  ## Set up .venv, and rebuild the kernels if they cha
 $(VENV)/installed: pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing the dependencies and compiling the kernels. The first time takes minutes."
-	$(PIP) --editable '.[dev]'
+	$(PIP) --quiet --editable '.[dev]'
+	touch $(VENV)/dependencies $(VENV)/runnable $@
+
+# The demo's smaller install, in two steps that show their progress. The full one includes both.
+$(VENV)/dependencies: pyproject.toml constraints.txt
+	@echo "Step 1 of 2: installing what seedspec needs to run. PyTorch takes the longest."
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python deploy/requirements.py worker > $(VENV)/requirements.txt
+	$(PIP) --no-compile --requirement $(VENV)/requirements.txt
+	touch $@
+
+$(VENV)/runnable: $(VENV)/dependencies $(NATIVE)
+	@echo "Step 2 of 2: compiling the kernels."
+	$(PIP) --verbose --no-deps --editable .
 	touch $@
 
 protos: install  ## Generate the stubs in seedspec/v1.
