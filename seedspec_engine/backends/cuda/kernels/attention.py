@@ -61,8 +61,8 @@ def attend(
         *(*sizes, page_size, math.log2(math.e) / math.sqrt(dim)),
         *(max(query_block, group_block), key_block),
         num_stages=_STAGES,
-        # With no limit, the assembler may spill 16-bit forms to fit one more program on the SM.
-        maxnreg=None if queries.dtype == torch.float32 else 255,
+        num_warps=8 if queries.dtype == torch.float32 else 4,
+        maxnreg=255,  # with no limit, the assembler may spill to fit one more program
         **UNFUSED,
     )
     if is_spread:
