@@ -2,10 +2,6 @@
 #
 # Both workers share GPU 0, unless VERIFIER_GPU and DRAFT_GPU say otherwise.
 services:
-  gateway:
-    environment:
-      SEEDSPEC_PREFILL_CHUNK_TOKENS: "1024"
-
   draft:
     build: { target: worker-gpu }
     environment:

@@ -68,12 +68,14 @@ def load_speculator(config: EngineConfig) -> LoadedSpeculator:
     files = ModelFiles.locate(config.model)
     speculator = open_speculator(files, int8=config.quantize == "int8")
     threads = config.threads or host.default_threads()
-    platform = select_platforms(config.backend, config.device, threads, attention=False)[0]
+    platforms = select_platforms(config.backend, config.device, threads, attention=False)
+    platform = platforms[0]
     _spare_memory(config, platform, speculator.num_bytes)
-    with _enough_memory(config), self_check.reporting(platform):
-        backend = platform.load_speculator(speculator)
+    with _enough_memory(config):
         if config.self_check:
-            self_check.check_speculator(platform, backend, speculator)
+            platform, backend = self_check.first_sound_speculator(platforms, speculator)
+        else:
+            backend = platform.load_speculator(speculator)
     logger.info(
         "loaded %s: %s of %s on %s; it drafts up to %d tokens",
         *(config.model, _size(speculator.num_bytes), dtype_name(speculator.dtype)),

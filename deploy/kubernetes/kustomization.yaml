@@ -20,7 +20,6 @@ configMapGenerator:
       - SEEDSPEC_MODEL=meta-llama/Llama-3.1-8B-Instruct
       - SEEDSPEC_DRAFT=ibm-fms/llama3-8b-accelerator
       - SEEDSPEC_NUM_DRAFT_TOKENS=4
-      - SEEDSPEC_PREFILL_CHUNK_TOKENS=1024
       - SEEDSPEC_MAX_MODEL_LEN=32768 # so that replicas agree, whatever their free memory
       - SEEDSPEC_DEVICE=cuda:0
       - SEEDSPEC_HOST=0.0.0.0

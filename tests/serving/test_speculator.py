@@ -48,10 +48,8 @@ class Pupil:
         """The share of drafts that are right up to each stage."""
         drafter = services.drafter(self.draft, quantize="int8")
         if shift is not None:
-            propose = drafter.engine.propose
-            drafter.engine.propose = lambda entries: propose(
-                [self._shifted(e, shift) for e in entries]
-            )
+            plan = drafter.engine._plan
+            drafter.engine._plan = lambda entry, held: plan(self._shifted(entry, shift), held)
         front = services.gateway(
             self.target, services.verifier(self.target), drafter, acceptance=acceptance
         )

@@ -137,17 +137,30 @@ void Decoder::lay_out() {
   }
 }
 
+// A segment's tiles for one KV head, its branches' included, read the same keys and values. So
+// they follow each other in one task, as far as that leaves enough tasks for the threads.
 void Decoder::list_query_tiles() {
+  constexpr int kTasksPerThread = 4;
+  const int num_rows = static_cast<int>(rows_.size()), num_heads = shape().num_kv_heads;
+  const int group = shape().num_heads / num_heads;
+  const int per_task = std::clamp(
+      num_rows * shape().num_heads / kMaxQueries / (kTasksPerThread * pool_.size()), 1, 32);
   tiles_.clear();
-  for (int row = 0, length = 0; row < static_cast<int>(rows_.size()); row += length) {
-    length = rows_[row].run->end() - rows_[row].position;
-    const int queries = length * (shape().num_heads / shape().num_kv_heads);
-    for (int head = 0; head < shape().num_kv_heads; ++head) {
-      for (int first = 0; first < queries; first += kMaxQueries) {
-        tiles_.push_back({row, head, first, std::min(kMaxQueries, queries - first)});
+  task_starts_.clear();
+  for (int begin = 0, row = 0; begin < num_rows; begin = row) {
+    for (int head = 0; head < num_heads; ++head) {
+      int count = 0;
+      for (row = begin; row < num_rows && rows_[row].run->segment == rows_[begin].run->segment;) {
+        const int length = rows_[row].run->end() - rows_[row].position;
+        for (int first = 0; first < length * group; first += kMaxQueries) {
+          if (count++ % per_task == 0) task_starts_.push_back(tiles_.size());
+          tiles_.push_back({row, head, first, std::min(kMaxQueries, length * group - first)});
+        }
+        row += length;
       }
     }
   }
+  task_starts_.push_back(tiles_.size());
 }
 
 // Once the last layer's keys and values are stored, only the rows that reach the head matter.
@@ -224,8 +237,11 @@ void Decoder::store_keys_and_values(const Layer& layer, int index) {
 }
 
 void Decoder::run_attention(const Layer& layer, int index) {
-  pool_.run(static_cast<int>(tiles_.size()),
-            [&](int tile, int thread) { attend(tiles_[tile], index, thread); });
+  pool_.run(static_cast<int>(task_starts_.size()) - 1, [&](int task, int thread) {
+    for (size_t tile = task_starts_[task]; tile < task_starts_[task + 1]; ++tile) {
+      attend(tiles_[tile], index, thread);
+    }
+  });
   for_each_row([&](int row) {
     kernels_.to_operand(shape().type, wide_[row], shape().query_size(), operand_[row]);
   });

@@ -85,6 +85,7 @@ class Decoder {
   std::vector<Row> rows_;
   std::vector<const Run*> forks_;
   std::vector<QueryTile> tiles_;
+  std::vector<size_t> task_starts_;  // each task's first tile, and then the number of tiles
   Rows hidden_;   // the residual stream, in fp32
   Rows delta_;    // a block's output, until normalize() adds it to hidden_
   Rows operand_;  // the next matmul's input

@@ -26,6 +26,9 @@ constexpr int kMaxQueries = 6;
 // Depths of an int8 matrix that share a scale. Changing it changes output bits.
 constexpr int kGroup = 64;
 
+// Depths that a matmul of many rows takes at a time. It changes no bit.
+constexpr int kBlockDepth = 512;
+
 // A *panel* is kLanes columns of a matrix, stored as a run of *lines* that go down its depth:
 //   fp16, fp32  [kLanes]                  one depth
 //   bf16        [kLanes][2]               two depths, as vdpbf16ps reads them
@@ -108,6 +111,8 @@ struct Kernels {
   // bf16, and to int16 against int8. `out` has room for operand_size(n) floats, apart from `x`.
   void (*to_operand)(DType type, const float* x, int n, float* out);
   void (*multiply)(const Product&);
+  // How many panels `multiply` takes at once, for that many rows. It is fastest on multiples.
+  int (*tile_width)(int rows);
   void (*attend)(const Attention&);
 
   // RMS norm, or layer norm if `center`. `bias` may be null.

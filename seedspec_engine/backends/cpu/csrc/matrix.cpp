@@ -88,12 +88,17 @@ Matrix::Matrix(Packer& packer, DType type, const void* weight, int outputs, int 
 
 void Matrix::apply(const Kernels& kernels, ThreadPool& pool, const Rows& x, int rows,
                    const Rows& out) const {
-  // Threads split the outputs and never the depth, so each sum keeps its order.
-  constexpr int kWidestTile = 4, kTasksPerThread = 8;
-  const int num_panels = ceil_div(outputs_, kLanes);
-  const int per_task = round_up(ceil_div(num_panels, pool.size() * kTasksPerThread), kWidestTile);
-  pool.run(ceil_div(num_panels, per_task), [&](int task, int) {
-    const int first = task * per_task, count = std::min(per_task, num_panels - first);
+  // Threads split the outputs and never the depth, so each sum keeps its order. Tasks shrink
+  // towards the end, so that the threads finish together. The largest one's sums fit the L2 cache.
+  constexpr int kMostPanels = 48;
+  const int num_panels = ceil_div(outputs_, kLanes), width = kernels.tile_width(rows);
+  std::vector<int> starts{0};
+  for (int left = num_panels; left > 0; starts.push_back(num_panels - left)) {
+    const int share = std::min(ceil_div(left, 2 * pool.size()), kMostPanels);
+    left -= std::min(round_up(share, width), left);
+  }
+  pool.run(static_cast<int>(starts.size()) - 1, [&](int task, int) {
+    const int first = starts[task], count = starts[task + 1] - first;
     kernels.multiply({type_, x[0], x.stride(), rows, inputs_, panel(first), count,
                       out[0] + first * kLanes, out.stride()});
     if (bias_.empty()) return;

@@ -17,8 +17,9 @@ class Probe {
 
   std::vector<float> run() {
     for (DType type : {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kInt8}) {
-      for (int rows : {1, 2, 3, 4, 5, 6, 7, 13}) multiply(type, rows, 1.0f);
-      multiply(type, 3, 0x1p-124f);  // denormal operands, products and sums
+      for (int rows = 1; rows <= 15; ++rows) multiply(type, rows, kGroup + 37, 1.0f);
+      multiply(type, 16, kBlockDepth + 37, 1.0f);
+      multiply(type, 3, kGroup + 37, 0x1p-124f);  // denormal operands, products and sums
     }
     for (DType type : {DType::kBFloat16, DType::kFloat32}) {
       for (int queries = 1; queries <= kMaxQueries; ++queries) attend(type, queries);
@@ -52,16 +53,17 @@ class Probe {
     return &results_[results_.size() - n];
   }
 
-  void multiply(DType type, int rows, float scale) {
-    constexpr int kDepth = kGroup + 37, kStride = operand_size(kDepth), kPanels = 5;
+  void multiply(DType type, int rows, int depth, float scale) {
+    constexpr int kPanels = 5;
+    const size_t stride = operand_size(depth);
     // Any bytes will do as integers, and these also make finite scales.
     const DType filling = type == DType::kInt8 ? DType::kBFloat16 : type;
-    const std::vector<std::byte> panels = elements(filling, kPanels * panel_bytes(type, kDepth));
-    std::vector<float> x(rows * kStride);
+    const std::vector<std::byte> panels = elements(filling, kPanels * panel_bytes(type, depth));
+    std::vector<float> x(rows * stride);
     for (int r = 0; r < rows; ++r) {
-      path_.to_operand(type, floats(kDepth, scale).data(), kDepth, &x[r * kStride]);
+      path_.to_operand(type, floats(depth, scale).data(), depth, &x[r * stride]);
     }
-    path_.multiply({type, x.data(), kStride, rows, kDepth, panels.data(), kPanels,
+    path_.multiply({type, x.data(), stride, rows, depth, panels.data(), kPanels,
                     output(rows * kPanels * kLanes), kPanels * kLanes});
   }
 

@@ -28,8 +28,9 @@ inline void score_pages(const Attention& job, int first_page, const float* queri
   const std::byte* keys[Pages];
   for (int p = 0; p < Pages; ++p) keys[p] = block_of(job, first_page + p);
   const Lookahead values{static_cast<ptrdiff_t>(panel_bytes(Type, job.head_dim)), line_bytes(Type)};
-  multiply_tile<Type, Queries, Pages>(queries, query_stride, keys, panel_lines(Type, job.head_dim),
-                                      values, scores + first_page * kLanes, score_stride);
+  const int lines = panel_lines(Type, job.head_dim);
+  multiply_tile<Type, Queries, Pages>({queries, query_stride, keys, 0, lines, true, values,
+                                       scores + first_page * kLanes, score_stride});
 }
 
 // out[q, column...] = the sum over tokens of weights[q, token] * values[token, column...]
@@ -49,24 +50,25 @@ inline void sum_values(const Attention& job, int column, const float* weights,
   // Every query sees the tokens [shared, shared_end). Each has a few of its own on either side.
   const int shared = job.starts[Queries - 1];
   const int shared_end = job.lengths[0] > shared ? job.lengths[0] : shared;
+  const RowFinder<float> rows(weight_stride);
   Vec sums[Queries][Width], values[Width], own[1][Width];
   SEEDSPEC_UNROLL for (int q = 0; q < Queries; ++q) {
     SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) own[0][v] = broadcast(0.0f);
     for (int token = job.starts[q]; token < shared && token < job.lengths[q]; ++token) {
       load_values(token, values);
-      add_products(own, weights + q * weight_stride + token, 0, values);
+      add_products(own, weights + q * weight_stride + token, rows, values);
     }
     SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) sums[q][v] = own[0][v];
   }
   for (int token = shared; token < shared_end; ++token) {
     load_values(token, values);
-    add_products(sums, weights + token, weight_stride, values);
+    add_products(sums, weights + token, rows, values);
   }
   SEEDSPEC_UNROLL for (int q = 0; q < Queries; ++q) {
     SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) own[0][v] = sums[q][v];
     for (int token = shared_end; token < job.lengths[q]; ++token) {
       load_values(token, values);
-      add_products(own, weights + q * weight_stride + token, 0, values);
+      add_products(own, weights + q * weight_stride + token, rows, values);
     }
     SEEDSPEC_UNROLL for (int v = 0; v < Width; ++v) {
       store(out + q * out_stride + column + v * kLanes, own[0][v]);
@@ -77,6 +79,7 @@ inline void sum_values(const Attention& job, int column, const float* weights,
 template <DType Type, int Queries>
 void attend_as(const Attention& job) {
   constexpr int kWidth = tile_width(Queries);
+  static_assert(Queries <= tile_height(kWidth));
   const int width = round_up(job.head_dim, kLanes);
   const int pages = ceil_div(job.lengths[Queries - 1], kLanes);
   const size_t stride = static_cast<size_t>(pages) * kLanes;

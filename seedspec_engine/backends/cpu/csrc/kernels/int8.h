@@ -33,13 +33,19 @@ inline void to_int16_operand(const float* __restrict x, int n, float* __restrict
 
 // The integer sums take all the registers, so the fp32 sums are kept in `out`.
 template <int Rows, int Panels>
-inline void multiply_int8_tile(const float* x, size_t x_stride, const std::byte* const* panels,
-                               int groups, Lookahead ahead, float* out, size_t out_stride) {
+SEEDSPEC_NO_INLINE void multiply_int8_tile(const Tile& tile) {
   constexpr int kPairs = kGroup / 2, kGroupBytes = line_bytes(DType::kInt8);
-  for (int r = 0; r < Rows; ++r) {
+  const size_t x_stride = tile.x_stride, out_stride = tile.out_stride;
+  const float* x = tile.x + 1 + tile.first_line * kPairs;
+  const Lookahead ahead = tile.ahead;
+  const RowFinder<float> rows(x_stride);
+  float* out = tile.out;
+  const std::byte* panels[Panels];
+  for (int p = 0; p < Panels; ++p) panels[p] = tile.panels[p] + tile.first_line * kGroupBytes;
+  for (int r = 0; r < Rows && tile.first_line == 0; ++r) {
     __builtin_memset(out + r * out_stride, 0, Panels * kLanes * sizeof(float));
   }
-  for (ptrdiff_t group = 0; group < groups; ++group) {
+  for (ptrdiff_t group = 0, groups = tile.end_line - tile.first_line; group < groups; ++group) {
     Ints dots[Rows][Panels] = {};
     _Pragma("GCC unroll 2") for (ptrdiff_t pair = 0; pair < kPairs; ++pair) {
       Ints weights[Panels];
@@ -48,8 +54,9 @@ inline void multiply_int8_tile(const float* x, size_t x_stride, const std::byte*
         __builtin_prefetch(
             panels[p] + ahead.offset + group * ahead.step + pair * (ahead.step / kPairs), 0, 2);
       }
+      const float* base = x + group * kPairs + pair;
       SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Ints factors = broadcast_pair(x + r * x_stride + 1 + group * kPairs + pair);
+        const Ints factors = broadcast_pair(rows.next(base, r));
         SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
           dots[r][p] = add_pair_products(factors, weights[p], dots[r][p]);
         }
@@ -67,8 +74,8 @@ inline void multiply_int8_tile(const float* x, size_t x_stride, const std::byte*
       }
     }
   }
-  for (int r = 0; r < Rows; ++r) {
-    const float scale = x[r * x_stride];
+  for (int r = 0; r < Rows && tile.is_last; ++r) {
+    const float scale = tile.x[r * x_stride];
     SEEDSPEC_KEEP_LOOP for (int i = 0; i < Panels * kLanes; ++i) out[r * out_stride + i] *= scale;
   }
 }

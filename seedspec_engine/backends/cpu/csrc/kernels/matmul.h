@@ -19,26 +19,46 @@ inline void to_operand(DType type, const float* __restrict x, int n, float* __re
   if (n % 2) operand[n] = bf16_operand(0);
 }
 
+template <DType Type>
+struct OperandOf {
+  using type = float;
+};
+template <>
+struct OperandOf<DType::kBFloat16> {
+  using type = Bf16Operand;
+};
+
 template <DType Type, int Rows, int Panels>
-inline void multiply_tile(const float* x, size_t x_stride, const std::byte* const* panels,
-                          int lines, Lookahead ahead, float* out, size_t out_stride) {
+SEEDSPEC_NO_INLINE void multiply_tile(const Tile& tile) {
+  using Operand = typename OperandOf<Type>::type;
+  const RowFinder<Operand> rows(tile.x_stride * (sizeof(float) / sizeof(Operand)));
+  const Operand* x =
+      reinterpret_cast<const Operand*>(tile.x) + tile.first_line * depth_per_line(Type);
+  const Lookahead ahead = tile.ahead;
+  const size_t out_stride = tile.out_stride;
+  float* out = tile.out;
+  const std::byte* panels[Panels];
+  for (int p = 0; p < Panels; ++p) panels[p] = tile.panels[p] + tile.first_line * line_bytes(Type);
+
   Vec sums[Rows][Panels];
   SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
-    SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = broadcast(0.0f);
+    SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
+      const auto* before = reinterpret_cast<const std::byte*>(out + r * out_stride + p * kLanes);
+      sums[r][p] = tile.first_line ? load<DType::kFloat32>(before) : broadcast(0.0f);
+    }
   }
-  for (ptrdiff_t k = 0; k < lines; ++k) {
+  for (ptrdiff_t k = 0, lines = tile.end_line - tile.first_line; k < lines; ++k) {
     const std::byte* line[Panels];
     SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
       line[p] = panels[p] + k * line_bytes(Type);
       __builtin_prefetch(panels[p] + ahead.offset + k * ahead.step, 0, 2);
     }
     if constexpr (Type == DType::kBFloat16) {
-      add_bf16_line(sums, reinterpret_cast<const Bf16Operand*>(x) + 2 * k,
-                    x_stride * (sizeof(float) / sizeof(Bf16Operand)), line);
+      add_bf16_line(sums, x + 2 * k, rows, line);
     } else {
       Vec weights[Panels];
       SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) weights[p] = load<Type>(line[p]);
-      add_products(sums, x + k, x_stride, weights);
+      add_products(sums, x + k, rows, weights);
     }
   }
   SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -48,49 +68,58 @@ inline void multiply_tile(const float* x, size_t x_stride, const std::byte* cons
   }
 }
 
-// All the rows of `job` against `Panels` panels, in tiles of nearly equal height.
-template <DType Type, int MaxRows, int Panels>
-void multiply_panels(const Product& job, int first_panel) {
-  const ptrdiff_t bytes = panel_bytes(Type, job.depth);
-  const int lines = panel_lines(Type, job.depth), tiles = ceil_div(job.rows, MaxRows);
+// All the rows of `job` against some lines of `Panels` panels, in tiles of nearly equal height.
+// `next` is how many bytes further on the lines lie that will be wanted after these.
+template <DType Type, int Panels>
+void multiply_block(const Product& job, int first_panel, int first_line, int end_line,
+                    ptrdiff_t next) {
+  constexpr int kHeight = tile_height(Panels), kLineBytes = line_bytes(Type);
+  const ptrdiff_t bytes = (end_line - first_line) * kLineBytes;
+  const int tiles = ceil_div(job.rows, kHeight);
   const std::byte* panels[Panels];
-  for (int p = 0; p < Panels; ++p) panels[p] = job.panels + (first_panel + p) * bytes;
-
-  for (int tile = 0, row = 0; tile < tiles; ++tile) {
-    const int rows = ceil_div(job.rows - row, tiles - tile);
+  for (int p = 0; p < Panels; ++p) {
+    panels[p] = job.panels + (first_panel + p) * panel_bytes(Type, job.depth);
+  }
+  for (int index = 0, row = 0; index < tiles; ++index) {
     // A lone tile streams its panels. Several tiles reread theirs from the cache, and each
-    // fetches a share of the next panels, so that memory is busy throughout.
+    // fetches a share of the next block, so that memory is busy throughout.
     const Lookahead ahead =
-        tiles == 1 ? Lookahead{fetch_distance(Panels), line_bytes(Type)}
-                   : Lookahead{Panels * bytes + bytes * tile / tiles,
-                               ceil_div(line_bytes(Type), tiles)};
-    with_count<MaxRows>(rows, [&](auto count) {
-      constexpr int kRows = decltype(count)::value;
-      const float* x = job.x + row * job.x_stride;
-      float* out = job.out + row * job.out_stride + first_panel * kLanes;
+        tiles == 1 ? Lookahead{fetch_distance(Panels), kLineBytes}
+                   : Lookahead{next + bytes * index / tiles, ceil_div(kLineBytes, tiles)};
+    const Tile tile{job.x + row * job.x_stride, job.x_stride, panels, first_line, end_line,
+                    end_line == panel_lines(Type, job.depth), ahead,
+                    job.out + row * job.out_stride + first_panel * kLanes, job.out_stride};
+    const int rows = ceil_div(job.rows - row, tiles - index);
+    with_count<kHeight>(rows, [&](auto count) {
       if constexpr (Type == DType::kInt8) {
-        multiply_int8_tile<kRows, Panels>(x, job.x_stride, panels, lines, ahead, out,
-                                          job.out_stride);
+        multiply_int8_tile<decltype(count)::value, Panels>(tile);
       } else {
-        multiply_tile<Type, kRows, Panels>(x, job.x_stride, panels, lines, ahead, out,
-                                           job.out_stride);
+        multiply_tile<Type, decltype(count)::value, Panels>(tile);
       }
     });
     row += rows;
   }
 }
 
+// Several tiles go down the depth a block at a time, so that the rows' part stays in the L2 cache
+// for all the panels. Sums wait in `out` meanwhile, in fp32, which changes no bit.
 template <DType Type>
 void multiply_as(const Product& job) {
-  with_count<kTileRows>(job.rows, [&](auto count) {
-    constexpr int kRows = decltype(count)::value;
-    constexpr int kWidth = tile_width(kRows);
-    int panel = 0;
-    for (; panel + kWidth <= job.num_panels; panel += kWidth) {
-      multiply_panels<Type, kRows, kWidth>(job, panel);
+  const int width = tile_width(job.rows), lines = panel_lines(Type, job.depth);
+  const int step = job.rows <= tile_height(width) ? lines : kBlockDepth / depth_per_line(Type);
+  const ptrdiff_t bytes = panel_bytes(Type, job.depth);
+  for (int line = 0; line < lines; line += step) {
+    const int end_line = line + step < lines ? line + step : lines;
+    for (int panel = 0; panel < job.num_panels; panel += width) {
+      const int left = job.num_panels - panel;
+      const ptrdiff_t next = left > width        ? width * bytes
+                             : end_line < lines ? step * line_bytes(Type) - panel * bytes
+                                                : left * bytes - line * line_bytes(Type);
+      with_count<tile_width(1)>(left < width ? left : width, [&](auto count) {
+        multiply_block<Type, decltype(count)::value>(job, panel, line, end_line, next);
+      });
     }
-    for (; panel < job.num_panels; ++panel) multiply_panels<Type, kRows, 1>(job, panel);
-  });
+  }
 }
 
 inline void multiply(const Product& job) {

@@ -3,7 +3,8 @@
 //   Vec                              kLanes floats
 //   broadcast, fma, store
 //   load<DType>                      kLanes adjacent elements, widened to fp32
-//   tile_width(rows)                 how many Vecs a tile of that many rows can keep in registers
+//   tile_height(panels)              how many rows a tile of that many panels keeps in registers
+//   tile_width(rows)                 how many panels to take at once; the most is for one row
 //   fetch_distance(panels)           how many bytes ahead to fetch each of a tile's panels
 //   load_odd_bf16, load_even_bf16    half of a bf16 line; or, with SEEDSPEC_HAS_BF16_DOT defined,
 //                                    its own Bf16Operand, bf16_operand and add_bf16_line
@@ -17,7 +18,38 @@
 #include "../kernels.h"
 
 #define SEEDSPEC_INLINE inline __attribute__((always_inline))
+// A tile needs all the registers, and its callers' loops would take some.
+#define SEEDSPEC_NO_INLINE __attribute__((noinline))
 // Tiles live in registers only if the loops over them are unrolled.
 #define SEEDSPEC_UNROLL _Pragma("GCC unroll 16")
 // A loop over lanes becomes vector instructions only if it is not unrolled first.
 #define SEEDSPEC_KEEP_LOOP _Pragma("GCC unroll 1")
+
+namespace seedspec {
+namespace {
+
+// Finds a tile's rows with four registers, however many rows it has. The offsets are hidden from the
+// compiler, which would otherwise keep an address for each row, or work each out from the last.
+template <class T>
+struct RowFinder {
+  size_t offsets[5] = {};
+
+  SEEDSPEC_INLINE explicit RowFinder(size_t stride) {
+    SEEDSPEC_UNROLL for (int i = 1; i < 5; ++i) {
+      offsets[i] = i * stride;
+      asm("" : "+r"(offsets[i]));
+    }
+  }
+
+  // Call it for each row in turn. `base` starts at row 0.
+  SEEDSPEC_INLINE const T* next(const T*& base, int row) const {
+    if (row % 4 == 0) {
+      base += offsets[row ? 4 : 0];
+      asm("" : "+r"(base));
+    }
+    return base + offsets[row % 4];
+  }
+};
+
+}  // namespace
+}  // namespace seedspec

@@ -12,7 +12,7 @@ namespace seedspec {
 namespace {
 
 constexpr Kernels kernel_table(const char* name) {
-  return {name, to_operand, multiply, attend, normalize, activate, peak, exp_sum};
+  return {name, to_operand, multiply, tile_width, attend, normalize, activate, peak, exp_sum};
 }
 
 }  // namespace

@@ -4,9 +4,6 @@
 namespace seedspec {
 namespace {
 
-constexpr int kTileRows = 6;
-static_assert(kMaxQueries <= kTileRows);
-
 template <int N>
 struct Count {
   static constexpr int value = N;
@@ -23,8 +20,21 @@ inline void with_count(int n, Body body) {
 
 // Memory to fetch while a tile computes: `step` bytes further on for each line.
 struct Lookahead {
-  ptrdiff_t offset;  // from the start of each panel
+  ptrdiff_t offset;  // from the tile's first line in each panel
   int step;
+};
+
+// Some rows times some of the lines of a few panels. Its sums stay in registers.
+struct Tile {
+  const float* x;  // its first row, from depth 0
+  size_t x_stride;
+  const std::byte* const* panels;  // each from line 0
+  int first_line;                  // past 0, it goes on from the sums in `out`
+  int end_line;
+  bool is_last;  // no lines follow
+  Lookahead ahead;
+  float* out;
+  size_t out_stride;
 };
 
 }  // namespace

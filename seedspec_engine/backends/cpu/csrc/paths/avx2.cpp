@@ -11,6 +11,7 @@ struct Vec {
 };
 
 // Twelve of the sixteen registers hold sums.
+constexpr int tile_height(int panels) { return panels == 1 ? 6 : panels == 2 ? 2 : 1; }
 constexpr int tile_width(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 constexpr int fetch_distance(int panels) { return 4096 / panels; }
 

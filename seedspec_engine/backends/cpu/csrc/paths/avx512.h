@@ -14,12 +14,26 @@ namespace {
 
 using Vec = __m512;
 
-// Up to 24 of the 32 registers hold sums.
+// Up to 28 of the 32 registers hold sums.
+#ifdef SEEDSPEC_HAS_BF16_DOT
+constexpr int tile_height(int) { return 6; }
 constexpr int tile_width(int) { return 4; }
+#else
+// Widening a weight takes an FMA's place, so taller tiles waste less. Up to 14 rows are one tile,
+// whose arithmetic hides behind its reading.
+constexpr int tile_height(int panels) { return panels == 2 ? 14 : panels == 3 ? 9 : 6; }
+constexpr int tile_width(int rows) { return rows <= 6 ? 4 : rows >= 10 && rows <= 14 ? 2 : 3; }
+#endif
 constexpr int fetch_distance(int) { return 2048; }
 
 SEEDSPEC_INLINE Vec broadcast(float x) { return _mm512_set1_ps(x); }
-SEEDSPEC_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+// Spelt out, so that each sum stays in its register. Given the intrinsic, GCC moves sums about.
+SEEDSPEC_INLINE Vec fma(Vec a, Vec b, Vec sum) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 SEEDSPEC_INLINE void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
 
 template <DType Type>
@@ -34,11 +48,14 @@ SEEDSPEC_INLINE Vec load(const std::byte* from) {
 #ifdef SEEDSPEC_HAS_BF16_DOT
 
 // Operands are bf16, stored in buffers of floats.
-typedef uint16_t __attribute__((may_alias)) Bf16Operand;
-SEEDSPEC_INLINE Bf16Operand bf16_operand(uint16_t bits) { return bits; }
+struct __attribute__((may_alias)) Bf16Operand {
+  uint16_t bits;
+};
+SEEDSPEC_INLINE Bf16Operand bf16_operand(uint16_t bits) { return {bits}; }
 
 template <int Rows, int Panels>
-SEEDSPEC_INLINE void add_bf16_line(Vec (&sums)[Rows][Panels], const Bf16Operand* x, size_t stride,
+SEEDSPEC_INLINE void add_bf16_line(Vec (&sums)[Rows][Panels], const Bf16Operand* x,
+                                   const RowFinder<Bf16Operand>& rows,
                                    const std::byte* const (&line)[Panels]) {
   __m512bh weights[Panels];
   SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
@@ -46,7 +63,7 @@ SEEDSPEC_INLINE void add_bf16_line(Vec (&sums)[Rows][Panels], const Bf16Operand*
   }
   SEEDSPEC_UNROLL for (int r = 0; r < Rows; ++r) {
     int32_t pair;
-    __builtin_memcpy(&pair, x + r * stride, sizeof pair);
+    __builtin_memcpy(&pair, rows.next(x, r), sizeof pair);
     const __m512bh factors = (__m512bh)_mm512_set1_epi32(pair);
     SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
       sums[r][p] = _mm512_dpbf16_ps(sums[r][p], weights[p], factors);
@@ -57,7 +74,8 @@ SEEDSPEC_INLINE void add_bf16_line(Vec (&sums)[Rows][Panels], const Bf16Operand*
 #else
 
 SEEDSPEC_INLINE Vec load_odd_bf16(const std::byte* line) {
-  return _mm512_castsi512_ps(_mm512_and_si512(_mm512_loadu_si512(line), _mm512_set1_epi32(~0xFFFF)));
+  const __m512i high_halves = _mm512_set1_epi32(~0xFFFF);
+  return _mm512_castsi512_ps(_mm512_and_si512(_mm512_loadu_si512(line), high_halves));
 }
 
 SEEDSPEC_INLINE Vec load_even_bf16(const std::byte* line) {

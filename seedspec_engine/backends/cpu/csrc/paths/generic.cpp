@@ -8,6 +8,7 @@ struct Vec {
   float lanes[kLanes];
 };
 
+constexpr int tile_height(int) { return 6; }
 constexpr int tile_width(int) { return 1; }
 constexpr int fetch_distance(int) { return 2048; }
 
