@@ -24,18 +24,22 @@ class DraftPlan:
     catch_up_ratio: float = math.inf
 
 
+def _overlapped(reading: float, arithmetic: float) -> float:
+    return math.cbrt(reading**3 + arithmetic**3)
+
+
 class StepCost:
     """A step reads all the weights, and does arithmetic for each row. The two overlap, so rows are
-    nearly free until there are enough of them. A hypotenuse has that shape.
+    nearly free until there are enough of them. The 3-norm of the two fits measured steps.
     """
 
     def __init__(self, seconds: float, rows: int) -> None:
-        self._reading = seconds / math.hypot(1, rows / _USUAL_FREE_ROWS)
+        self._reading = seconds / _overlapped(1, rows / _USUAL_FREE_ROWS)
         self._per_row = self._reading / _USUAL_FREE_ROWS
         self._num_observed = 0
 
     def seconds(self, rows: float) -> float:
-        return math.hypot(self._reading, self._per_row * rows)
+        return _overlapped(self._reading, self._per_row * rows)
 
     def row_seconds(self, rows: float) -> float:
         """What one more row adds."""
@@ -48,7 +52,7 @@ class StepCost:
         expected, weight = self.seconds(rows), 1 / min(max(self._num_observed, 1), 4)
         self._num_observed += 1
         error = weight * max(-2 * weight, min(math.log(seconds / expected), 2 * weight))
-        arithmetic = (self._per_row * rows / expected) ** 2
+        arithmetic = (self._per_row * rows / expected) ** 3
         self._reading *= math.exp(error * (1 - arithmetic))
         self._per_row *= math.exp(error * arithmetic)
 
@@ -116,7 +120,8 @@ class Planner:
         # One more token pays if its chance beats what its row and its step would otherwise commit.
         batch = streams / 2 if overlapped else streams
         rows, step = batch * (length + 1), self._draft_step(verify, batch)
-        cost, longest = verify.row_seconds(rows), min(3 * length, most)
+        # A draft whose confidence runs out is a short one, so its next row is a cheap one.
+        cost, longest = verify.row_seconds(batch * (length / 2 + 1)), min(3 * length, most)
         if overlapped:  # steps are free, for as long as the verifier is busy
             longest = max(length, min(longest, int(verify.seconds(rows) / step)))
         else:

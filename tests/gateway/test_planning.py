@@ -11,7 +11,7 @@ from seedspec.seat import Seat
 
 
 def machine(free_rows):
-    return lambda rows: 0.1 * math.hypot(1, rows / free_rows)
+    return lambda rows: 0.1 * math.cbrt(1 + (rows / free_rows) ** 3)
 
 
 def trained(free_rows=20, draft_cost=0.05, acceptance=0.7, fixed_length=None):

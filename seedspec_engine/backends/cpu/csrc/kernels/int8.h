@@ -50,7 +50,9 @@ SEEDSPEC_NO_INLINE void multiply_int8_tile(const Tile& tile) {
     _Pragma("GCC unroll 2") for (ptrdiff_t pair = 0; pair < kPairs; ++pair) {
       Ints weights[Panels];
       SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
-        weights[p] = load_int8_pairs(panels[p] + group * kGroupBytes + pair * 2 * kLanes);
+        const std::byte* pairs = panels[p] + group * kGroupBytes + pair * 2 * kLanes;
+        weights[p] = load_int8_pairs(pairs);
+        fetch_near(pairs);
         __builtin_prefetch(
             panels[p] + ahead.offset + group * ahead.step + pair * (ahead.step / kPairs), 0, 2);
       }

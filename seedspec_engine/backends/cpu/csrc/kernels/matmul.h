@@ -52,6 +52,7 @@ SEEDSPEC_NO_INLINE void multiply_tile(const Tile& tile) {
     SEEDSPEC_UNROLL for (int p = 0; p < Panels; ++p) {
       line[p] = panels[p] + k * line_bytes(Type);
       __builtin_prefetch(panels[p] + ahead.offset + k * ahead.step, 0, 2);
+      fetch_near(line[p]);
     }
     if constexpr (Type == DType::kBFloat16) {
       add_bf16_line(sums, x + 2 * k, rows, line);

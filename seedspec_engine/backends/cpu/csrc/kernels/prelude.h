@@ -5,7 +5,8 @@
 //   load<DType>                      kLanes adjacent elements, widened to fp32
 //   tile_height(panels)              how many rows a tile of that many panels keeps in registers
 //   tile_width(rows)                 how many panels to take at once; the most is for one row
-//   fetch_distance(panels)           how many bytes ahead to fetch each of a tile's panels
+//   fetch_distance(panels)           how many bytes ahead a lone tile fetches each panel into L2
+//   kNearFetch                       how many bytes ahead every tile fetches into L1, if not 0
 //   load_odd_bf16, load_even_bf16    half of a bf16 line; or, with SEEDSPEC_HAS_BF16_DOT defined,
 //                                    its own Bf16Operand, bf16_operand and add_bf16_line
 //   Ints                             kLanes words, each an int32 or a pair of int16

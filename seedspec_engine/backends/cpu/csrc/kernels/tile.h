@@ -24,6 +24,10 @@ struct Lookahead {
   int step;
 };
 
+SEEDSPEC_INLINE void fetch_near(const std::byte* line) {
+  if constexpr (kNearFetch > 0) __builtin_prefetch(line + kNearFetch, 0, 3);
+}
+
 // Some rows times some of the lines of a few panels. Its sums stay in registers.
 struct Tile {
   const float* x;  // its first row, from depth 0

@@ -18,13 +18,17 @@ using Vec = __m512;
 #ifdef SEEDSPEC_HAS_BF16_DOT
 constexpr int tile_height(int) { return 6; }
 constexpr int tile_width(int) { return 4; }
+constexpr int fetch_distance(int) { return 2048; }
+constexpr int kNearFetch = 0;
 #else
 // Widening a weight takes an FMA's place, so taller tiles waste less. Up to 14 rows are one tile,
 // whose arithmetic hides behind its reading.
 constexpr int tile_height(int panels) { return panels == 2 ? 14 : panels == 3 ? 9 : 6; }
 constexpr int tile_width(int rows) { return rows <= 6 ? 4 : rows >= 10 && rows <= 14 ? 2 : 3; }
+// These Xeons stream fastest with weights fetched straight into L1.
+constexpr int fetch_distance(int) { return 0; }
+constexpr int kNearFetch = 1024;
 #endif
-constexpr int fetch_distance(int) { return 2048; }
 
 SEEDSPEC_INLINE Vec broadcast(float x) { return _mm512_set1_ps(x); }
 

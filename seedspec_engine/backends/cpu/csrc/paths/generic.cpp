@@ -11,6 +11,7 @@ struct Vec {
 constexpr int tile_height(int) { return 6; }
 constexpr int tile_width(int) { return 1; }
 constexpr int fetch_distance(int) { return 2048; }
+constexpr int kNearFetch = 0;
 
 template <class Lane>
 SEEDSPEC_INLINE Vec make_vec(Lane lane) {
