@@ -97,7 +97,7 @@ class Install:
 
         def read(index: int) -> None:
             prompt = random.Random(0).choices(range(_VOCAB_SIZE), k=case.context)
-            asked = {"seed": index, "temperature": 0.8, "frequency_penalty": case.penalty}
+            asked = {"seed": index, "temperature": 0, "frequency_penalty": case.penalty}
             asked |= {"max_tokens": _CONTEXT - case.context, "ignore_eos": True}
             address = front.url if over_http else str(front.address)
             for count in (_over_http if over_http else _over_grpc)(address, prompt, asked):

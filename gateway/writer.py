@@ -1,17 +1,19 @@
 """Turns verified tokens into pieces of text, while the workers run the next round."""
 
 import asyncio
+import time
 
 from gateway.sequence import Sequence
 
-# A piece costs far more to send than a token does to verify. After making some, the writer rests
-# this long for each, so that streaming leaves most of the event loop to the rounds. Tokens that
-# come meanwhile share their reply's next piece. A reply's first and last never wait.
-_SECONDS_PER_PIECE = 0.25e-3
+# Sending a piece costs many times what scheduling a token does. So after some are sent, the writer
+# rests this many times as long as they took, which leaves the event loop to the rounds. Tokens
+# that come meanwhile share their reply's next piece. A reply's first and last never wait.
+_REST_RATIO = 6
+_LONGEST_REST_SECONDS = 0.1
 
 
 class Writer:
-    """It runs only when a lane waits, and a lane next waits once it has sent its next call."""
+    """It runs only when a lane waits, and a lane next waits once it has sent its next round."""
 
     def __init__(self) -> None:
         self._urgent: list[Sequence] = []
@@ -31,18 +33,13 @@ class Writer:
 
     async def run(self) -> None:
         """Runs until it is cancelled."""
-        loop = asyncio.get_running_loop()
         try:
             while True:
                 await self._wanted.wait()
                 self._wanted.clear()
-                if self._waiting and not self._is_resting:
-                    if len(self._waiting) > 4:  # a timer is no finer than a millisecond
-                        self._is_resting = True
-                        loop.call_later(_SECONDS_PER_PIECE * len(self._waiting), self._end_rest)
-                    self._urgent += self._waiting
-                    self._waiting.clear()
                 self._write_urgent()
+                if self._waiting and not self._is_resting:
+                    await self._write_waiting()
         finally:
             self._write_urgent()
 
@@ -51,6 +48,16 @@ class Writer:
         for sequence in sequences:
             sequence.write()
 
+    async def _write_waiting(self) -> None:
+        start, self._is_resting = time.thread_time(), True
+        sequences, self._waiting = self._waiting, {}
+        for sequence in sequences:
+            sequence.write()
+        await asyncio.sleep(0)  # the fronts send them
+        rest = min(_REST_RATIO * (time.thread_time() - start), _LONGEST_REST_SECONDS)
+        asyncio.get_running_loop().call_later(rest, self._end_rest)
+
     def _end_rest(self) -> None:
         self._is_resting = False
-        self._wanted.set()
+        if self._waiting:
+            self._wanted.set()

@@ -7,6 +7,8 @@ import logging
 import signal
 from collections.abc import Callable, Coroutine
 
+import uvloop
+
 from seedspec.drain import Drain
 from seedspec.rpc import bind
 from seedspec_cli.logs import start_logging
@@ -51,4 +53,4 @@ def run(
 
     # A full collection would walk all that torch imports, and stall every stream meanwhile.
     gc.freeze()
-    asyncio.run(main())
+    uvloop.run(main())

@@ -135,7 +135,8 @@ def test_max_tokens_zero_is_an_empty_reply(saying):
 
 
 def test_a_reply_that_stopped_is_not_failed_by_a_round_that_ran_on(services, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_SECONDS_PER_PIECE", 60)
+    monkeypatch.setattr(writer, "_REST_RATIO", 1e9)
+    monkeypatch.setattr(writer, "_LONGEST_REST_SECONDS", 60)
     monkeypatch.setattr(lane, "_SLOW_ROUND_SECONDS", 60)
     model = models.scripted(tmp_path, letters("abcdefghijklm"))
     verifier = services.verifier(model)

@@ -157,7 +157,7 @@ class Trial:
 
         with (
             mock.patch.object(Sequence, "write", counted),
-            mock.patch.object(writer, "_SECONDS_PER_PIECE", 60),
+            mock.patch.multiple(writer, _REST_RATIO=1e9, _LONGEST_REST_SECONDS=60),
             mock.patch.object(lane, "_SLOW_ROUND_SECONDS", 60),
         ):
             yield
