@@ -136,7 +136,6 @@ def _over_http(url: str, prompt: list[int], asked: dict[str, Any]) -> Iterator[i
 
 
 def main(baseline: Path | None = None, repeats: int = 3, seconds: float = 2.0) -> None:
-    transformers.logging.disable_progress_bar()
     pythons = {"this install": sys.executable, **({"baseline": str(baseline)} if baseline else {})}
     with ExitStack() as running:
         model = write_model(Path(running.enter_context(tempfile.TemporaryDirectory())))
