@@ -11,8 +11,10 @@ from draft_service.token_keeper import TokenKeeper
 from seedspec.model_files import ModelFiles
 from seedspec.packed import draft as packed
 from seedspec.protocol import Draft, ProposeEntry, Refusal
+from seedspec.sampling import Sampling
 from seedspec.v1 import draft_pb2 as pb
 from seedspec.v1 import draft_pb2_grpc
+from seedspec_engine.backends.interface import Rollout, Segment
 from seedspec_engine.engine import Engine
 from seedspec_engine.loading import EngineConfig, load_engine, load_speculator
 from seedspec_engine.models import is_speculator
@@ -66,7 +68,10 @@ def load(config: EngineConfig) -> Engine | TokenKeeper:
         return SuffixDrafter()
     if is_speculator(ModelFiles.locate(config.model)):
         return SpeculatorDrafter(load_speculator(config))
-    return load_engine(config, KV_MEMORY_SHARE)
+    engine = load_engine(config, KV_MEMORY_SHARE)
+    if config.self_check and engine.info.seat.gpu:  # or the first request would capture its graphs
+        engine.backend.roll_out([Rollout(Segment([0], 0, [0], 1, Sampling(seed=0)), steps=2)])
+    return engine
 
 
 async def serve(

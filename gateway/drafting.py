@@ -79,12 +79,15 @@ class Drafting:
     def undrafted(self, decoding: list[Sequence], plan: DraftPlan) -> list[Sequence]:
         """Those that could gain from a draft, and have not been asked for one."""
         placed = ((it, self._place(it)) for it in decoding if it.tokens_left > 1)
-        return [
-            sequence
+        waiting = [
+            (sequence, at)
             for sequence, at in placed
             if at and at.draft is None and (sequence.hidden_state or not at.needs_hidden_state)
-            if _repays_prefill(sequence, at, plan)
         ]
+        worthwhile = [sequence for sequence, at in waiting if _repays_prefill(sequence, at, plan)]
+        if len(worthwhile) < len(waiting):
+            self.planner.observe_skipped_prefill()
+        return worthwhile
 
     async def propose(self, undrafted: list[Sequence], plan: DraftPlan) -> None:
         """Gets drafts for some, all or none of the sequences."""

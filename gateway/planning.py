@@ -80,9 +80,13 @@ class Planner:
             return
         drafting = steps * self._draft.seconds(rows) if self._draft else 0.0
         each = max(seconds - drafting, seconds / 2) / tokens
-        # A stall can only make a call slower, and an estimate that is too high is never tested.
-        known = self._prefill_seconds or each
-        self._prefill_seconds = min(each, 1.25 * known)
+        # A stall can only make a call slower, so a faster one is believed at once.
+        self._prefill_seconds = min(each, 1.25 * (self._prefill_seconds or each))
+
+    def observe_skipped_prefill(self) -> None:
+        """For a round in which a prefill seemed too dear. The estimate fades until it is tested."""
+        if self._prefill_seconds:
+            self._prefill_seconds *= 0.998
 
     def prefill_during(self, rows: int) -> int:
         """How many tokens a drafter should get through while the verifier runs `rows`."""

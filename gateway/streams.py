@@ -23,6 +23,8 @@ class RoundStreams(Generic[_Request, _Response]):
 
     async def call(self, request: _Request, timeout: float) -> _Response:
         """Sends a round and returns its answer. It raises AioRpcError, as a unary call does."""
+        if self._idle and self._idle[-1].done():  # a proxy may end one that has grown old
+            self.close()
         stream = self._idle.pop() if self._idle else self._open_stream()
         try:
             async with asyncio.timeout(timeout):

@@ -5,11 +5,12 @@ import time
 
 from gateway.sequence import Sequence
 
-# Sending a piece costs many times what scheduling a token does. So after some are sent, the writer
+# Sending a piece costs many times what scheduling a token does. So after many are sent, the writer
 # rests this many times as long as they took, which leaves the event loop to the rounds. Tokens
 # that come meanwhile share their reply's next piece. A reply's first and last never wait.
 _REST_RATIO = 6
 _LONGEST_REST_SECONDS = 0.1
+_FEW = 4  # replies: up to so many get a piece for each round, however fast the rounds are
 
 
 class Writer:
@@ -49,13 +50,15 @@ class Writer:
             sequence.write()
 
     async def _write_waiting(self) -> None:
-        start, self._is_resting = time.thread_time(), True
         sequences, self._waiting = self._waiting, {}
+        self._is_resting = len(sequences) > _FEW
+        start = time.thread_time() if self._is_resting else 0.0
         for sequence in sequences:
             sequence.write()
-        await asyncio.sleep(0)  # the fronts send them
-        rest = min(_REST_RATIO * (time.thread_time() - start), _LONGEST_REST_SECONDS)
-        asyncio.get_running_loop().call_later(rest, self._end_rest)
+        if self._is_resting:
+            await asyncio.sleep(0)  # the fronts send them
+            rest = min(_REST_RATIO * (time.thread_time() - start), _LONGEST_REST_SECONDS)
+            asyncio.get_running_loop().call_later(rest, self._end_rest)
 
     def _end_rest(self) -> None:
         self._is_resting = False

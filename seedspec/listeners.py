@@ -11,10 +11,11 @@ from grpc_reflection.v1alpha import reflection
 
 from seedspec.drain import Drain
 from seedspec.errors import StartupError
-from seedspec.rpc import MAX_MESSAGE_BYTES, Option, check_port, join_address
+from seedspec.rpc import MAX_MESSAGE_BYTES, Option, check_port, join_address, keepalive
 from seedspec.tls import Tls
 
 _GRACE_SECONDS = 0.2  # for the last statuses to leave
+_PINGS = keepalive(60, 20)  # or the streams of a host that vanished would keep their threads
 _STATUSES = {
     True: health_pb2.HealthCheckResponse.SERVING,
     False: health_pb2.HealthCheckResponse.NOT_SERVING,
@@ -56,7 +57,7 @@ class ThreadedListener:
         self, host: str, port: int, service_name: str, tls: Tls | None, threads: ThreadPoolExecutor
     ) -> None:
         check_port(host, port)
-        self.server = grpc.server(threads, options=_options(MAX_MESSAGE_BYTES))
+        self.server = grpc.server(threads, options=[*_options(MAX_MESSAGE_BYTES), *_PINGS])
         self.address = _listen(self.server, host, port, service_name, tls)
         self._service_name = service_name
         self._health = health.HealthServicer()

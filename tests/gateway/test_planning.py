@@ -74,7 +74,7 @@ def test_the_likeliest_guesses_of_all_sequences_get_the_rows():
     unsure = Draft([4, 5], [0.5, 0.1], [Leaf(0, 9, 0.45)])
     plan = DraftPlan(8, 0.1, token_seconds=0.04)
     assert trained(free_rows=200).prune([sure, unsure], 2, plan) == [sure, unsure]
-    assert trained(free_rows=6).prune([sure, unsure], 2, plan) == [
+    assert trained(free_rows=5).prune([sure, unsure], 2, plan) == [
         Draft([1, 2], [0.9, 0.8], []),
         Draft([4], [0.5], [Leaf(0, 9, 0.45)]),
     ]
@@ -109,3 +109,12 @@ def test_a_drafters_prefill_is_weighed_against_the_time_that_drafts_save():
     planner.observe_draft_prefill(seconds=50, tokens=500, steps=0, rows=1)  # a stall
     assert planner.plan(1).catch_up_ratio > 0.75 * plan.catch_up_ratio
     assert planner.plan(64).length == planner.prefill_during(128) == 0
+
+
+def test_a_stall_in_the_first_prefill_is_forgotten():
+    planner = trained()
+    planner.observe_draft_prefill(seconds=50, tokens=500, steps=0, rows=1)
+    assert planner.plan(1).catch_up_ratio < 1
+    for _ in range(2000):
+        planner.observe_skipped_prefill()
+    assert planner.plan(1).catch_up_ratio > 10

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -155,6 +156,9 @@ def test_a_drafter_reads_a_prompt_only_if_the_reply_can_repay_it(services, endle
         reply = front.client.generate([first, *[3] * 399], seed=0, max_tokens=max_tokens)
         return sum(draft_counts([reply]))
 
-    assert num_drafted(3, max_tokens=30) == 0
+    planner = front.gateway.lanes[0].drafting.planner
+    with mock.patch.object(planner, "observe_skipped_prefill") as skipped:
+        assert num_drafted(3, max_tokens=30) == 0
+    assert skipped.called
     assert num_drafted(4, max_tokens=50) > 0
     assert num_drafted(4, max_tokens=30) > 0  # the prompt is cached
