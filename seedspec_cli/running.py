@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 from collections.abc import Callable, Coroutine
 
@@ -21,6 +22,9 @@ logger = logging.getLogger(__name__)
 def set_up(name: str, log_format: LogStyle, host: str, *ports: int) -> None:
     """Starts logging, and finds a port in use before a model has been loaded in vain."""
     start_logging(name, as_json=log_format is LogStyle.json)
+    # PyTorch reads this on import. Its idle threads would otherwise spin, on the cores where this
+    # worker and the other one hash and pack their weights.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with contextlib.ExitStack() as bound:
         for port in ports:
             bound.enter_context(bind(host, port))
