@@ -26,7 +26,7 @@ constexpr int kMaxQueries = 6;
 // Depths of an int8 matrix that share a scale. Changing it changes output bits.
 constexpr int kGroup = 64;
 
-// Depths that a matmul of many rows takes at a time. It changes no bit.
+// Depths that a matmul of many rows takes at a time, on some paths. It changes no bit.
 constexpr int kBlockDepth = 512;
 
 // A *panel* is kLanes columns of a matrix, stored as a run of *lines* that go down its depth:

@@ -102,12 +102,14 @@ void multiply_block(const Product& job, int first_panel, int first_line, int end
   }
 }
 
-// Several tiles go down the depth a block at a time, so that the rows' part stays in the L2 cache
-// for all the panels. Sums wait in `out` meanwhile, in fp32, which changes no bit.
+// Several tiles may go down the depth a block at a time, so that the rows' part stays in the L2
+// cache for all the panels. Sums wait in `out` meanwhile, in fp32, which changes no bit. That pays
+// on Xeons that widen bf16, and costs up to a tenth on Zen 4.
 template <DType Type>
 void multiply_as(const Product& job) {
   const int width = tile_width(job.rows), lines = panel_lines(Type, job.depth);
-  const int step = job.rows <= tile_height(width) ? lines : kBlockDepth / depth_per_line(Type);
+  const bool is_blocked = kBlocksDepth && job.rows > tile_height(width);
+  const int step = is_blocked ? kBlockDepth / depth_per_line(Type) : lines;
   const ptrdiff_t bytes = panel_bytes(Type, job.depth);
   for (int line = 0; line < lines; line += step) {
     const int end_line = line + step < lines ? line + step : lines;

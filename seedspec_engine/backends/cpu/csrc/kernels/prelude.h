@@ -7,6 +7,7 @@
 //   tile_width(rows)                 how many panels to take at once; the most is for one row
 //   fetch_distance(panels)           how many bytes ahead a lone tile fetches each panel into L2
 //   kNearFetch                       how many bytes ahead every tile fetches into L1, if not 0
+//   kBlocksDepth                     whether several tiles take kBlockDepth at a time
 //   load_odd_bf16, load_even_bf16    half of a bf16 line; or, with SEEDSPEC_HAS_BF16_DOT defined,
 //                                    its own Bf16Operand, bf16_operand and add_bf16_line
 //   Ints                             kLanes words, each an int32 or a pair of int16

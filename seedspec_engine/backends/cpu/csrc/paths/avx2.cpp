@@ -15,6 +15,7 @@ constexpr int tile_height(int panels) { return panels == 1 ? 6 : panels == 2 ? 2
 constexpr int tile_width(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 constexpr int fetch_distance(int panels) { return 4096 / panels; }
 constexpr int kNearFetch = 0;
+constexpr bool kBlocksDepth = false;
 
 SEEDSPEC_INLINE Vec broadcast(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
 

@@ -16,10 +16,11 @@ using Vec = __m512;
 
 // Up to 28 of the 32 registers hold sums.
 #ifdef SEEDSPEC_HAS_BF16_DOT
-constexpr int tile_height(int) { return 6; }
-constexpr int tile_width(int) { return 4; }
+constexpr int tile_height(int panels) { return panels == 3 ? 9 : 6; }
+constexpr int tile_width(int rows) { return rows <= 6 ? 4 : 3; }
 constexpr int fetch_distance(int) { return 2048; }
-constexpr int kNearFetch = 0;
+constexpr int kNearFetch = 512;
+constexpr bool kBlocksDepth = false;
 #else
 // Widening a weight takes an FMA's place, so taller tiles waste less. Up to 14 rows are one tile,
 // whose arithmetic hides behind its reading.
@@ -28,6 +29,7 @@ constexpr int tile_width(int rows) { return rows <= 6 ? 4 : rows >= 10 && rows <
 // These Xeons stream fastest with weights fetched straight into L1.
 constexpr int fetch_distance(int) { return 0; }
 constexpr int kNearFetch = 1024;
+constexpr bool kBlocksDepth = true;
 #endif
 
 SEEDSPEC_INLINE Vec broadcast(float x) { return _mm512_set1_ps(x); }

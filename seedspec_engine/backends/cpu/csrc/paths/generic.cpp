@@ -12,6 +12,7 @@ constexpr int tile_height(int) { return 6; }
 constexpr int tile_width(int) { return 1; }
 constexpr int fetch_distance(int) { return 2048; }
 constexpr int kNearFetch = 0;
+constexpr bool kBlocksDepth = false;
 
 template <class Lane>
 SEEDSPEC_INLINE Vec make_vec(Lane lane) {
