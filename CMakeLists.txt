@@ -20,12 +20,15 @@ nanobind_add_module(_native NOMINSIZE
   ${SRC}/bindings.cpp
   ${SRC}/decoder.cpp
   ${SRC}/dispatch.cpp
+  ${SRC}/interpreter.cpp
   ${SRC}/kv_pool.cpp
   ${SRC}/logit_edits.cpp
   ${SRC}/matrix.cpp
   ${SRC}/memory.cpp
-  ${SRC}/model.cpp
+  ${SRC}/mixture.cpp
+  ${SRC}/paged_attention.cpp
   ${SRC}/probe.cpp
+  ${SRC}/program.cpp
   ${SRC}/rope.cpp
   ${SRC}/sampler.cpp
   ${SRC}/segment.cpp

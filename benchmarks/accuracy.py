@@ -57,7 +57,10 @@ def our_logprobs(engine: Engine, tokens: Sequence[int]) -> Tensor:
 
 def their_logprobs(model: str, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:
     with torch.inference_mode():
-        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        # Its grouped matmul refuses experts of odd sizes.
+        loaded = AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, experts_implementation="eager"
+        )
         logits: Tensor = loaded(torch.tensor([tokens])).logits[0]
     return logits.double().log_softmax(-1)
 

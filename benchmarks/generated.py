@@ -9,8 +9,8 @@ from torch import Tensor
 from benchmarks.shapes import LLAMA_3_8B_ACCELERATOR as LLAMA_3_8B_ACCELERATOR
 from benchmarks.shapes import LLAMA_31_8B as LLAMA_31_8B
 from seedspec_engine.checkpoint import Checkpoint
-from seedspec_engine.models import FAMILIES
-from seedspec_engine.models.description import Model
+from seedspec_engine.models.families import family_named
+from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator, SpeculatorShape
 
 
@@ -28,8 +28,7 @@ class MadeUp(Checkpoint):
 
 
 def model_of(config: Mapping[str, Any], checkpoint: Checkpoint) -> Model:
-    family = FAMILIES[config["model_type"]]
-    return family(family.describe(config), checkpoint, config["vocab_size"])
+    return Model(family_named(config["model_type"]), config, checkpoint, config["vocab_size"])
 
 
 def speculator_of(config: Mapping[str, Any], checkpoint: Checkpoint, int8: bool) -> Speculator:

@@ -33,7 +33,7 @@ from seedspec.sampling import Sampling
 from seedspec_engine import self_check
 from seedspec_engine.backends.cuda.platform import cuda_platforms, open_device
 from seedspec_engine.backends.interface import Backend, Platform, Segment, Slot, Stem
-from seedspec_engine.models.description import Model
+from seedspec_engine.models.model import Model
 
 SAMPLING = Sampling(seed=0, temperature=0.8)
 _FIXED_BYTES = 14e9  # both models' embeddings and heads, their KV, and room to work in

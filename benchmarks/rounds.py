@@ -24,8 +24,8 @@ from seedspec_cli.openai_server import Server
 from seedspec_cli.options import DEFAULT_DRAFT, DEFAULT_MODEL
 from seedspec_cli.parallel import in_order
 from seedspec_cli.stack import Stack
-from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.host import default_threads
+from seedspec_engine.models import open_model
 
 
 class Clocked:
@@ -75,8 +75,8 @@ def main(
     max_tokens: int = 96,
 ) -> None:
     prompts = read_prompts(questions, per_task=2)
-    checkpoint, probe = Checkpoint(ModelFiles.locate(model)), Probe(default_threads())
-    weight_bytes = checkpoint.num_weights * checkpoint.dtype.itemsize
+    probe = Probe(default_threads())
+    weight_bytes = open_model(ModelFiles.locate(model), vocab_size=1).active_bytes
     with Launcher() as launcher:
         stack = Clocked(Stack(launcher, model, draft))
         turns, settings = [], {"max_tokens": max_tokens, "temperature": 0}

@@ -16,6 +16,7 @@ TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
 }
+ADAPTER_CONFIG = "adapter_config.json"
 _SHARD_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
@@ -24,6 +25,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     *TEMPLATE_FILES.values(),
+    ADAPTER_CONFIG,
     _SHARD_INDEX,
 ]
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 
 import torch
@@ -31,33 +31,45 @@ class _Stored:
 
 
 class Checkpoint:
+    """Its files are downloaded and opened when they are first needed."""
+
     def __init__(self, files: ModelFiles) -> None:
-        self.name = files.name
-        self._stored: dict[str, _Stored] = {}
+        self.name, self._files = files.name, files
         self._hashes: dict[str, Future[str]] = {}
         self._backlog: dict[Future[str], int] = {}  # unfinished hashes, and their bytes
         self._hashers = ThreadPoolExecutor(host.default_threads(), thread_name_prefix="hash")
-        for path in files.weight_files():
+
+    @cached_property
+    def _stored(self) -> dict[str, _Stored]:
+        stored = {}
+        for path in self._files.weight_files():
             try:
                 with safe_open(path, "numpy") as file:
                     for name in file.keys():  # noqa: SIM118 - it is not a mapping
                         view = file.get_slice(name)
-                        self._stored[name] = _Stored(path, view.get_dtype(), (*view.get_shape(),))
+                        stored[name] = _Stored(path, view.get_dtype(), (*view.get_shape(),))
             except (SafetensorError, OSError) as error:
-                raise files.unreadable(path.name, error) from error
+                raise self._files.unreadable(path.name, error) from error
+        return stored
 
-        matrices = {name: stored for name, stored in self._stored.items() if len(stored.shape) == 2}
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The narrowest type that holds every matrix exactly, so that none is rounded."""
+        matrices = [name for name, stored in self._stored.items() if len(stored.shape) == 2]
         if not matrices:
             raise StartupError(f"model {self.name!r} has no weight matrices")
-        # The narrowest type that holds every matrix exactly: nothing is rounded on loading.
-        self.dtype = reduce(torch.promote_types, map(self._dtype_of, matrices))
-        self.num_weights = sum(math.prod(matrix.shape) for matrix in matrices.values())
+        return reduce(torch.promote_types, map(self._dtype_of, matrices))
+
+    @cached_property
+    def _largest_backlog(self) -> float:
+        num_weights = sum(math.prod(stored.shape) for stored in self._stored.values())
+        return _BACKLOG_SHARE * num_weights * self.dtype.itemsize
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        """A matrix in `self.dtype`, or a vector in fp32.
+        """Returns a vector in fp32, a matrix in `self.dtype`, or a stack of matrices as stored.
 
         The file is mapped afresh for each tensor, so its pages leave resident memory when the
         tensor is dropped.
@@ -75,10 +87,14 @@ class Checkpoint:
             tensor: torch.Tensor = file.get_tensor(name)
         if name not in self._hashes:
             self._hashes[name] = self._hash(tensor)
-        return tensor.to(self.dtype if len(shape) == 2 else torch.float32)
+        return tensor.to({1: torch.float32, 2: self.dtype}.get(len(shape), tensor.dtype))
+
+    def unread(self) -> list[str]:
+        """Returns the names of the tensors that have not been read."""
+        return [name for name in self._stored if name not in self._hashes]
 
     def digest(self) -> str:
-        """Of the tensors read so far, however they are spread over files."""
+        """Returns a digest of the tensors read so far, however they are spread over files."""
         stored = self._stored
         return digest(
             {
@@ -89,8 +105,7 @@ class Checkpoint:
 
     def _hash(self, tensor: torch.Tensor) -> Future[str]:
         """Starts to hash the tensor, once the hashers have caught up far enough."""
-        most = _BACKLOG_SHARE * self.num_weights * self.dtype.itemsize
-        while sum(self._backlog.values()) > most:
+        while sum(self._backlog.values()) > self._largest_backlog:
             for finished in wait(self._backlog, return_when=FIRST_COMPLETED).done:
                 del self._backlog[finished]
         data = tensor.view(torch.uint8).numpy().data

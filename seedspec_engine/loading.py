@@ -4,14 +4,14 @@ import logging
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from seedspec.errors import StartupError
 from seedspec.fingerprint import config_digest
 from seedspec.grammar import GrammarCompiler
-from seedspec.model_files import ModelFiles
+from seedspec.model_files import ADAPTER_CONFIG, ModelFiles
 from seedspec.paging import pages_for
 from seedspec.protocol import WorkerInfo
 from seedspec.seat import Seat
@@ -23,13 +23,13 @@ from seedspec_engine.backends.interface import NUMERICS_VERSION, Platform, Specu
 from seedspec_engine.checkpoint import Checkpoint, dtype_name
 from seedspec_engine.engine import Engine
 from seedspec_engine.models import is_speculator, open_model, open_speculator
-from seedspec_engine.models.description import Model
-from seedspec_engine.models.int8 import Int8Model
+from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import SpeculatorShape
 from seedspec_engine.sequences import CacheLimits, SequenceCache
 
 logger = logging.getLogger(__name__)
 
+_MOST_NAMED = 8
 _WARM_BYTES = 32 << 20
 _MAX_DEFAULT_KV_TOKENS = 1 << 20
 
@@ -59,7 +59,7 @@ class LoadedSpeculator:
 
 
 def load_engine(config: EngineConfig, memory_share: float) -> Engine:
-    """Unless its size is given, the KV pool gets `memory_share` of what the weights leave."""
+    """Loads a model. By default its KV pool gets `memory_share` of what the weights leave."""
     with _enough_memory(config):
         return _load(config, memory_share)
 
@@ -94,20 +94,20 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     vocabulary = Vocabulary.of(tokenizer)
     threads = config.threads or host.default_threads()
     platforms = select_platforms(config.backend, config.device, threads)
-    model = open_model(files, vocabulary.size)
-    if config.quantize == "int8":
-        model = Int8Model(model)
+    model = open_model(files, vocabulary.size, int8=config.quantize == "int8")
     _spare_memory(config, platforms[0], model.num_bytes)  # before any weights are read
 
     platform = self_check.first_sound(platforms, model) if config.self_check else platforms[0]
     num_pages = _size_pool(config, model, platform, memory_share)
     kv_tokens = num_pages * platform.page_size
     context_length = _context_length(config, model, kv_tokens)
+    model = replace(model, served_context=context_length)
     with self_check.reporting(platform):
         backend = platform.load(model, num_pages)
         if config.self_check:
             self_check.check_backend(platform, backend, model, num_pages)
 
+    _warn_of_unserved_weights(files, model)
     logger.info(
         "loaded %s: %s of %s on %s; threads: %d, context: %d tokens, KV pool: %d tokens",
         *(config.model, _size(model.num_bytes), dtype_name(model.dtype), platform.description),
@@ -116,15 +116,16 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     info = WorkerInfo(
         worker_id=uuid.uuid4().hex,
         model=config.model,
-        fingerprint_parts=_fingerprint_parts(config, files, model.checkpoint, platform),
+        fingerprint_parts=_fingerprint_parts(config, files, model.checkpoint, platform)
+        | model.family.fingerprint_parts,
         tokenizer_hash=vocabulary.hash,
         vocab_size=model.vocab_size,
         context_length=context_length,
         page_size=platform.page_size,
         num_pages=num_pages,
         seat=host.seat(threads, platform.gpu),
-        hidden_size=model.architecture.hidden_size,
-        embedding_rows=model.architecture.embedding_rows,
+        hidden_size=model.hidden_size,
+        embedding_rows=model.embedding_rows,
     )
     limits = CacheLimits(
         model.vocab_size,
@@ -138,10 +139,28 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     return Engine(info, backend, cache, _WARM_BYTES // platform.page_bytes(model))
 
 
+def _warn_of_unserved_weights(files: ModelFiles, model: Model) -> None:
+    """Names weights that a user may think are served. Call it once the model is loaded."""
+    unused = model.family.unused_tensors
+    if unread := [name for name in model.checkpoint.unread() if not unused.search(name)]:
+        more = f" and {len(unread) - _MOST_NAMED} more" if len(unread) > _MOST_NAMED else ""
+        logger.warning(
+            "model %r has tensors that its config.json gives no use for, so its replies may be "
+            "wrong: %s%s",
+            *(files.name, ", ".join(map(repr, unread[:_MOST_NAMED])), more),
+        )
+    if (files.folder / ADAPTER_CONFIG).is_file():
+        logger.warning(
+            "model %r also holds a PEFT adapter (%s), which is not applied. To serve it, merge it "
+            "with PEFT's merge_and_unload(), and save the result to a folder of its own",
+            *(files.name, ADAPTER_CONFIG),
+        )
+
+
 def _fingerprint_parts(
     config: EngineConfig, files: ModelFiles, checkpoint: Checkpoint, platform: Platform
 ) -> dict[str, str]:
-    """Once all the weights have been read."""
+    """Returns a worker's parts of the fingerprint. Call it once all the weights are read."""
     return {
         "weights": checkpoint.digest(),
         "config": config_digest(files.read_json("config.json")),
@@ -166,7 +185,7 @@ def _enough_memory(config: EngineConfig) -> Iterator[None]:
 
 
 def _spare_memory(config: EngineConfig, platform: Platform, weights: int, pool: int = 0) -> int:
-    """The bytes that these leave."""
+    """Returns the bytes that the weights and the pool leave, and raises if they don't fit."""
     available = platform.available_memory()
     spare = available - weights - pool - platform.working_bytes
     if spare < 0:
@@ -181,7 +200,7 @@ def _spare_memory(config: EngineConfig, platform: Platform, weights: int, pool: 
 
 
 def _size_pool(config: EngineConfig, model: Model, platform: Platform, share: float) -> int:
-    """The number of KV pages."""
+    """Returns the number of KV pages."""
     page_bytes = platform.page_bytes(model)
     if config.kv_cache_tokens:
         num_pages = pages_for(config.kv_cache_tokens, platform.page_size)
@@ -195,8 +214,8 @@ def _size_pool(config: EngineConfig, model: Model, platform: Platform, share: fl
 
 
 def _context_length(config: EngineConfig, model: Model, kv_tokens: int) -> int:
-    """A sequence must fit the pool by itself, or preempting the others would not help it."""
-    trained = model.architecture.context_length
+    """Returns the context to serve. One sequence must fit the pool, or no preemption could help."""
+    trained = model.context_length
     if config.max_model_len is None:
         if kv_tokens < trained:
             logger.warning("the KV pool cuts the context from %d to %d tokens", trained, kv_tokens)

@@ -6,6 +6,7 @@ SelfCheckError.
 """
 
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,9 +33,9 @@ from seedspec_engine.backends.interface import (
     Stem,
 )
 from seedspec_engine.backends.reference.platform import QuickReference
-from seedspec_engine.models.description import Model
-from seedspec_engine.models.excerpt import Excerpt
+from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
+from seedspec_engine.program.ops import Experts
 
 logger = logging.getLogger(__name__)
 
@@ -123,19 +124,19 @@ def _first_to_pass(
 
 
 def check_kernels(platform: Platform, model: Model) -> float:
-    """On one of the model's layers. Returns the error.
+    """Checks the kernels on one of the model's layers, and returns their error.
 
     The rows that are compared lie on both sides of the end of a page, and of a block or a split
     of keys.
     """
-    excerpt = Excerpt(model)
+    one_layer = model.with_one_layer()
     boundaries = platform.boundaries if isinstance(platform, Bounded) else None
     keys = boundaries.keys if boundaries else 64
-    length = min(max(keys, platform.page_size) + 2, model.architecture.context_length)
+    length = min(max(keys, platform.page_size) + 2, model.context_length)
     tokens, num_pages = _some_tokens(model, length), 2 + len(_NEIGHBOURS) + length // 16
     crossings = _crossings(platform, boundaries, model) if boundaries else []
     needed = [1 + max(segment.block_table) for step in crossings for segment in step]
-    backend = platform.load(excerpt, max([num_pages, *needed]))
+    backend = platform.load(one_layer, max([num_pages, *needed]))
     _check_invariance(platform, backend, tokens, num_pages)
     if boundaries:
         _check_crossings(platform, backend, crossings)
@@ -147,18 +148,26 @@ def check_kernels(platform: Platform, model: Model) -> float:
     segment = Segment(tokens, 0, range(num_pages), picks, _NOISY, PickContext(masks=masks))
     (ours,) = backend.step([segment], hidden_states=True)
     del backend
-    (theirs,) = QuickReference().load(excerpt, num_pages).step([segment], hidden_states=True)
+    (theirs,) = QuickReference().load(one_layer, num_pages).step([segment], hidden_states=True)
     _require_finite(model.checkpoint.name, theirs.picks)
     assert ours.hidden_states is not None
     assert theirs.hidden_states is not None
-    states = _relative_error(ours.hidden_states, theirs.hidden_states)
-    _require_close(platform, excerpt.dtype, "hidden states", states)
-    return max(states, _compare_picks(platform, excerpt.dtype, ours.picks, theirs.picks))
+    sides = [(ours.hidden_states, ours.picks), (theirs.hidden_states, theirs.picks)]
+    if one_layer.body.of_kind(Experts):
+        # Where two experts all but tie, rounding may send a row to the other. A faulty kernel
+        # spoils most rows, so the closer half is compared.
+        errors = (ours.hidden_states - theirs.hidden_states).norm(dim=1).nan_to_num(math.inf)
+        rows = errors.argsort()[: (picks + 1) // 2].tolist()
+        sides = [(states[rows], [own[row] for row in rows]) for states, own in sides]
+    (our_states, our_picks), (their_states, their_picks) = sides
+    error = _relative_error(our_states, their_states)
+    _require_close(platform, model.dtype, "hidden states", error)
+    return max(error, _compare_picks(platform, model.dtype, our_picks, their_picks))
 
 
 def check_backend(platform: Platform, backend: Backend, model: Model, num_pages: int) -> None:
     """A few rows through the whole model, in the pool that will serve. It must still be unused."""
-    tokens = _some_tokens(model, min(_PICKS + 1, model.architecture.context_length))
+    tokens = _some_tokens(model, min(_PICKS + 1, model.context_length))
     _check_invariance(platform, backend, tokens, num_pages)
     backend.discard_pages(range(min(num_pages, 1 + len(_NEIGHBOURS))))
 
@@ -218,7 +227,7 @@ def _crossings(platform: Platform, boundaries: Boundaries, model: Model) -> list
     one row, and one more than each boundary of rows.
     """
     counts = [1, *(rows + 1 for rows in boundaries.rows)]
-    length = min(2 * boundaries.keys + 2, model.architecture.context_length)
+    length = min(2 * boundaries.keys + 2, model.context_length)
     tokens, size = _some_tokens(model, length), pages_for(length, platform.page_size)
     steps = [[Segment(tokens, 0, range(size), min(max(*counts, _PICKS), length), _GREEDY)]]
     for count in counts:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from seedspec.sampling import Proposal, Sampling, Stream
 from seedspec.types import TokenLogprobs
 from seedspec_engine import host
-from seedspec_engine.models.description import Model
+from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
 
 # Raise it with any change that alters an output bit. It is part of the fingerprint.

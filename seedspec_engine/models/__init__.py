@@ -1,40 +1,24 @@
-"""The model families, by config.json's `model_type`.
+"""Opens a model's files as programs."""
 
-A config is checked first, so that no weights are downloaded for a model that can't run.
-"""
-
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
-
-from seedspec.errors import StartupError, one_line
+from seedspec.errors import StartupError
 from seedspec.model_files import ModelFiles
 from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.models import speculator
-from seedspec_engine.models.description import Family, Model, require_option
-from seedspec_engine.models.gpt2 import Gpt2
-from seedspec_engine.models.llama import Llama, Mistral, Qwen2, Qwen3
+from seedspec_engine.models.families import FAMILIES, family_named
+from seedspec_engine.models.model import Model
+from seedspec_engine.models.options import blaming_config, require_option
 from seedspec_engine.models.speculator import Speculator, SpeculatorShape
 
-FAMILIES: dict[str, type[Family]] = {
-    "gpt2": Gpt2,
-    "llama": Llama,
-    "mistral": Mistral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-}
 
-_Shape = TypeVar("_Shape")
-
-
-def open_model(files: ModelFiles, vocab_size: int) -> Model:
-    model_type = files.read_json("config.json").get("model_type")
-    family = FAMILIES.get(str(model_type))
-    if family is None:
+def open_model(files: ModelFiles, vocab_size: int, int8: bool = False) -> Model:
+    """Returns the model, having read only its config. `vocab_size` is its tokenizer's."""
+    config = files.read_json("config.json")
+    if str(model_type := config.get("model_type")) not in FAMILIES:
         raise StartupError(
             f"model {files.name!r} has the unsupported architecture {model_type!r}; "
             f"seedspec runs {', '.join(FAMILIES)}"
         )
-    return family(_describe(files, family.describe), Checkpoint(files), vocab_size)
+    return Model(family_named(str(model_type)), config, Checkpoint(files), vocab_size, int8)
 
 
 def is_speculator(files: ModelFiles) -> bool:
@@ -42,15 +26,7 @@ def is_speculator(files: ModelFiles) -> bool:
 
 
 def open_speculator(files: ModelFiles, int8: bool) -> Speculator:
-    return Speculator(_describe(files, SpeculatorShape.describe), Checkpoint(files), int8)
-
-
-def _describe(files: ModelFiles, describe: Callable[[Mapping[str, Any]], _Shape]) -> _Shape:
     config = files.read_json("config.json")
-    try:
+    with blaming_config(files.name):
         require_option(config, "quantization_config", None)
-        return describe(config)
-    except Exception as error:  # transformers checks types and values with errors of its own
-        raise StartupError(
-            f"cannot run model {files.name!r}: in config.json, {one_line(error)}"
-        ) from error
+        return Speculator(SpeculatorShape.describe(config), Checkpoint(files), int8)

@@ -1,29 +1,34 @@
-"""IBM's MLP speculator: it guesses a few tokens from the target's hidden state, with no KV.
+"""IBM's MLP speculator. It guesses a few tokens from the target's hidden state, with no KV cache.
 
-    state = input_norm(the target's hidden state, where it produced the last token)
-    for each stage:
-        state = gelu(norm(state_weight * projection(state) + token_weight * embedding[token]))
-        token = a pick from head(state)
-
-Its norms are RMS norms, and its GELU is the exact one.
+Each stage mixes the last state with the last token's embedding, and picks the next token from that.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from seedspec_engine.checkpoint import Checkpoint
-from seedspec_engine.models.description import Linear, Norm, UnsupportedConfigError
-from seedspec_engine.models.int8 import quantize, quantized_bytes
+from seedspec_engine.models.network import Network
+from seedspec_engine.models.options import UnsupportedConfigError, as_size
+from seedspec_engine.program.ops import (
+    Activate,
+    Activation,
+    Embed,
+    Input,
+    Linear,
+    Nonlinearity,
+    Norm,
+    Op,
+)
+from seedspec_engine.program.program import Program
+from seedspec_engine.program.weights import Matrix, Vector, Weight
 
 MODEL_TYPE = "mlp_speculator"
-NORM_EPS = 1e-6
-
-M = TypeVar("M")
+_NORM_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class SpeculatorShape:
         for name in switches:
             if type(full[name]) is not bool:
                 raise UnsupportedConfigError(f"{name} is {full[name]!r}, not true or false")
+        as_size("n_predict", full["n_predict"], most=1024)
         return SpeculatorShape(*(full[name] for name in (*sizes, *switches)))
 
     @property
@@ -64,60 +70,48 @@ class SpeculatorShape:
     def token_weight(self) -> float:
         return math.sqrt((1 - self.state_weight * self.state_weight) * self.inner_size / 2)
 
-    @cached_property
-    def input_norm(self) -> Norm | None:
-        return Norm(torch.full([self.hidden_size], math.sqrt(0.5))) if self.scale_input else None
+
+class Stage(NamedTuple):
+    body: Program  # from the last state and token to the next state
+    head: Program  # from that to logits
 
 
-@dataclass(frozen=True)
-class Stage(Generic[M]):
-    embedding: M  # [vocabulary, inner]
-    projection: M  # [inner, hidden] at the first stage, and then [inner, inner]
-    norm: Norm
-    head: M  # [vocabulary, inner]
-
-
-@dataclass(frozen=True)
-class Speculator:
+@dataclass(eq=False)
+class Speculator(Network):
     shape: SpeculatorShape
     checkpoint: Checkpoint
     int8: bool = False
     last_stage: int | None = None  # if only the stages up to this one are wanted
 
     @property
-    def dtype(self) -> torch.dtype:
-        return torch.int8 if self.int8 else self.checkpoint.dtype
-
-    @property
     def num_stages(self) -> int:
         return self.shape.num_stages if self.last_stage is None else self.last_stage + 1
 
-    @property
-    def num_bytes(self) -> int:
-        shape = self.shape
-        tables = 1 if shape.tied else self.num_stages
-        squares = min(self.num_stages - 1, 1 if shape.tied else self.num_stages)
-        columns = 2 * tables * shape.vocab_size + shape.hidden_size + squares * shape.inner_size
-        num_weights = columns * shape.inner_size
-        return quantized_bytes(num_weights) if self.int8 else num_weights * self.dtype.itemsize
+    def programs(self) -> list[Program]:
+        return [program for stage in self.stages for program in stage]
 
-    def stages(self, prepare: Callable[[Linear], M]) -> list[Stage[M]]:
-        """Each matrix is handed to `prepare` as it is read, and once however many share it."""
+    @cached_property
+    def stages(self) -> list[Stage]:
         shape, inner = self.shape, self.shape.inner_size
 
-        @cache
-        def matrix(name: str, *size: int) -> M:
-            linear = Linear(self._read(f"{name}.weight", *size))
-            return prepare(quantize(linear) if self.int8 else linear)
+        @cache  # tied stages share their weights
+        def weight(module: str, *size: int) -> Weight:
+            return Weight(size[0], size[1], lambda: Matrix(self._read(f"{module}.weight", *size)))
 
-        def stage(index: int) -> Stage[M]:
+        def vector(name: str) -> Vector:
+            return lambda: self._read(name, inner)
+
+        def stage(index: int) -> Stage:
             own, projection = (0, min(index, 1)) if shape.tied else (index, index)
-            return Stage(
-                matrix(f"emb.{own}", shape.vocab_size, inner),
-                matrix(f"proj.{projection}", inner, inner if index else shape.hidden_size),
-                Norm(self._read(f"ln.{own}.weight", inner), self._read(f"ln.{own}.bias", inner)),
-                matrix(f"head.{own}", shape.vocab_size, inner),
-            )
+            x: Op = Input(inner if index else shape.hidden_size)
+            if shape.scale_input and not index:
+                x = Norm(x, lambda: torch.full([shape.hidden_size], math.sqrt(0.5)), _NORM_EPS)
+            x = Linear(x, weight(f"proj.{projection}", inner, x.width)) * shape.state_weight
+            x = x + Embed(weight(f"emb.{own}", shape.vocab_size, inner)) * shape.token_weight
+            x = Norm(x, vector(f"ln.{own}.weight"), _NORM_EPS, vector(f"ln.{own}.bias"))
+            state = Activate(x, Activation(Nonlinearity.GELU))
+            logits = Linear(Input(inner), weight(f"head.{own}", shape.vocab_size, inner))
+            return Stage(Program(state), Program(logits))
 
         return [stage(index) for index in range(self.num_stages)]
 

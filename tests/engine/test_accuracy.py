@@ -7,17 +7,8 @@ from benchmarks.accuracy import mean_kl, measure, our_logprobs, their_logprobs
 from seedspec.sampling import Sampling
 from seedspec_engine.backends.interface import Segment
 from tests.support import models
+from tests.support.accuracy import BACKENDS, FP32_ERROR, TOKENS, largest_error
 from tests.support.services import engine
-from tests.support.tokenizers import VOCAB_SIZE
-
-BACKENDS = ["native", "reference"]
-TOKENS = torch.randint(VOCAB_SIZE, (120,), generator=torch.Generator().manual_seed(0)).tolist()
-FP32_ERROR = 2e-4  # in a logprob: two fp32 programs that add in different orders
-
-
-def largest_error(model, backend, oracle=None):
-    ours = our_logprobs(engine(model, backend=backend), TOKENS)
-    return (ours - their_logprobs(oracle or model, TOKENS, torch.float32)).abs().amax(1)
 
 
 @pytest.mark.parametrize(
@@ -46,22 +37,6 @@ def largest_error(model, backend, oracle=None):
 def test_fp32_and_fp16_weights_are_not_rounded(tmp_path, build, config, dtype, backend):
     model = models.save(build(**config), tmp_path, dtype)
     assert largest_error(model, backend).max() < FP32_ERROR
-
-
-@pytest.mark.parametrize(
-    ("build", "without_its_feature"),
-    [
-        (models.mistral, {"sliding_window": None}),
-        (models.mistral, {"sliding_window": 22}),
-        (models.qwen2, {"model_type": "llama"}),  # the biases
-        (models.qwen3, {"model_type": "mistral"}),  # the norms of queries and keys
-        (models.qwen3, {"layer_types": ["full_attention"] * 2}),
-    ],
-)
-def test_dropping_a_familys_feature_would_show(tmp_path, build, without_its_feature):
-    whole, changed = (models.save(build(), tmp_path / name, torch.float32) for name in "ab")
-    models.edit_config(changed, **without_its_feature)
-    assert largest_error(changed, "native", oracle=whole).max() > 1000 * FP32_ERROR
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

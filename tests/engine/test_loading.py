@@ -15,6 +15,7 @@ from seedspec_engine.backends.cpu import _native
 from seedspec_engine.backends.cpu.backend import CpuPlatform
 from seedspec_engine.backends.cpu.paths import PATHS, choose_path, paths_of
 from tests.support import models
+from tests.support.accuracy import FP32_ERROR, largest_error
 from tests.support.cpu import NATIVE_PATHS
 from tests.support.services import ask, bits, engine
 
@@ -76,19 +77,14 @@ def test_one_fp32_matrix_makes_the_model_fp32(model):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
-        ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_type is 'linear'"),
         ({"model_type": "qwen2"}, "lacks the tensor model.layers.0.self_attn.q_proj.bias"),
         ({"model_type": "qwen3"}, "lacks the tensor model.layers.0.self_attn.q_norm.weight"),
-        ({"model_type": "qwen3", "rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
-        ({"model_type": "qwen2", "dual_chunk_attention_config": {}}, "dual_chunk_attention_config"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"model_type": "qwen3", "layer_types": ["sliding_attention"] * 2}, "there is no window"),
-        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is not a positive"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0, not a size"),
         ({"model_type": "qwen2", "num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": None}}, "rope_theta is None"),
         ({"model_type": "mlp_speculator"}, "is a speculator: name it with --draft"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"num_key_value_heads": 4}, "6 heads do not divide into 4 groups"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
@@ -98,6 +94,80 @@ def test_one_fp32_matrix_makes_the_model_fp32(model):
 def test_a_config_that_cannot_be_run_is_refused_by_name(model, changes, cause):
     models.edit_config(model, **changes)
     assert cause in refusal(model)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0.0}}, "factor is 0.0"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
+        ({"model_type": "qwen2", "dual_chunk_attention_config": {}}, "dual_chunk_attention_config"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
+        ({"model_type": "granite", "logits_scaling": 0.0}, "logits_scaling is 0.0"),
+        (
+            {"model_type": "smollm3", "no_rope_layers": [1], "layer_types": ["full_attention"] * 2},
+            "no_rope_layers has 1 of 2",
+        ),
+    ],
+)
+def test_an_option_that_is_not_implemented_is_refused_before_any_weight_is_wanted(
+    model, changes, cause
+):
+    models.edit_config(model, **changes)
+    (Path(model) / "model.safetensors").unlink()
+    assert cause in refusal(model)
+
+
+def renamed(rename):
+    def edit(weights):
+        for name in [*weights]:
+            weights[rename(name)] = weights.pop(name)
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.replace("model.embed_tokens", "lm_head"),
+        lambda name: name.removeprefix("model."),
+    ],
+    ids=["only the head is stored", "no prefix"],
+)
+def test_tensors_under_other_names_load_as_in_transformers(tmp_path, rename):
+    model = models.save(models.llama(tie_word_embeddings=True), tmp_path, torch.float32)
+    edit_weights(model, renamed(rename))
+    assert largest_error(model, "native").max() < FP32_ERROR
+
+
+def test_attention_biases_are_read_under_the_older_key(tmp_path, caplog):
+    built = models.llama(attention_bias=True)
+    model, older = (models.save(built, tmp_path / name, torch.float32) for name in "ab")
+    models.edit_config(older, attention_bias=False, bias=True)
+    assert largest_error(older, "native", oracle=model).max() < FP32_ERROR
+    assert "gives no use for" not in caplog.text
+
+
+def test_tensors_that_are_never_read_are_named(tmp_path, caplog):
+    model = models.save(models.llama(mlp_bias=True), tmp_path)
+    models.edit_config(model, mlp_bias=False)
+    stale = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(12)}
+    edit_weights(model, lambda weights: weights.update(stale))
+    engine(model)
+    assert "'model.layers.1.mlp.down_proj.bias'" in caplog.text
+    assert "inv_freq" not in caplog.text
+
+
+def test_an_adapter_beside_the_weights_is_named(model, caplog):
+    (Path(model) / "adapter_config.json").write_text("{}")
+    engine(model)
+    assert "PEFT adapter (adapter_config.json), which is not applied" in caplog.text
 
 
 @pytest.mark.parametrize("filename", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -9,7 +9,7 @@ from seedspec.errors import StartupError
 from seedspec.sampling import Stream
 from seedspec_engine.backends.cpu import backend as cpu
 from seedspec_engine.backends.cpu import packing, slots
-from seedspec_engine.backends.reference import ops
+from seedspec_engine.backends.reference import exact
 from seedspec_engine.loading import EngineConfig, load_speculator
 from seedspec_engine.self_check import SelfCheckError
 from tests.support import models
@@ -38,7 +38,7 @@ def fails(model, **options):
 
 
 def test_pytorchs_own_matmul_fails(target, monkeypatch):
-    monkeypatch.setattr(ops, "linear", torch.nn.functional.linear)
+    monkeypatch.setattr(exact, "linear", torch.nn.functional.linear)
     assert "a row has other bits in" in fails(target, backend="reference")
 
 
@@ -88,7 +88,7 @@ def test_another_noise_stream_fails(target, monkeypatch):
 def test_a_speculator_is_checked_too(tmp_path, monkeypatch):
     config = EngineConfig(Speculator().save(tmp_path), device="cpu", quantize="int8")
     assert load_speculator(config).shape.num_stages == 4
-    monkeypatch.setattr(packing, "NORM_EPS", 1e3)
+    monkeypatch.setattr(packing, "_floats", lambda vector: (9 * vector()).tolist())
     with pytest.raises(SelfCheckError, match="its logprobs are"):
         load_speculator(config)
 

@@ -1,4 +1,5 @@
-"""The seeded requests whose bits are pinned, and the command that pins a new numerics version.
+"""The seeded requests whose bits are pinned, and the command that pins those of a new family or
+numerics version. It never changes what is pinned.
 
 python -m tests.golden.replies
 """
@@ -13,6 +14,7 @@ import torch
 
 from seedspec_engine.backends.interface import NUMERICS_VERSION
 from tests.support import models
+from tests.support.families import SAMPLES
 from tests.support.services import Services
 
 PINNED = Path(__file__).with_name(f"numerics-{NUMERICS_VERSION}.json")
@@ -64,12 +66,15 @@ def _llama(family=models.llama, rope=_ROPE):
     return lambda: family(rope_parameters=dict(rope), rms_norm_eps=1e-5)
 
 
+_NAMED = {"gpt2", "llama", "mistral", "qwen2", "qwen3"}
 SUBJECTS = {
     "llama-bf16": Subject(_llama(rope=_LLAMA_3_ROPE)),
     "qwen2-int8": Subject(_llama(models.qwen2), quantize="int8"),
     "qwen3-fp16": Subject(_llama(models.qwen3), torch.float16),
     "gpt2-fp32": Subject(models.gpt2, torch.float32),
     "mistral-ratio": Subject(_llama(models.mistral), acceptance="ratio"),
+    **{name: Subject(SAMPLES[name].build) for name in SAMPLES if name not in _NAMED},
+    "gpt_oss-int8": Subject(SAMPLES["gpt_oss"].build, quantize="int8"),
     "smollm2-135m": Subject(None),
     "smollm2-135m-int8": Subject(None, quantize="int8"),
 }
@@ -111,11 +116,9 @@ def _spelt(entry):
 
 
 def main():
-    if PINNED.exists():
-        raise SystemExit(f"{PINNED.name} exists. Other bits need another NUMERICS_VERSION.")
-    pinned = {}
+    pinned = json.loads(PINNED.read_text()) if PINNED.exists() else {}
     for backend, names in [("native", SUBJECTS), ("reference", GENERATED)]:
-        for name in names:
+        for name in (name for name in names if f"{backend} {name}" not in pinned):
             with tempfile.TemporaryDirectory() as folder:
                 pinned[f"{backend} {name}"] = replies_of(name, backend, Path(folder))
     PINNED.write_text(json.dumps(pinned, indent=1) + "\n")

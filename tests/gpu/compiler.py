@@ -31,10 +31,11 @@ from seedspec_engine.backends.cuda.platform import CudaPlatform
 from seedspec_engine.backends.cuda.sampler import Sampled
 from seedspec_engine.backends.cuda.tuning import tuning_for
 from seedspec_engine.backends.interface import Pick, PickContext, Rollout, Segment, Stem
-from seedspec_engine.models import speculator as speculator_module
-from seedspec_engine.models.description import INT8_GROUP, Linear
+from seedspec_engine.models import network
+from seedspec_engine.program.weights import INT8_GROUP, Matrix
 
-# The variations that Llama does not reach: windows, norms of heads, biases, layer norm, fp32.
+# The variations that Llama does not reach: windows, norms of heads, biases, layer norm, fp32,
+# experts, sinks, and heads of 256. The last two configs' defaults are published models' shapes.
 QWEN3 = {
     **LLAMA_31_8B,
     "model_type": "qwen3",
@@ -42,6 +43,8 @@ QWEN3 = {
     "use_sliding_window": True,
 }
 GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_layer": 1, "tie_word_embeddings": False}
+GPT_OSS = {"model_type": "gpt_oss", "vocab_size": 1024, "num_local_experts": 8}
+GEMMA3 = {"model_type": "gemma3_text", "vocab_size": 1024}
 
 
 class AbsentGpu:
@@ -64,10 +67,10 @@ def untouched(dtype):
     return MadeUp(dtype, lambda _, shape: torch.empty(shape, dtype=dtype))
 
 
-def untouched_int8(linear):
-    outputs, inputs = linear.weight.shape
+def untouched_int8(matrix):
+    outputs, inputs = matrix.weight.shape
     scales = torch.empty(outputs, inputs // INT8_GROUP, dtype=torch.bfloat16)
-    return Linear(torch.empty(outputs, inputs, dtype=torch.int8), None, scales)
+    return Matrix(torch.empty(outputs, inputs, dtype=torch.int8), matrix.bias, scales)
 
 
 def step(backend, vocab_size, rows, logprobs):
@@ -118,7 +121,7 @@ def main(capability):
     triton.JITFunction.run = compile_only
     triton.runtime.driver.set_active(AbsentGpu(capability))
     Sampled.read = lambda self: [Pick(0)] * len(self.rows)
-    speculator_module.quantize = untouched_int8
+    network.quantize = untouched_int8
 
     platform = CudaPlatform(Interpreter(), TritonAttention(), tuning_for(f"sm_{capability}"))
     llama = model_of({**LLAMA_31_8B, "num_hidden_layers": 1}, untouched(torch.bfloat16))
@@ -143,6 +146,8 @@ def main(capability):
     for config, dtype in [
         ({**QWEN3, "num_hidden_layers": 1}, torch.bfloat16),
         (GPT2, torch.float32),
+        ({**GPT_OSS, "num_hidden_layers": 1}, torch.bfloat16),
+        ({**GEMMA3, "num_hidden_layers": 1}, torch.bfloat16),
     ]:
         other = platform.load(model_of(config, untouched(dtype)), num_pages=8)
         for rows in (1, 100):

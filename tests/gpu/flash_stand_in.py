@@ -1,7 +1,6 @@
 """A stand-in for flash-attn's paged varlen call. test_flash.py holds it to the package's source."""
 
 import inspect
-import math
 import sys
 from itertools import pairwise
 from types import SimpleNamespace
@@ -20,6 +19,7 @@ def flash_attn_varlen_func(
     max_seqlen_q,
     max_seqlen_k,
     *,
+    softmax_scale=None,
     causal=False,
     window_size=(-1, -1),
     block_table=None,
@@ -44,7 +44,7 @@ def flash_attn_varlen_func(
         for row in range(first, end):
             own = length - (end - row)  # the last query is at the last key
             seen = slice(max(own - window_size[0], 0) if window_size[0] >= 0 else 0, own + 1)
-            scores = (keys[seen] * q[row]).sum(2) / math.sqrt(q.shape[2])
+            scores = (keys[seen] * q[row]).sum(2) * softmax_scale
             out[row] = (scores.softmax(0)[..., None] * values[seen]).sum(0)
     return out
 

@@ -13,26 +13,29 @@ from seedspec_engine.backends.cuda.kernels import attention as kernel
 from seedspec_engine.backends.cuda.kernels.kv import KvPages
 from seedspec_engine.backends.cuda.tuning import tuning_for
 from seedspec_engine.backends.interface import Branch
-from seedspec_engine.models.llama import Llama
+from seedspec_engine.program.ops import Heads
 from tests.gpu import flash_stand_in
 from tests.gpu.support import DTYPES, assert_close, assert_same_bits, batch_of, normal, padded
-from tests.support.models import LLAMA
 
 HAS_FLASH = torch.cuda.is_available() and importlib.util.find_spec("flash_attn")
+DIVISOR = 6.0  # not the root of a head's size
 
 
-def exact(queries, keys, values, window):
+def exact(queries, keys, values, window, sinks):
     """For the last rows of a sequence."""
     group, seen = queries.shape[1] // keys.shape[1], torch.arange(len(keys))
     keys, values = (each.double().repeat_interleave(group, dim=1) for each in (keys, values))
-    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) / math.sqrt(keys.shape[2])
+    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) / DIVISOR
     behind = seen[-len(queries) :, None] - seen
     scores[:, (behind < 0) | (behind >= (window or len(keys)))] = -math.inf
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], dim=2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(keys)], values)
 
 
-def check(device, attention, dtype, heads, window):
-    shape = Llama.describe({**LLAMA, "num_attention_heads": heads, "hidden_size": heads * 24})
+def check(device, attention, dtype, heads, window, sinks=None):
+    shape = Heads(heads, 2, 24)
+    options = DIVISOR, window, None if sinks is None else sinks.to(device.location)
     page, rows = attention.page_size, 70
     # Several blocks to a split. Rows 47 and 48 lie on either side of a split's end.
     tuning = replace(tuning_for(device.architecture), split_keys=128, spread_rows=16)
@@ -50,10 +53,10 @@ def check(device, attention, dtype, heads, window):
         """Those of the queries, behind a neighbour's three rows."""
         batch = batch_of(device, layout, [(0, 3, [0]), (length - rows + first, end - first, table)])
         own = padded(torch.cat([queries[:3], queries[first:end]]), batch)
-        return attention.prepare(batch, layout, tuning)(own, pages, window)[3 : 3 + end - first]
+        return attention.prepare(batch, layout, tuning)(own, pages, *options)[3 : 3 + end - first]
 
     whole = attend(0, rows)
-    assert_close(whole, exact(queries, *in_order, window), dtype)
+    assert_close(whole, exact(queries, *in_order, window, sinks), dtype)
     for first, end in [(0, 1), (47, 48), (46, 51), (69, 70)]:
         assert_same_bits(attend(first, end), whole[first:end])
 
@@ -61,7 +64,7 @@ def check(device, attention, dtype, heads, window):
     pages.keys[table[-1]] = torch.nan
     batch = batch_of(device, layout, [(length - 1, 1, table, Branch(length - 1, 0, 0))])
     branched = attention.prepare(batch, layout, tuning)(
-        padded(queries[[-1, -1]], batch), pages, window
+        padded(queries[[-1, -1]], batch), pages, *options
     )
     assert_same_bits(branched[1], whole[-1])
 
@@ -69,7 +72,7 @@ def check(device, attention, dtype, heads, window):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("heads", "window"), [(6, None), (2, 1), (8, 40)])
 def test_triton_attention(device, dtype, heads, window, launches):
-    check(device, TritonAttention(), dtype, heads, window)
+    check(device, TritonAttention(), dtype, heads, window, 4 + normal(8) if heads == 8 else None)
     assert [it["SPREAD"] for it in launches["_attend"]] == [False] + [True] * 5
     assert len(launches["_merge_splits"]) == 5
 
@@ -80,7 +83,7 @@ def spread(device, rows, tuning):
     pages = KvPages(*(normal(19, 16, 1, 16, seed=it).half().to(device.location) for it in (1, 2)))
     batch = batch_of(device, layout, [(299 - row, 1, table) for row in range(rows)])
     queries = padded(normal(3, 2, 16).half()[:rows], batch)
-    return TritonAttention().prepare(batch, layout, tuning)(queries, pages, None)[:rows]
+    return TritonAttention().prepare(batch, layout, tuning)(queries, pages, 4.0, None, None)[:rows]
 
 
 def test_a_tiles_programs_take_turns_at_more_splits_than_they_are(device, launches, monkeypatch):

@@ -9,20 +9,19 @@ import torch
 from seedspec.sampling import Sampling
 from seedspec_engine.backends.cuda import backend as cuda_backend
 from seedspec_engine.backends.cuda import batch
-from seedspec_engine.backends.cuda.kernels.matmul import Matrix
+from seedspec_engine.backends.cuda.kernels.matmul import DeviceMatrix
 from seedspec_engine.backends.interface import NO_TOKEN, Branch, PickContext, Segment
 from tests.gpu.support import PENALIZED, TOKENS, assert_same_bits, saved
-from tests.support import models, speculating
+from tests.support import speculating
+from tests.support.families import SAMPLES
 from tests.support.speculators import Speculator
 
 SAMPLING = Sampling(seed=1, logprobs=1)
 
 
-@pytest.mark.parametrize(
-    "build", [models.llama, models.mistral, models.qwen2, models.qwen3, models.gpt2]
-)
-def test_each_family_matches_transformers(platform, tmp_path, build):
-    theirs, tokens = build(), TOKENS[:27]  # past the window
+@pytest.mark.parametrize("family", SAMPLES)
+def test_each_family_matches_transformers(platform, tmp_path, family):
+    theirs, tokens = SAMPLES[family].build(), TOKENS[:27]  # past the window
     backend = platform.load(saved(theirs, tmp_path, torch.float32), num_pages=2)
     segment = Segment(tokens, 0, [1, 0], 2, SAMPLING, scored_tokens=tokens[-3:-1])
     (output,) = backend.step([segment], hidden_states=True)
@@ -88,8 +87,21 @@ def test_a_branch_has_the_bits_of_plain_decoding(backend):
     assert_same_bits(output.hidden_states[4:], plain.hidden_states)
 
 
-def test_a_drafted_token_that_overflows_harms_no_row_before_it(platform, tmp_path):
-    built = models.llama()
+@pytest.mark.parametrize("int8", [False, True])
+def test_experts_give_a_row_the_same_bits_in_any_company(platform, tmp_path, launches, int8):
+    model = saved(SAMPLES["gpt_oss"].build(), tmp_path, torch.bfloat16).with_one_layer()
+    backend = platform.load(replace(model, int8=int8), num_pages=2)
+    whole = Segment(TOKENS[:9], 0, [0], 1, SAMPLING)
+    neighbour = Segment(TOKENS[9:14], 0, [1], 0, SAMPLING)
+    _, crowded = backend.step([neighbour, whole], hidden_states=True)
+    (alone,) = backend.step([replace(whole, tokens=TOKENS[8:9], start=8)], hidden_states=True)
+    assert_same_bits(alone.hidden_states, crowded.hidden_states)
+    assert len({it["TILE_ROWS"] for it in launches["_matmul"] if it["grid"][2] > 1}) == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_drafted_token_that_overflows_harms_no_row_before_it(platform, tmp_path, family):
+    built = SAMPLES[family].build()
     built.model.embed_tokens.weight[9] = torch.nan
     backend = platform.load(saved(built, tmp_path, torch.float16), num_pages=2)
     (alone,) = backend.step([Segment([5, 6], 0, [0], 2, SAMPLING)])
@@ -129,7 +141,7 @@ def test_tritons_error_is_pytorchs_if_the_context_is_lost(device, backend, monke
         if is_lost:
             raise torch.AcceleratorError("CUDA error: unspecified launch failure")
 
-    monkeypatch.setattr(Matrix, "apply", launch)
+    monkeypatch.setattr(DeviceMatrix, "apply", launch)
     monkeypatch.setattr(device, "wait", wait)
     with pytest.raises(RuntimeError, match="launch failure") as raised:
         backend.step([Segment([5], 0, [0], 1, SAMPLING)])

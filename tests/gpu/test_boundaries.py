@@ -1,6 +1,7 @@
 """The self-check crosses each of the CUDA backend's boundaries, and falls back from a fault."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,6 @@ from seedspec_engine.backends.cuda import rollouts
 from seedspec_engine.backends.cuda.kernels import attention, matmul
 from seedspec_engine.backends.cuda.platform import cuda_platforms
 from seedspec_engine.models import open_speculator
-from seedspec_engine.models.int8 import Int8Model
 from tests.gpu.support import saved
 from tests.support import models
 from tests.support.speculators import Speculator
@@ -42,17 +42,17 @@ def test_it_passes_and_runs_every_form_of_every_kernel(platform, tmp_path, launc
 
 @pytest.fixture
 def faulty_prefill_tile(monkeypatch):
-    apply = matmul.Matrix.apply
+    apply = matmul.DeviceMatrix.apply
 
     def faulty(matrix, x):
         limits = matrix.tuning.tile_limits
         return apply(matrix, x) * (1.001 if limits and len(x) > limits[1] else 1)
 
-    monkeypatch.setattr(matmul.Matrix, "apply", faulty)
+    monkeypatch.setattr(matmul.DeviceMatrix, "apply", faulty)
 
 
 def test_a_fault_in_one_tile_falls_back(platforms, short_model, faulty_prefill_tile, caplog):
-    chosen = self_check.first_sound(platforms, Int8Model(short_model))
+    chosen = self_check.first_sound(platforms, replace(short_model, int8=True))
     assert chosen.family == platforms[0].family + ", one tile"
     assert re.search(r"other bits in a step of \d+ .* Falling back .* one fixed tile", caplog.text)
 

@@ -31,7 +31,7 @@ def test_kernels_compile_once_overlap_their_loads_and_do_not_spill(capability):
         cwd=Path(__file__).parents[2],
     )
     report = json.loads(printed)
-    assert {kernel["name"] for kernel in report["llama"]} == launched_kernels()
+    assert {kernel["name"] for kernel in report["llama"] + report["others"]} == launched_kernels()
     assert report["again"] == [], "these were specialised on the batch"
     for kernel in report["llama"] + report["others"]:
         assert kernel["shared"] <= SHARED_BYTES

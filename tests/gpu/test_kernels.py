@@ -1,24 +1,22 @@
 """The decoder's kernels: each against the reference, and each row's bits alone and in a batch."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from seedspec_engine.backends.cuda.batch import Layout
-from seedspec_engine.backends.cuda.kernels import matmul, rowwise
-from seedspec_engine.backends.cuda.kernels.kv import KvPages, rotate_and_store
-from seedspec_engine.backends.cuda.kernels.matmul import Matrix, operand_dtype, tiles_for
+from seedspec_engine.backends.cuda.kernels import experts, matmul, rowwise
+from seedspec_engine.backends.cuda.kernels.kv import HeadNorms, KvPages, Turning, rotate_and_store
+from seedspec_engine.backends.cuda.kernels.matmul import DeviceMatrix, operand_dtype, tiles_for
 from seedspec_engine.backends.cuda.tuning import Tuning
 from seedspec_engine.backends.interface import Branch
-from seedspec_engine.backends.reference import ops
+from seedspec_engine.backends.reference import exact
+from seedspec_engine.backends.reference.interpreter import activate
 from seedspec_engine.backends.reference.rope import turns_per_token
-from seedspec_engine.models.description import Activation, Linear, Norm
-from seedspec_engine.models.int8 import quantize
-from seedspec_engine.models.llama import Llama
-from seedspec_engine.models.speculator import SpeculatorShape
+from seedspec_engine.program.int8 import quantize
+from seedspec_engine.program.ops import Activation, Nonlinearity
+from seedspec_engine.program.rope import Rope
+from seedspec_engine.program.weights import Matrix
 from tests.gpu.support import DTYPES, assert_close, assert_same_bits, batch_of, normal, padded
-from tests.support.models import LLAMA
 
 
 def check_rows(device, kernel, *inputs):
@@ -39,10 +37,10 @@ def tiles_of(launches):
 def test_matmul_and_look_up(device, outputs, inputs, biased, dtype, launches):
     weight, bias = normal(outputs, inputs), normal(outputs) if biased else None
     is_int8 = dtype == torch.int8
-    linear = quantize(Linear(weight, bias)) if is_int8 else Linear(weight.to(dtype), bias)
-    matrix = Matrix.of(linear, device.location, Tuning())
+    linear = quantize(Matrix(weight, bias)) if is_int8 else Matrix(weight.to(dtype), bias)
+    matrix = DeviceMatrix.of(linear, device.location, Tuning())
     x = normal(131, inputs, seed=1).to(operand_dtype(dtype))
-    assert_close(check_rows(device, matrix.apply, x), ops.apply(linear, x.float(), ops.linear))
+    assert_close(check_rows(device, matrix.apply, x), exact.apply(linear, x.float(), exact.linear))
     decoding, middle, prefill = (tile[:2] for tile in tiles_for(dtype, outputs))
     assert tiles_of(launches) == [prefill, decoding, decoding, middle]
     indices = torch.tensor([44, 0, -1, 17], dtype=torch.int32)
@@ -51,103 +49,109 @@ def test_matmul_and_look_up(device, outputs, inputs, biased, dtype, launches):
 
 def test_matmul_with_wide_tiles(device, launches, monkeypatch):
     monkeypatch.setattr(matmul, "WIDE_OUTPUTS", 200)
-    linear, x = Linear(normal(262, 70).bfloat16()), normal(3, 70).bfloat16()
-    matrix = Matrix.of(linear, device.location, Tuning(tile_limits=(1, 2)))
+    linear, x = Matrix(normal(262, 70).bfloat16()), normal(3, 70).bfloat16()
+    matrix = DeviceMatrix.of(linear, device.location, Tuning(tile_limits=(1, 2)))
     whole = matrix.apply(x.to(device.location))
-    assert_close(whole, ops.apply(linear, x.float(), ops.linear))
+    assert_close(whole, exact.apply(linear, x.float(), exact.linear))
     for first in (1, 2):
         assert_same_bits(matrix.apply(x[first:].to(device.location, copy=True)), whole[first:])
     assert tiles_of(launches) == [(128, 128), (64, 128), (32, 64)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("center", [False, True])
-def test_norm(device, center, dtype):
-    norm = Norm(normal(300, seed=1), normal(300, seed=2) if center else None)
+@pytest.mark.parametrize(("center", "size"), [(False, 300), (True, 300), (False, 100)])
+def test_norm(device, center, size, dtype):
+    gain, bias = normal(2, size, seed=1)
+    norm = rowwise.Norm(
+        gain.to(device.location), bias.to(device.location) if center else None, 0.1, center
+    )
     hidden, delta = normal(5, 300) + 1, normal(5, 300, seed=3)
 
     def kernel(own, added):
-        summed = own + added
-        on_device = rowwise.norm_on(device.location, norm)
-        out = rowwise.add_and_normalize(own, added, on_device, 0.1, center, dtype)
-        assert_same_bits(own, summed)
+        total, out = rowwise.add_and_normalize(own, added, norm, dtype)
+        assert_same_bits(total, own + added)
+        assert_same_bits(out, rowwise.normalize(total, norm, dtype))
         return out
 
-    x = hidden + delta
-    exact = ops.unit_rms(x - center * x.mean(1, keepdim=True), 0.1) * norm.weight
-    assert_close(
-        check_rows(device, kernel, hidden, delta), exact + (norm.bias if center else 0), dtype
-    )
+    x = (hidden + delta).view(5, -1, size)
+    expected = exact.unit_rms(x - center * x.mean(2, keepdim=True), 0.1) * gain + center * bias
+    assert_close(check_rows(device, kernel, hidden, delta), expected.flatten(1), dtype)
 
 
-@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize(
+    "activation",
+    [
+        Activation(Nonlinearity.SILU, gated=True),
+        Activation(Nonlinearity.GELU),
+        Activation(Nonlinearity.GELU_TANH),
+        Activation(Nonlinearity.GELU_TANH, gated=True),
+        Activation(Nonlinearity.CLAMPED_SWIGLU, gated=True, alpha=1.7, limit=5.0),
+    ],
+)
 def test_activations(device, activation):
     x = 4 * normal(3, 2200)
     x[0, :2] = torch.tensor([-200, 200])
-    gate, up = x.chunk(2, dim=1)
-    gelu = torch.nn.functional.gelu(x, approximate="tanh")
-    exact = gate * ops.sigmoid(gate) * up if activation is Activation.SILU_GATED else gelu
-    assert_close(check_rows(device, lambda it: rowwise.activate(it, activation, x.dtype), x), exact)
+    ours = check_rows(device, lambda it: rowwise.activate(it, activation, x.dtype), x)
+    assert_close(ours, activate(activation, x))
 
 
-def test_a_speculators_mixing(device):
-    shape = SpeculatorShape(9, 9, 100, 4, tied=False, scale_input=False)
-    norm = Norm(normal(100), normal(100, seed=1))
-    projected = normal(3, 100, seed=2)
-    embedded = normal(3, 100, seed=3)
-    mixed = shape.state_weight * projected + shape.token_weight * embedded
-    on_device = rowwise.norm_on(device.location, norm)
-    ours = check_rows(
-        device,
-        lambda *rows: rowwise.mix(*rows, on_device, shape, torch.float32),
-        projected,
-        embedded,
-    )
-    assert_close(ours, ops.gelu(ops.unit_rms(mixed, 1e-6) * norm.weight + norm.bias))
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_routing_breaks_ties_by_id_and_leaves_padding_out(device, renormalize):
+    scores = torch.tensor([[0.0, 2, 1, 2, 1], [3, 3, 3, 3, 3], [9, 0, 0, 0, 9]])
+    slots = torch.tensor([0, 1, -1], dtype=torch.int32, device=device.location)
+    weights, groups = experts.route(scores.to(device.location), 3, renormalize, slots)
+    listed = [own[:size].tolist() for own, size in zip(groups.choices, groups.sizes, strict=True)]
+    assert listed == [[3], [0, 4], [2, 5], [1], []]
+    odds = scores[0].softmax(0)[[1, 3, 2]]
+    assert_close(weights[0], odds / odds.sum() if renormalize else odds)
 
 
-SHAPE = Llama.describe(LLAMA)  # 6 heads and 2 KV heads of 24
+ROPE, EPS = Rope(24, 1e4), 1e-6
 
 
-def store(device, qkv, spans, dtype=torch.float32, norms=None, shape=SHAPE):
-    """Returns the rows' queries, and the keys and values of 4 pages, by slot."""
-    batch = batch_of(device, Layout(16, 8, 9000), spans)
-    size = (4, 16, shape.num_kv_heads, shape.head_dim)
-    pages = KvPages(*(torch.zeros(size, dtype=dtype, device=device.location) for _ in range(2)))
-    turns = turns_per_token(shape.rope, shape.head_dim).to(device.location) if shape.rope else None
-    norms = None if norms is None else norms.to(device.location)
-    queries = rotate_and_store(padded(qkv.flatten(1), batch), norms, turns, batch, pages, shape)
+def store(device, qkv, spans, dtype=torch.float32, gains=None, rope=ROPE):
+    """Returns the rows' queries, and the keys and values of 4 pages, by slot. `qkv` has 6 heads and
+    2 KV heads.
+    """
+    batch, dim, at = batch_of(device, Layout(16, 8, 9000), spans), qkv.shape[2], device.location
+    pages = KvPages(*(torch.zeros(4, 16, 2, dim, dtype=dtype, device=at) for _ in range(2)))
+    norms = None if gains is None else HeadNorms(gains.to(at), EPS)
+    inputs = padded(qkv.flatten(1), batch).split([6 * dim, 2 * dim, 2 * dim], dim=1)
+    queries = rotate_and_store(inputs, norms, rope and Turning.of(rope, at), batch, pages)
     return queries[: len(qkv)].cpu(), *(each.flatten(0, 1).cpu() for each in pages)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("norms", [None, normal(2, 24)], ids=["plain", "norms"])
-def test_rope_and_kv_writes(device, norms, dtype):
+@pytest.mark.parametrize(
+    ("gains", "rope"),
+    [(None, ROPE), (normal(2, 24), ROPE), (normal(2, 24), Rope(10, 1e4, magnitude=1.3))],
+    ids=["plain", "norms", "part of a head"],
+)
+def test_rope_and_kv_writes(device, gains, rope, dtype):
     qkv, far = normal(5, 10, 24), 131_070
     table = [0] * (far // 16) + [3, 1]
-    queries, keys, values = store(device, qkv, [(0, 2, [2]), (far, 3, table)], dtype, norms)
+    queries, keys, values = store(device, qkv, [(0, 2, [2]), (far, 3, table)], dtype, gains, rope)
     slots, positions = [32, 33, 62, 63, 16], torch.tensor([0, 1, far, far + 1, far + 2])
 
     heads = qkv[:, :8]
-    if norms is not None:
-        heads = ops.unit_rms(heads, SHAPE.norm_eps) * norms[[0] * 6 + [1] * 2]
-    cos, sin = ops.cos_sin(positions[:, None, None] * turns_per_token(SHAPE.rope, 24))
-    a, b = heads.chunk(2, dim=2)
-    rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+    if gains is not None:
+        heads = exact.unit_rms(heads, EPS) * gains[[0] * 6 + [1] * 2]
+    angles = exact.cos_sin(positions[:, None, None] * turns_per_token(rope))
+    cos, sin = (rope.magnitude * each for each in angles)
+    a, b, rest = heads.tensor_split([rope.size // 2, rope.size], dim=2)
+    rotated = torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
     assert_close(torch.cat([queries, keys[slots]], dim=1), rotated, dtype)
     assert_same_bits(values[slots], qkv[:, 8:].to(dtype))
     assert values.flatten(1).any(1).sum() == keys.flatten(1).any(1).sum() == 5
 
-    lone_queries, lone_keys, _ = store(device, qkv[4:], [(far + 2, 1, table)], dtype, norms)
+    lone_queries, lone_keys, _ = store(device, qkv[4:], [(far + 2, 1, table)], dtype, gains, rope)
     assert_same_bits(lone_queries, queries[4:])
     assert_same_bits(lone_keys[16], keys[16])
 
 
 def test_kv_writes_without_rope_at_an_odd_head_size(device):
     qkv = normal(1, 10, 7)
-    queries, keys, values = store(
-        device, qkv, [(0, 1, [0])], shape=replace(SHAPE, rope=None, head_dim=7)
-    )
+    queries, keys, values = store(device, qkv, [(0, 1, [0])], rope=None)
     assert_same_bits(torch.cat([queries, keys[:1], values[:1]], dim=1), qkv)
 
 

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 from unittest import mock
 
@@ -14,10 +15,11 @@ from gateway import lane, writer
 from gateway.planning import DraftPlan
 from gateway.sequence import Sequence
 from seedspec.seat import Seat
-from seedspec_engine.backends.reference import ops
+from seedspec_engine.backends.reference import exact
 from tests.support import models
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.drawn import CONTEXT, Many, draw_request, draw_worker
+from tests.support.families import SAMPLES
 from tests.support.processes import Server
 from tests.support.services import Services, bits, draft_counts, together
 from tests.support.tokenizers import letters
@@ -27,6 +29,12 @@ FAMILIES = {
     "qwen3-fp16": (models.qwen3, torch.float16),
     "gpt2-fp32": (models.gpt2, torch.float32),
     "mistral-int8": (models.mistral, torch.bfloat16),
+}
+# These run the same kernels in other orders, and the goldens hold each to every path.
+OTHER_FAMILIES = {
+    f"{name}-{'int8' if name == 'mixtral' else 'bf16'}": (SAMPLES[name].build, torch.bfloat16)
+    for name in SAMPLES
+    if not any(listed.startswith(f"{name}-") for listed in FAMILIES)
 }
 
 
@@ -39,14 +47,16 @@ class Pair:
 
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
-    return {
-        name: Pair(
+    @cache
+    def pair(name):
+        build, dtype = (FAMILIES | OTHER_FAMILIES)[name]
+        return Pair(
             models.save(build(), tmp_path_factory.mktemp(name), dtype),
             models.save(models.blurred(build()), tmp_path_factory.mktemp(name), dtype),
             "int8" if name.endswith("int8") else "none",
         )
-        for name, (build, dtype) in FAMILIES.items()
-    }
+
+    return pair
 
 
 def draw_gateway(rng):
@@ -198,14 +208,19 @@ class Trial:
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_native_path_gives_the_portable_paths_lone_replies(pairs, family, path, monkeypatch):
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", "generic")
-    trial = Trial(pairs[family], "native", seed=f"{family} {path}", num_requests=10)
+    trial = Trial(pairs(family), "native", seed=f"{family} {path}", num_requests=10)
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
     trial.run(num_rounds=3)
 
 
-@pytest.mark.parametrize("family", ["llama-bf16", "gpt2-fp32"])
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_every_other_family_keeps_the_promise(pairs, family):
+    Trial(pairs(family), "native", seed=family, num_requests=6).run(num_rounds=1)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss-bf16", "gpt2-fp32"])
 def test_the_reference_backend_keeps_the_promise(pairs, family):
-    trial = Trial(pairs[family], "reference", seed=family, num_requests=6)
+    trial = Trial(pairs(family), "reference", seed=family, num_requests=6)
     trial.run(num_rounds=1)
 
 
@@ -213,7 +228,7 @@ def test_the_reference_backend_keeps_the_promise(pairs, family):
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_pytorchs_instruction_set_changes_nothing(pairs, backend, capability):
     """ATen reads its variable once, so this verifier is a process of its own."""
-    pair = pairs["llama-bf16"]
+    pair = pairs("llama-bf16")
     trial = Trial(pair, backend, seed=capability, num_requests=4)
     flags = ["--model", pair.target, "--backend", backend, "--port", 0, "--threads", 2]
     with Server("verify", *flags, env={"ATEN_CPU_CAPABILITY": capability}) as verifier:
@@ -221,6 +236,6 @@ def test_pytorchs_instruction_set_changes_nothing(pairs, backend, capability):
 
 
 def test_the_property_fails_with_pytorchs_own_matmul(pairs, monkeypatch):
-    monkeypatch.setattr(ops, "linear", torch.nn.functional.linear)
-    trial = Trial(pairs["llama-bf16"], "reference", seed="stock", num_requests=6)
+    monkeypatch.setattr(exact, "linear", torch.nn.functional.linear)
+    trial = Trial(pairs("llama-bf16"), "reference", seed="stock", num_requests=6)
     assert any(trial.differences() for _ in range(6))

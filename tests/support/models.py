@@ -31,7 +31,7 @@ _SPECIAL_IDS = {"bos_token_id": BOS, "eos_token_id": EOS}
 
 def llama(model_type="llama", **config):
     config = AutoConfig.for_model(model_type, **{**LLAMA, **_SPECIAL_IDS, **config})
-    return _randomize(AutoModelForCausalLM.from_config(config))
+    return _randomize(AutoModelForCausalLM.from_config(config, experts_implementation="eager"))
 
 
 def mistral(**config):

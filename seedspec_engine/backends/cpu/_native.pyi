@@ -12,6 +12,7 @@ PAGE_SIZE: int
 def supported_paths() -> list[str]: ...
 def matches_generic(path: str) -> bool: ...
 def page_bytes(dtype: DType, num_layers: int, num_kv_heads: int, head_dim: int) -> int: ...
+def unscaled_turns(size: int, theta: float) -> list[float]: ...
 def philox(counter: Sequence[int], key0: int, key1: int) -> list[int]: ...
 def gumbel(word: int) -> float: ...
 def pick(
@@ -30,24 +31,17 @@ class DType(Enum):
     float32 = 2
     int8 = 3
 
-class Activation(Enum):
-    SILU_GATED = 0
-    GELU_TANH = 1
+class Nonlinearity(Enum):
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+    CLAMPED_SWIGLU = 3
 
-class Shape:
-    def __init__(
-        self,
-        dtype: DType,
-        vocab_size: int,
-        hidden_size: int,
-        mlp_size: int,
-        num_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
-        activation: Activation,
-        layer_norm: bool,
-        norm_eps: float,
-    ) -> None: ...
+class Activation:
+    def __init__(self, function: Nonlinearity, gated: bool, alpha: float, limit: float) -> None: ...
+
+class Heads:
+    def __init__(self, num_heads: int, num_kv_heads: int, head_dim: int) -> None: ...
 
 class Matrix: ...
 
@@ -61,46 +55,45 @@ class Packer:
         bias: Sequence[float],
     ) -> Matrix: ...
 
-class Norm:
-    def __init__(self, weight: Sequence[float], bias: Sequence[float]) -> None: ...
-
-class Layer:
-    def __init__(
-        self,
-        attention_norm: Norm,
-        qkv: Matrix,
-        query_norm: Norm,
-        key_norm: Norm,
-        window: int,
-        attention_out: Matrix,
-        mlp_norm: Norm,
-        mlp_in: Matrix,
-        mlp_out: Matrix,
-    ) -> None: ...
-
-class RopeScaling:
-    def __init__(
-        self,
-        factor: float,
-        low_freq_factor: float,
-        high_freq_factor: float,
-        original_context_length: int,
-    ) -> None: ...
-
 class Rope:
-    def __init__(self, head_dim: int, theta: float, scaling: RopeScaling | None) -> None: ...
+    def __init__(self, turns_per_token: Sequence[float], magnitude: float) -> None: ...
 
-class Model:
-    def __init__(
+class Span: ...
+
+class Program:
+    def input(self, width: int) -> Span: ...
+    def slice(self, x: Span, start: int, width: int) -> Span: ...
+    def embed(self, table: Matrix, by_position: bool) -> Span: ...
+    def scale(self, x: Span, factor: float) -> Span: ...
+    def add(self, x: Span, y: Span) -> Span: ...
+    def norm(
+        self, x: Span, gain: Sequence[float], bias: Sequence[float], eps: float, center: bool
+    ) -> Span: ...
+    def linear(self, x: Span, matrix: Matrix) -> Span: ...
+    def activate(self, x: Span, activation: Activation) -> Span: ...
+    def attend(
         self,
-        shape: Shape,
-        embedding: Matrix,
-        positions: Matrix | None,
+        queries: Span,
+        keys: Span,
+        values: Span,
+        heads: Heads,
+        score_divisor: float,
         rope: Rope | None,
-        layers: Sequence[Layer],
-        final_norm: Norm,
-        head: Matrix,
-    ) -> None: ...
+        window: int,
+        sinks: Sequence[float],
+    ) -> Span: ...
+    def experts(
+        self,
+        x: Span,
+        scores: Span,
+        ups: Sequence[Matrix],
+        activation: Activation,
+        downs: Sequence[Matrix],
+        top_k: int,
+        renormalize: bool,
+    ) -> Span: ...
+    def release(self, x: Span) -> None: ...
+    def set_output(self, x: Span) -> None: ...
 
 class Sampling:
     def __init__(
@@ -164,18 +157,19 @@ class StepOutput:
     hidden_states: NDArray[np.float32]
 
 class Decoder:
-    def __init__(self, model: Model, path: str, threads: int, num_pages: int) -> None: ...
+    def __init__(
+        self,
+        body: Program,
+        head: Program,
+        dtype: DType,
+        vocab_size: int,
+        path: str,
+        threads: int,
+        num_pages: int,
+    ) -> None: ...
     def step(self, segments: Sequence[Segment], with_hidden_states: bool) -> StepOutput: ...
     def roll_out(self, rollouts: Sequence[Rollout]) -> list[list[Pick]]: ...
     def discard_pages(self, pages: Sequence[int]) -> None: ...
-
-class Stage:
-    def __init__(self, embedding: Matrix, projection: Matrix, norm: Norm, head: Matrix) -> None: ...
-
-class Mixing:
-    def __init__(
-        self, state_weight: float, token_weight: float, norm_eps: float, input_norm: Sequence[float]
-    ) -> None: ...
 
 class Stem:
     def __init__(
@@ -184,6 +178,6 @@ class Stem:
 
 class Speculator:
     def __init__(
-        self, stages: Sequence[Stage], mixing: Mixing, path: str, threads: int
+        self, stages: Sequence[tuple[Program, Program]], vocab_size: int, path: str, threads: int
     ) -> None: ...
     def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]: ...

@@ -8,12 +8,7 @@ import torch
 from seedspec.sampling import Proposal, Sampling
 from seedspec.types import TokenLogprobs, TopLogprob
 from seedspec_engine.backends.cpu import _native
-from seedspec_engine.backends.cpu.packing import (
-    native_dtype,
-    native_mixing,
-    pack_model,
-    pack_stages,
-)
+from seedspec_engine.backends.cpu.packing import Packer, native_dtype
 from seedspec_engine.backends.cpu.paths import choose_path
 from seedspec_engine.backends.cpu.slots import NativeSlots
 from seedspec_engine.backends.interface import (
@@ -27,7 +22,7 @@ from seedspec_engine.backends.interface import (
     SpeculatorBackend,
     Stem,
 )
-from seedspec_engine.models.description import Model
+from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
 
 
@@ -40,22 +35,24 @@ class CpuPlatform(Platform):
         self.description = f"native {self._path} kernels"
 
     def page_bytes(self, model: Model) -> int:
-        shape = model.architecture
-        return _native.page_bytes(
-            native_dtype(model.dtype), shape.num_layers, shape.num_kv_heads, shape.head_dim
-        )
+        dtype, heads = native_dtype(model.dtype), model.heads
+        return _native.page_bytes(dtype, model.num_kv_layers, heads.num_kv_heads, heads.head_dim)
 
     def load(self, model: Model, num_pages: int) -> Backend:
+        packer = Packer(model, self._threads)
+        # The largest tensors go first, while there is the most room to hold one twice.
+        head, body = packer.program(model.head), packer.program(model.body)
         decoder = _native.Decoder(
-            pack_model(model, self._threads), self._path, self._threads, num_pages
+            *(body, head, native_dtype(model.dtype), model.vocab_size),
+            *(self._path, self._threads, num_pages),
         )
-        slots = NativeSlots(model.vocab_size, num_pages)
-        return CpuBackend(decoder, slots, model.architecture.hidden_size)
+        return CpuBackend(decoder, NativeSlots(model.vocab_size, num_pages), model.hidden_size)
 
     def load_speculator(self, speculator: Speculator) -> SpeculatorBackend:
-        stages, mixing = pack_stages(speculator, self._threads), native_mixing(speculator)
-        native = _native.Speculator(stages, mixing, self._path, self._threads)
-        return CpuSpeculator(native, NativeSlots(speculator.shape.vocab_size, num_pages=0))
+        packer, vocab_size = Packer(speculator, self._threads), speculator.shape.vocab_size
+        stages = [(packer.program(body), packer.program(head)) for body, head in speculator.stages]
+        native = _native.Speculator(stages, vocab_size, self._path, self._threads)
+        return CpuSpeculator(native, NativeSlots(vocab_size, num_pages=0))
 
 
 class CpuBackend(Backend):

@@ -1,91 +1,98 @@
-"""Hands a model's description and weights to the extension, which packs them for its matmul."""
+"""Hands programs to the extension, which packs their weights for its matmul."""
 
-from functools import partial
+from collections.abc import Mapping
 
 import torch
 
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.checkpoint import dtype_name
-from seedspec_engine.models.description import Architecture, Layer, Linear, Model, Norm
-from seedspec_engine.models.speculator import NORM_EPS, Speculator
+from seedspec_engine.models.network import Network
+from seedspec_engine.program import ops
+from seedspec_engine.program.ops import Op
+from seedspec_engine.program.program import Program
+from seedspec_engine.program.rope import Rope
+from seedspec_engine.program.weights import Vector, Weight
 
 
 def native_dtype(dtype: torch.dtype) -> _native.DType:
     return _native.DType[dtype_name(dtype)]
 
 
-def pack_model(model: Model, threads: int) -> _native.Model:
-    architecture, matrix = model.architecture, partial(_pack, _native.Packer(threads))
+class Packer:
+    """Packs one network's programs. A weight that several ops name is packed once."""
 
-    def layer(weights: Layer) -> _native.Layer:
-        return _native.Layer(
-            attention_norm=_norm(weights.attention_norm),
-            qkv=matrix(weights.qkv),
-            query_norm=_norm(weights.query_norm),
-            key_norm=_norm(weights.key_norm),
-            window=weights.window or 0,
-            attention_out=matrix(weights.attention_out),
-            mlp_norm=_norm(weights.mlp_norm),
-            mlp_in=matrix(weights.mlp_in),
-            mlp_out=matrix(weights.mlp_out),
-        )
+    def __init__(self, network: Network, threads: int) -> None:
+        self._network, self._native = network, _native.Packer(threads)
+        self._packed: dict[Weight, _native.Matrix] = {}
 
-    def optional_matrix(linear: Linear | None) -> _native.Matrix | None:
-        return matrix(linear) if linear else None
+    def program(self, program: Program) -> _native.Program:
+        native, expiries = _native.Program(), program.expiries()
+        spans: dict[Op, _native.Span] = {}
+        for op in program.ops:
+            spans[op] = self._append(native, op, spans)
+            for expired in expiries[op]:
+                if not isinstance(expired, ops.Slice):
+                    native.release(spans[expired])
+        native.set_output(spans[program.output])
+        return native
 
-    # The largest tensors go first, while there is the most room to hold one twice.
-    embedding = matrix(model.embedding())
-    return _native.Model(
-        shape=_native.Shape(
-            dtype=native_dtype(model.dtype),
-            vocab_size=model.vocab_size,
-            hidden_size=architecture.hidden_size,
-            mlp_size=architecture.mlp_size,
-            num_heads=architecture.num_heads,
-            num_kv_heads=architecture.num_kv_heads,
-            head_dim=architecture.head_dim,
-            activation=_native.Activation[architecture.activation.name],
-            layer_norm=architecture.layer_norm,
-            norm_eps=architecture.norm_eps,
-        ),
-        embedding=embedding,
-        head=optional_matrix(model.head()) or embedding,
-        positions=optional_matrix(model.positions()),
-        rope=_rope(architecture),
-        layers=[layer(model.layer(index)) for index in range(architecture.num_layers)],
-        final_norm=_norm(model.final_norm()),
-    )
+    def _append(
+        self, native: _native.Program, op: Op, spans: Mapping[Op, _native.Span]
+    ) -> _native.Span:
+        match op:
+            case ops.Input():
+                return native.input(op.width)
+            case ops.Embed():
+                return native.embed(self._matrix(op.table), op.by_position)
+            case ops.Slice():
+                return native.slice(spans[op.x], op.start, op.width)
+            case ops.Scale():
+                return native.scale(spans[op.x], op.factor)
+            case ops.Add():
+                return native.add(spans[op.x], spans[op.y])
+            case ops.Norm():
+                gain, bias = _floats(op.gain), _floats(op.bias)
+                return native.norm(spans[op.x], gain, bias, op.eps, op.center)
+            case ops.Linear():
+                return native.linear(spans[op.x], self._matrix(op.weight))
+            case ops.Activate():
+                return native.activate(spans[op.x], _activation(op.activation))
+            case ops.Attend():
+                return native.attend(
+                    *(spans[op.queries], spans[op.keys], spans[op.values]),
+                    *(_native.Heads(**vars(op.heads)), op.score_divisor, _rope(op.rope)),
+                    *(op.window or 0, _floats(op.sinks)),
+                )
+            case ops.Experts():
+                ups, downs = ([*map(self._matrix, each)] for each in (op.ups, op.downs))
+                return native.experts(
+                    *(spans[op.x], spans[op.scores], ups, _activation(op.activation), downs),
+                    *(op.top_k, op.renormalize),
+                )
+        raise NotImplementedError(type(op).__name__)
 
-
-def pack_stages(speculator: Speculator, threads: int) -> list[_native.Stage]:
-    return [
-        _native.Stage(stage.embedding, stage.projection, _norm(stage.norm), stage.head)
-        for stage in speculator.stages(partial(_pack, _native.Packer(threads)))
-    ]
-
-
-def native_mixing(speculator: Speculator) -> _native.Mixing:
-    shape = speculator.shape
-    input_norm = _floats(shape.input_norm.weight if shape.input_norm else None)
-    return _native.Mixing(shape.state_weight, shape.token_weight, NORM_EPS, input_norm)
-
-
-def _pack(packer: _native.Packer, linear: Linear) -> _native.Matrix:
-    weight = linear.weight.view(torch.uint8).numpy()
-    scales = None if linear.scales is None else linear.scales.view(torch.uint16).numpy()
-    return packer.pack(native_dtype(linear.weight.dtype), weight, scales, _floats(linear.bias))
-
-
-def _floats(vector: torch.Tensor | None) -> list[float]:
-    return [] if vector is None else vector.tolist()
-
-
-def _norm(norm: Norm | None) -> _native.Norm:
-    return _native.Norm(_floats(norm.weight), _floats(norm.bias)) if norm else _native.Norm([], [])
+    def _matrix(self, weight: Weight) -> _native.Matrix:
+        if weight not in self._packed:
+            matrix = self._network.read(weight)
+            self._packed[weight] = self._native.pack(
+                native_dtype(matrix.weight.dtype),
+                matrix.weight.view(torch.uint8).numpy(),
+                None if matrix.scales is None else matrix.scales.view(torch.uint16).numpy(),
+                [] if matrix.bias is None else matrix.bias.tolist(),
+            )
+        return self._packed[weight]
 
 
-def _rope(architecture: Architecture) -> _native.Rope | None:
-    if (rope := architecture.rope) is None:
+def _floats(vector: Vector | None) -> list[float]:
+    return vector().tolist() if vector else []
+
+
+def _activation(activation: ops.Activation) -> _native.Activation:
+    function = _native.Nonlinearity[activation.function.name]
+    return _native.Activation(function, activation.gated, activation.alpha, activation.limit)
+
+
+def _rope(rope: Rope | None) -> _native.Rope | None:
+    if rope is None:
         return None
-    scaling = _native.RopeScaling(**vars(rope.scaling)) if rope.scaling else None
-    return _native.Rope(architecture.head_dim, rope.theta, scaling)
+    return _native.Rope(rope.scaled(_native.unscaled_turns(rope.size, rope.theta)), rope.magnitude)

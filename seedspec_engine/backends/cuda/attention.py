@@ -14,10 +14,10 @@ from seedspec_engine.backends.cuda.batch import Batch, Layout
 from seedspec_engine.backends.cuda.kernels import attention as kernel
 from seedspec_engine.backends.cuda.kernels.kv import KvPages
 from seedspec_engine.backends.cuda.tuning import Tuning
-from seedspec_engine.models.description import Architecture
+from seedspec_engine.program.ops import Heads
 
-# From a layer's queries, pages and window, to [rows, heads, head_dim].
-Attend: TypeAlias = Callable[[Tensor, KvPages, int | None], Tensor]
+# From a layer's queries, pages, score divisor, window and sinks, to [rows, heads, head_dim].
+Attend: TypeAlias = Callable[[Tensor, KvPages, float, int | None, Tensor | None], Tensor]
 
 
 class Attention(ABC):
@@ -25,20 +25,20 @@ class Attention(ABC):
     page_size: int
 
     @abstractmethod
-    def tile_rows(self, shape: Architecture, dtype: torch.dtype, tuning: Tuning) -> int:
-        """Raises StartupError if it can't run such a model."""
+    def tile_rows(self, heads: Heads, dtype: torch.dtype, tuning: Tuning) -> int:
+        """Returns the most rows in a tile. Raises StartupError if it can't run such a model."""
 
     @abstractmethod
     def prepare(self, batch: Batch, layout: Layout, tuning: Tuning) -> Attend:
-        """For all of a pass's layers. It is captured with them, so it reads no tensor's values."""
+        """Returns attention for a pass's layers. It is captured, so it reads no tensor's values."""
 
 
 class TritonAttention(Attention):
     name = "Triton attention"
     page_size = 16
 
-    def tile_rows(self, shape: Architecture, dtype: torch.dtype, tuning: Tuning) -> int:
-        return kernel.tile_rows(shape.num_heads // shape.num_kv_heads, dtype, tuning)
+    def tile_rows(self, heads: Heads, dtype: torch.dtype, tuning: Tuning) -> int:
+        return kernel.tile_rows(heads.num_heads // heads.num_kv_heads, dtype, tuning)
 
     def prepare(self, batch: Batch, layout: Layout, tuning: Tuning) -> Attend:
         return partial(kernel.attend, batch, layout.table_pages * self.page_size, tuning)
@@ -62,11 +62,11 @@ class FlashAttention(Attention):
         except Exception as error:  # one that was built for another PyTorch fails in other ways
             raise StartupError(f"flash-attn can't be imported ({one_line(error)})") from error
 
-    def tile_rows(self, shape: Architecture, dtype: torch.dtype, tuning: Tuning) -> int:
+    def tile_rows(self, heads: Heads, dtype: torch.dtype, tuning: Tuning) -> int:
         if dtype == torch.float32:
             raise StartupError("flash-attn takes only 16-bit models")
-        if shape.head_dim % 8 or shape.head_dim > 256:
-            raise StartupError(f"flash-attn can't take a head_dim of {shape.head_dim}")
+        if heads.head_dim % 8 or heads.head_dim > 256:
+            raise StartupError(f"flash-attn can't take a head_dim of {heads.head_dim}")
         return self._TILE_ROWS
 
     def prepare(self, batch: Batch, layout: Layout, tuning: Tuning) -> Attend:
@@ -77,7 +77,15 @@ class FlashAttention(Attention):
         is_last = places == (batch.tile_ends[:, None] - 1) // self.page_size
         block_table = torch.where(is_last, batch.tile_last_pages[:, None], listed)
 
-        def attend(queries: Tensor, pages: KvPages, window: int | None) -> Tensor:
+        def attend(
+            queries: Tensor,
+            pages: KvPages,
+            score_divisor: float,
+            window: int | None,
+            sinks: Tensor | None,
+        ) -> Tensor:
+            if sinks is not None:
+                raise StartupError("flash-attn has no attention sinks; use --backend triton")
             out: Tensor = self._varlen(
                 queries,
                 pages.keys,
@@ -86,6 +94,7 @@ class FlashAttention(Attention):
                 cu_seqlens_k=key_offsets,
                 max_seqlen_q=self._TILE_ROWS,
                 max_seqlen_k=layout.table_pages * self.page_size,
+                softmax_scale=1 / score_divisor,
                 causal=True,
                 window_size=(window - 1, 0) if window else (-1, -1),
                 block_table=block_table,

@@ -18,7 +18,7 @@ from seedspec_engine.backends.cuda.sampler import Sampled, Sampler
 from seedspec_engine.backends.cuda.slots import SlotState, open_slot
 from seedspec_engine.backends.cuda.tuning import Tuning
 from seedspec_engine.backends.interface import Backend, Pick, Rollout, Segment, SegmentOutput
-from seedspec_engine.models.description import Model
+from seedspec_engine.models.model import Model
 
 
 class CudaBackend(Backend):
@@ -29,7 +29,8 @@ class CudaBackend(Backend):
     def __init__(
         self, model: Model, num_pages: int, attention: Attention, tuning: Tuning, device: Device
     ) -> None:
-        self._shape, self._vocab_size, self._tuning = model.architecture, model.vocab_size, tuning
+        self._hidden_size, self._context_length = model.hidden_size, model.context_length
+        self._vocab_size, self._tuning = model.vocab_size, tuning
         self._num_pages, self._page_size, self._device = num_pages, attention.page_size, device
         with device.current():
             self._decoder = Decoder(model, num_pages, attention, tuning, device)
@@ -44,7 +45,7 @@ class CudaBackend(Backend):
             self._device.wait()
 
         picks = [pick for each in sampled for pick in each.read()]
-        all_inputs = torch.cat(inputs) if inputs else torch.empty(0, self._shape.hidden_size)
+        all_inputs = torch.cat(inputs) if inputs else torch.empty(0, self._hidden_size)
         outputs, end = [], 0
         for segment in segments:
             first_score, first_pick = end, end + len(segment.scored_tokens)
@@ -98,7 +99,7 @@ class CudaBackend(Backend):
             for first in range(0, len(rows), HEAD_ROWS):
                 chunk = slice(first, first + HEAD_ROWS)
                 inputs = normalized.index_select(0, device.upload(np.array(numbers[chunk])))
-                logits = self._decoder.head.apply(inputs)
+                logits = self._decoder.logits(inputs)
                 sampled.append(Sampler(rows[chunk], self._counts, device).sample(logits))
                 if hidden_states:
                     all_inputs.append(device.download(inputs))
@@ -119,7 +120,7 @@ class CudaBackend(Backend):
         and the history are checked as they are uploaded.
         """
         start, end = segment.start, segment.start + len(segment.tokens)
-        room = min(self._shape.context_length, len(segment.block_table) * self._page_size)
+        room = min(self._context_length, len(segment.block_table) * self._page_size)
         if not 0 <= start < end <= room - ahead:
             raise ValueError("a segment lies outside its block table or the model's positions")
         if not 0 <= segment.num_picks <= end - start - len(segment.scored_tokens):

@@ -10,7 +10,7 @@ from seedspec_engine.backends.cuda.kernels.matmul import operand_dtype
 from seedspec_engine.backends.cuda.speculator import CudaSpeculator
 from seedspec_engine.backends.cuda.tuning import Tuning, tuning_for
 from seedspec_engine.backends.interface import Backend, Platform, SpeculatorBackend
-from seedspec_engine.models.description import Model
+from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
 from seedspec_engine.self_check import Boundaries
 
@@ -43,7 +43,7 @@ class CudaPlatform(Platform):
         return self._device.free_memory()
 
     def page_bytes(self, model: Model) -> int:
-        values = self.page_size * model.architecture.kv_values_per_token
+        values = self.page_size * model.kv_values_per_token
         return values * operand_dtype(model.dtype).itemsize
 
     def load(self, model: Model, num_pages: int) -> Backend:

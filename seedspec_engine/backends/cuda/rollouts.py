@@ -121,7 +121,7 @@ class RolloutGraphs:
         decoder, counts = self._decoder, self._counts
         last, tables = (self._tokens, self._confidences), (self._settings, self._edits, self._lists)
         advance.advance(batch, last, self._plans, self._chances, tables, decoder.layout.page_size)
-        raw = decoder.head.apply(decoder.forward(batch))
+        raw = decoder.logits(decoder.forward(batch))
         edited = bias_and_penalize(raw, self._edits, self._lists, counts)
         vocab_size = counts.replied.shape[1]
         picked = queue_picks((raw, edited, raw), self._settings, vocab_size, _TOP_WIDTH)

@@ -1,32 +1,34 @@
-"""The stages of models/speculator.py on a GPU. Each takes its token from the last on the device,
-so a call waits once.
+"""A speculator's stages on a GPU. Each takes its token from the last on the device, so a call waits
+once.
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
 from seedspec_engine.backends.cuda.counts import Counts, Past
 from seedspec_engine.backends.cuda.device import Device
-from seedspec_engine.backends.cuda.kernels.matmul import Matrix, operand_dtype
-from seedspec_engine.backends.cuda.kernels.rowwise import add_and_normalize, mix, norm_on
+from seedspec_engine.backends.cuda.kernels.matmul import operand_dtype
+from seedspec_engine.backends.cuda.program import DeviceProgram, Pass, Uploader
 from seedspec_engine.backends.cuda.rows import HEAD_ROWS, Row
 from seedspec_engine.backends.cuda.sampler import Sampled, Sampler
 from seedspec_engine.backends.cuda.slots import open_slot
 from seedspec_engine.backends.cuda.tuning import Tuning
 from seedspec_engine.backends.interface import Pick, SpeculatorBackend, Stem
-from seedspec_engine.models.speculator import NORM_EPS, Speculator
+from seedspec_engine.models.speculator import Speculator
 
 
 class CudaSpeculator(SpeculatorBackend):
     def __init__(self, speculator: Speculator, tuning: Tuning, device: Device) -> None:
-        self._shape, self._device, location = speculator.shape, device, device.location
-        self._dtype = operand_dtype(speculator.dtype)
-        self._stages = speculator.stages(partial(Matrix.of, device=location, tuning=tuning))
-        self._norms = [norm_on(location, stage.norm) for stage in self._stages]
-        input_norm = self._shape.input_norm
-        self._input_norm = norm_on(location, input_norm) if input_norm else None
+        self._shape, self._device = speculator.shape, device
+        uploader, dtype = (
+            Uploader(speculator, device.location, tuning),
+            operand_dtype(speculator.dtype),
+        )
+        self._stages = [
+            (DeviceProgram(body, uploader, dtype), DeviceProgram(head, uploader, torch.float32))
+            for body, head in speculator.stages
+        ]
         self._counts = Counts(HEAD_ROWS, self._shape.vocab_size, device)
 
     def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]:
@@ -44,17 +46,13 @@ class CudaSpeculator(SpeculatorBackend):
         return [list(picks) for stages in by_stage for picks in zip(*stages, strict=True)]
 
     def _queue(self, stems: Sequence[Stem], num_stages: int) -> list[Sampled]:
-        shape, upload = self._shape, self._device.upload
+        upload = self._device.upload
         state = upload(torch.stack([stem.hidden_state for stem in stems]).numpy())
         tokens = upload(torch.tensor([stem.token for stem in stems], dtype=torch.int32).numpy())
-        if self._input_norm:
-            state = add_and_normalize(state, None, self._input_norm, NORM_EPS, False, self._dtype)
-        state = state.to(self._dtype)
         sampler, sampled = Sampler([*map(_row_of, stems)], self._counts, self._device), []
-        for index, stage in enumerate(self._stages[:num_stages]):
-            projected, embedded = stage.projection.apply(state), stage.embedding.look_up(tokens)
-            state = mix(projected, embedded, self._norms[index], shape, self._dtype)
-            sampled.append(sampler.sample(stage.head.apply(state), ahead=index))
+        for index, (body, head) in enumerate(self._stages[:num_stages]):
+            state = body.run(Pass(state, tokens))
+            sampled.append(sampler.sample(head.run(Pass(state)), ahead=index))
             tokens = sampled[-1].picked.tokens
         return sampled
 

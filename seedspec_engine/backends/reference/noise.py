@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from seedspec_engine.backends.reference import ops
+from seedspec_engine.backends.reference import exact
 
 _WORD = 0xFFFFFFFF
 
@@ -27,7 +27,7 @@ def uniform(words: Tensor) -> Tensor:
 
 
 def gumbel(words: Tensor) -> Tensor:
-    return -ops.log(-ops.log(uniform(words)))
+    return -exact.log(-exact.log(uniform(words)))
 
 
 def words(seed: int, choice: int, stream: int, position: int, vocab_size: int) -> Tensor:

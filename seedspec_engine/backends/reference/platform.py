@@ -3,10 +3,10 @@
 import torch
 
 from seedspec_engine.backends.interface import Backend, Platform, SpeculatorBackend
-from seedspec_engine.backends.reference import ops
+from seedspec_engine.backends.reference import exact
 from seedspec_engine.backends.reference.backend import PAGE_SIZE, ReferenceBackend
 from seedspec_engine.backends.reference.speculator import ReferenceSpeculator
-from seedspec_engine.models.description import Model
+from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
 
 
@@ -17,10 +17,10 @@ class ReferencePlatform(Platform):
 
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._matmul: ops.Matmul = ops.linear
+        self._matmul: exact.Matmul = exact.linear
 
     def page_bytes(self, model: Model) -> int:
-        return 4 * self.page_size * model.architecture.kv_values_per_token
+        return 4 * self.page_size * model.kv_values_per_token
 
     def load(self, model: Model, num_pages: int) -> Backend:
         return ReferenceBackend(model, self._matmul)

@@ -9,7 +9,7 @@ from torch import Tensor
 from seedspec.sampling import Proposal, Sampling, Stream
 from seedspec.types import TokenLogprobs, TopLogprob
 from seedspec_engine.backends.interface import NO_TOKEN, Pick, PickContext
-from seedspec_engine.backends.reference import ops
+from seedspec_engine.backends.reference import exact
 from seedspec_engine.backends.reference.noise import gumbel, uniform, words
 
 
@@ -28,7 +28,7 @@ def pick(raw: Tensor, sampling: Sampling, context: PickContext, index: int, posi
     scores = (scaled + draws).masked_fill(dropped, -math.inf)
     token = int(scores.argmax())
     if index < len(context.proposals):
-        weights = ops.exp(scaled).masked_fill(dropped, 0.0)
+        weights = exact.exp(scaled).masked_fill(dropped, 0.0)
         token = _judge(context.proposals[index], weights, sampling, position)
     if sampling.sampled_logprobs:
         picked = _report(logits.masked_fill(dropped, -math.inf), temperature, token, sampling)
@@ -50,8 +50,8 @@ def score(raw: Tensor, token: int, sampling: Sampling) -> Pick:
 def _judge(proposal: Proposal, weights: Tensor, sampling: Sampling, position: int) -> int:
     """The ratio rule: the proposed token, or else one from the residual distribution."""
     seed, choice, token = sampling.seed, sampling.choice, proposal.token
-    target_probs, draft_probs = weights / ops.total(weights), torch.zeros_like(weights)
-    draft_probs[list(proposal.support)] = ops.exp(torch.tensor(proposal.logprobs))
+    target_probs, draft_probs = weights / exact.total(weights), torch.zeros_like(weights)
+    draft_probs[list(proposal.support)] = exact.exp(torch.tensor(proposal.logprobs))
     chance = uniform(words(seed, choice, Stream.ACCEPT, position, 1))
     if token in proposal.support and chance * draft_probs[token] < target_probs[token]:
         return token
@@ -59,7 +59,7 @@ def _judge(proposal: Proposal, weights: Tensor, sampling: Sampling, position: in
     if not (residual > 0).any():  # the two distributions differ only by rounding
         return int(weights.argmax())
     draws = gumbel(words(seed, choice, Stream.RESAMPLE, position, len(weights)))
-    return int(torch.where(residual > 0, ops.log(residual) + draws, -math.inf).argmax())
+    return int(torch.where(residual > 0, exact.log(residual) + draws, -math.inf).argmax())
 
 
 def _edit(
@@ -91,8 +91,8 @@ def _report(logits: Tensor, temperature: float, token: int, sampling: Sampling) 
     if sampling.logprobs is None:
         return Pick(token)
     scaled = (logits.double() - logits.max().double()) / temperature
-    exact = scaled - ops.log(ops.total(ops.exp(scaled)))
-    logprobs = exact.clamp(min=torch.finfo(torch.float32).min).float()
+    precise = scaled - exact.log(exact.total(exact.exp(scaled)))
+    logprobs = precise.clamp(min=torch.finfo(torch.float32).min).float()
     best = _rank(logits)[: sampling.logprobs]
     best = best[logits[best].isfinite()]
     top = tuple(map(TopLogprob, best.tolist(), logprobs[best].tolist()))
@@ -102,7 +102,7 @@ def _report(logits: Tensor, temperature: float, token: int, sampling: Sampling) 
 def _truncate(ranking: Tensor, scaled: Tensor, sampling: Sampling) -> Tensor:
     """The ids that top_k, top_p and min_p let through."""
     kept = ranking[: sampling.top_k or None]
-    weights = ops.exp(scaled)  # each token's probability over the likeliest token's
+    weights = exact.exp(scaled)  # each token's probability over the likeliest token's
     if sampling.top_p < 1:
         mass = (weights[kept] * 2.0**40).long().cumsum(0).double()  # integers, so it is exact
         kept = kept[: int((mass < sampling.top_p * mass[-1]).sum()) + 1]

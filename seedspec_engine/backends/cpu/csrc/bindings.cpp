@@ -74,38 +74,46 @@ void init_segment(Segment* self, std::shared_ptr<Slot> slot, Ids tokens, int sta
   if (masks) self->masks.assign(masks->data(), masks->data() + masks->size());
 }
 
-void bind_model(nb::module_& m) {
+void bind_program(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16)
       .value("float32", DType::kFloat32)
       .value("int8", DType::kInt8);
-  nb::enum_<Activation>(m, "Activation")
-      .value("SILU_GATED", Activation::kSiluGated)
-      .value("GELU_TANH", Activation::kGeluTanh);
-  nb::class_<Shape>(m, "Shape")
-      .def(nb::init<DType, int, int, int, int, int, int, Activation, bool, float>(), "dtype"_a,
-           "vocab_size"_a, "hidden_size"_a, "mlp_size"_a, "num_heads"_a, "num_kv_heads"_a,
-           "head_dim"_a, "activation"_a, "layer_norm"_a, "norm_eps"_a);
+  nb::enum_<Nonlinearity>(m, "Nonlinearity")
+      .value("SILU", Nonlinearity::kSilu)
+      .value("GELU", Nonlinearity::kGelu)
+      .value("GELU_TANH", Nonlinearity::kGeluTanh)
+      .value("CLAMPED_SWIGLU", Nonlinearity::kClampedSwiglu);
+  nb::class_<Activation>(m, "Activation")
+      .def(nb::init<Nonlinearity, bool, float, float>(), "function"_a, "gated"_a, "alpha"_a,
+           "limit"_a);
+  nb::class_<Heads>(m, "Heads")
+      .def(nb::init<int, int, int>(), "num_heads"_a, "num_kv_heads"_a, "head_dim"_a);
   nb::class_<Matrix>(m, "Matrix");
   nb::class_<Packer>(m, "Packer")
       .def(nb::init<int>(), "threads"_a)
       .def("pack", pack, "dtype"_a, "weight"_a, "scales"_a.none(), "bias"_a);
-  nb::class_<Norm>(m, "Norm").def(nb::init<Floats, Floats>(), "weight"_a, "bias"_a);
-  nb::class_<Layer>(m, "Layer")
-      .def(nb::init<Norm, Matrix, Norm, Norm, int, Matrix, Norm, Matrix, Matrix>(),
-           "attention_norm"_a, "qkv"_a, "query_norm"_a, "key_norm"_a, "window"_a,
-           "attention_out"_a, "mlp_norm"_a, "mlp_in"_a, "mlp_out"_a);
-  nb::class_<RopeScaling>(m, "RopeScaling")
-      .def(nb::init<double, double, double, int>(), "factor"_a, "low_freq_factor"_a,
-           "high_freq_factor"_a, "original_context_length"_a);
-  nb::class_<Rope>(m, "Rope").def(nb::init<int, double, std::optional<RopeScaling>>(),
-                                  "head_dim"_a, "theta"_a, "scaling"_a.none());
-  nb::class_<Model>(m, "Model")
-      .def(nb::init<Shape, Matrix, std::optional<Matrix>, std::optional<Rope>, std::vector<Layer>,
-                    Norm, Matrix>(),
-           "shape"_a, "embedding"_a, "positions"_a.none(), "rope"_a.none(), "layers"_a,
-           "final_norm"_a, "head"_a);
+  m.def("unscaled_turns", unscaled_turns, "size"_a, "theta"_a);
+  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<double>, double>(), "turns_per_token"_a,
+                                  "magnitude"_a);
+  nb::class_<Span>(m, "Span");
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<>())
+      .def("input", &Program::input, "width"_a)
+      .def("slice", &Program::slice, "x"_a, "start"_a, "width"_a)
+      .def("embed", &Program::embed, "table"_a, "by_position"_a)
+      .def("scale", &Program::scale, "x"_a, "factor"_a)
+      .def("add", &Program::add, "x"_a, "y"_a)
+      .def("norm", &Program::norm, "x"_a, "gain"_a, "bias"_a, "eps"_a, "center"_a)
+      .def("linear", &Program::linear, "x"_a, "matrix"_a)
+      .def("activate", &Program::activate, "x"_a, "activation"_a)
+      .def("attend", &Program::attend, "queries"_a, "keys"_a, "values"_a, "heads"_a,
+           "score_divisor"_a, "rope"_a.none(), "window"_a, "sinks"_a)
+      .def("experts", &Program::experts, "x"_a, "scores"_a, "ups"_a, "activation"_a, "downs"_a,
+           "top_k"_a, "renormalize"_a)
+      .def("release", &Program::release, "x"_a)
+      .def("set_output", &Program::set_output, "x"_a);
 }
 
 void bind_sampling(nb::module_& m) {
@@ -159,10 +167,12 @@ void bind_decoder(nb::module_& m) {
   nb::class_<Decoder>(m, "Decoder")
       .def(
           "__init__",
-          [](Decoder* self, Model model, const std::string& path, int threads, int num_pages) {
-            new (self) Decoder(std::move(model), path_named(path), threads, num_pages);
+          [](Decoder* self, Program body, Program head, DType type, int vocab_size,
+             const std::string& path, int threads, int num_pages) {
+            new (self) Decoder(std::move(body), std::move(head), type, vocab_size, path_named(path),
+                               threads, num_pages);
           },
-          "model"_a, "path"_a, "threads"_a, "num_pages"_a)
+          "body"_a, "head"_a, "dtype"_a, "vocab_size"_a, "path"_a, "threads"_a, "num_pages"_a)
       .def("step", &Decoder::step, "segments"_a, "with_hidden_states"_a,
            nb::call_guard<nb::gil_scoped_release>())
       .def("roll_out", &Decoder::roll_out, "rollouts"_a, nb::call_guard<nb::gil_scoped_release>())
@@ -178,9 +188,6 @@ void bind_decoder(nb::module_& m) {
 }
 
 void bind_speculator(nb::module_& m) {
-  nb::class_<Stage>(m, "Stage")
-      .def(nb::init<Matrix, Matrix, Norm, Matrix>(), "embedding"_a, "projection"_a, "norm"_a,
-           "head"_a);
   nb::class_<Stem>(m, "Stem")
       .def(
           "__init__",
@@ -193,16 +200,13 @@ void bind_speculator(nb::module_& m) {
   nb::class_<Speculator>(m, "Speculator")
       .def(
           "__init__",
-          [](Speculator* self, std::vector<Stage> stages, Mixing mixing, const std::string& path,
-             int threads) {
-            new (self) Speculator(std::move(stages), mixing, path_named(path), threads);
+          [](Speculator* self, std::vector<std::pair<Program, Program>> stages, int vocab_size,
+             const std::string& path, int threads) {
+            new (self) Speculator(std::move(stages), vocab_size, path_named(path), threads);
           },
-          "stages"_a, "mixing"_a, "path"_a, "threads"_a)
+          "stages"_a, "vocab_size"_a, "path"_a, "threads"_a)
       .def("speculate", &Speculator::speculate, "stems"_a, "num_stages"_a,
            nb::call_guard<nb::gil_scoped_release>());
-  nb::class_<Mixing>(m, "Mixing")
-      .def(nb::init<float, float, float, Floats>(), "state_weight"_a, "token_weight"_a,
-           "norm_eps"_a, "input_norm"_a);
 }
 
 }  // namespace
@@ -217,7 +221,7 @@ NB_MODULE(_native, m) {
   m.def(
       "matches_generic", [](const std::string& path) { return matches_generic(path_named(path)); },
       "path"_a);
-  bind_model(m);
+  bind_program(m);
   bind_sampling(m);
   bind_decoder(m);
   bind_speculator(m);

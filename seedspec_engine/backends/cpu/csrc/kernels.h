@@ -14,7 +14,15 @@
 namespace seedspec {
 
 enum class DType { kBFloat16, kFloat16, kFloat32, kInt8 };
-enum class Activation { kSiluGated, kGeluTanh, kGelu };
+enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kClampedSwiglu };
+
+// program/ops.py documents it.
+struct Activation {
+  Nonlinearity function;
+  bool gated;
+  float alpha;
+  float limit;
+};
 
 // Columns in a panel, tokens in a KV page, and partial sums in a reduction. It is the same on
 // every path, and changing it changes output bits.
@@ -92,6 +100,7 @@ struct Attention {
   float* queries[kMaxQueries];  // [head_dim] each, replaced by the results
   int starts[kMaxQueries];      // a query sees the tokens [start, length), which is never empty
   int lengths[kMaxQueries];     // both ascend
+  float sinks[kMaxQueries];     // one more score in the softmax, after scaling; or -infinity
   float* scratch;               // attention_scratch_size() floats
 };
 
@@ -118,8 +127,8 @@ struct Kernels {
   // RMS norm, or layer norm if `center`. `bias` may be null.
   void (*normalize)(const float* x, int n, bool center, float eps, const float* weight,
                     const float* bias, float* out);
-  // In place on x[0, n). A gated activation multiplies by x[n, 2n).
-  void (*activate)(Activation, float* x, int n);
+  // From x[0, n). A gated activation multiplies by x[n, 2n). `out` is apart from `x`.
+  void (*activate)(const Activation&, const float* x, int n, float* out);
 
   // The largest value, or +infinity if there is a NaN.
   float (*peak)(const float* x, int n);

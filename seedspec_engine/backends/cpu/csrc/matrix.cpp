@@ -49,7 +49,9 @@ void add_int8_column(const std::byte* panel, int column, int depth, float* out) 
 
 }  // namespace
 
-void Rows::reserve(int rows) {
+void Rows::reserve(int rows, int width) {
+  // The extra lanes keep rows whose width is a power of two out of each other's cache sets.
+  stride_ = round_up(width, kLanes) + kLanes;
   const size_t bytes = rows * stride_ * sizeof(float);
   if (!memory_ || memory_->size() < bytes) {
     memory_ = std::make_unique<Mapping>(bytes, /*huge_pages=*/true);
@@ -69,11 +71,10 @@ Matrix::Matrix(Packer& packer, DType type, const void* weight, int outputs, int 
                                               : pack_panel<DType::kFloat32>;
   const size_t row_bytes = static_cast<size_t>(inputs) * element_bytes(type);
   // A task fills about a huge page, so that threads seldom wait for each other's page faults.
-  const int num_panels = ceil_div(outputs, kLanes);
   const int per_task = static_cast<int>((size_t{2} << 20) / panel_bytes(type, inputs)) + 1;
   const ThreadPool::Awake awake(packer.pool);
-  packer.pool.run(ceil_div(num_panels, per_task), [&](int task, int) {
-    for (int i = task * per_task; i < std::min(num_panels, (task + 1) * per_task); ++i) {
+  packer.pool.run(ceil_div(num_panels(), per_task), [&](int task, int) {
+    for (int i = task * per_task; i < std::min(num_panels(), (task + 1) * per_task); ++i) {
       pack(static_cast<const std::byte*>(weight) + i * kLanes * row_bytes,
            std::min(kLanes, outputs - i * kLanes), inputs, panel(i));
     }
@@ -86,26 +87,36 @@ Matrix::Matrix(Packer& packer, DType type, const void* weight, int outputs, int 
   }
 }
 
-void Matrix::apply(const Kernels& kernels, ThreadPool& pool, const Rows& x, int rows,
-                   const Rows& out) const {
+void Matrix::apply(const std::vector<Use>& uses, const Kernels& kernels, ThreadPool& pool,
+                   const Rows& x, const Rows& out) {
   // Threads split the outputs and never the depth, so each sum keeps its order. Tasks shrink
   // towards the end, so that the threads finish together. The largest one's sums fit the L2 cache.
   constexpr int kMostPanels = 48;
-  const int num_panels = ceil_div(outputs_, kLanes), width = kernels.tile_width(rows);
-  std::vector<int> starts{0};
-  for (int left = num_panels; left > 0; starts.push_back(num_panels - left)) {
-    const int share = std::min(ceil_div(left, 2 * pool.size()), kMostPanels);
-    left -= std::min(round_up(share, width), left);
+  struct Task {
+    const Use* use;
+    int first_panel;
+    int num_panels;
+  };
+  std::vector<Task> tasks;
+  int left = 0;
+  for (const Use& use : uses) left += use.matrix->num_panels();
+  for (const Use& use : uses) {
+    const int num_panels = use.matrix->num_panels(), width = kernels.tile_width(use.rows);
+    for (int first = 0, count; first < num_panels; first += count, left -= count) {
+      const int share = std::min(ceil_div(left, 2 * pool.size()), kMostPanels);
+      count = std::min(round_up(share, width), num_panels - first);
+      tasks.push_back({&use, first, count});
+    }
   }
-  pool.run(static_cast<int>(starts.size()) - 1, [&](int task, int) {
-    const int first = starts[task], count = starts[task + 1] - first;
-    kernels.multiply({type_, x[0], x.stride(), rows, inputs_, panel(first), count,
-                      out[0] + first * kLanes, out.stride()});
-    if (bias_.empty()) return;
-    const int begin = first * kLanes, end = std::min(outputs_, (first + count) * kLanes);
-    for (int row = 0; row < rows; ++row) {
+  pool.run(static_cast<int>(tasks.size()), [&](int task, int) {
+    const auto [use, first, count] = tasks[task];
+    const auto [matrix, first_row, rows] = *use;
+    const int begin = first * kLanes, end = std::min(matrix->outputs_, (first + count) * kLanes);
+    kernels.multiply({matrix->type_, x[first_row], x.stride(), rows, matrix->inputs_,
+                      matrix->panel(first), count, out[first_row] + begin, out.stride()});
+    for (int row = first_row; !matrix->bias_.empty() && row < first_row + rows; ++row) {
       float* own = out[row];
-      for (int i = begin; i < end; ++i) own[i] += bias_[i];
+      for (int i = begin; i < end; ++i) own[i] += matrix->bias_[i];
     }
   });
 }

@@ -10,20 +10,18 @@
 
 namespace seedspec {
 
-// Rows of floats, each with room for whole panels. Growing loses the contents.
+// Rows of floats, each with room for whole panels.
 class Rows {
  public:
-  // The extra lanes keep rows whose width is a power of two out of each other's cache sets.
-  explicit Rows(int width) : stride_(round_up(width, kLanes) + kLanes) {}
-
-  void reserve(int rows);
+  // Makes room. The contents are lost if the width changes or the memory grows.
+  void reserve(int rows, int width);
   float* operator[](int row) const {
     return reinterpret_cast<float*>(memory_->data()) + row * stride_;
   }
   size_t stride() const { return stride_; }
 
  private:
-  size_t stride_;
+  size_t stride_ = 0;
   std::unique_ptr<Mapping> memory_;
 };
 
@@ -47,14 +45,23 @@ class Matrix {
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }
 
-  // out[r] = weight x[r] + bias, for `rows` rows of `x` written by Kernels::to_operand.
-  void apply(const Kernels& kernels, ThreadPool& pool, const Rows& x, int rows,
-             const Rows& out) const;
+  // A matrix, and the rows that it multiplies.
+  struct Use {
+    const Matrix* matrix;
+    int first_row;
+    int rows;
+  };
+
+  // out[r] = weight x[r] + bias, for each use's rows of `x`, which Kernels::to_operand wrote. The
+  // threads share out all the uses at once.
+  static void apply(const std::vector<Use>& uses, const Kernels& kernels, ThreadPool& pool,
+                    const Rows& x, const Rows& out);
 
   // out += weight[index]: an embedding lookup, so that a tied head is stored once.
   void add_row(int index, float* out) const;
 
  private:
+  int num_panels() const { return ceil_div(outputs_, kLanes); }
   std::byte* panel(int index) const {
     return panels_.get() + index * panel_bytes(type_, inputs_);
   }

@@ -77,11 +77,12 @@ class Probe {
     float* out = output(num_queries * kHeadDim);
     std::memcpy(out, queries.data(), queries.size() * sizeof(float));
     Attention job{type, kHeadDim, 0.2f, pool.data(), page_bytes, kTable, num_queries,
-                  {}, {}, {}, scratch.data()};
+                  {}, {}, {}, {}, scratch.data()};
     for (int q = 0; q < num_queries; ++q) {
       job.queries[q] = out + q * kHeadDim;
       job.starts[q] = num_queries % 2 ? 0 : 13 + q;
       job.lengths[q] = kShortest + q;
+      job.sinks[q] = q % 2 ? 3.0f : -kInfinity;
     }
     path_.attend(job);
   }
@@ -93,10 +94,11 @@ class Probe {
       path_.normalize(x.data(), kSize, center, 1e-5f, weight.data(), center ? &x[kSize] : nullptr,
                       output(kSize));
     }
-    for (Activation activation : {Activation::kSiluGated, Activation::kGeluTanh, Activation::kGelu}) {
-      float* out = output(x.size());
-      std::memcpy(out, x.data(), x.size() * sizeof(float));
-      path_.activate(activation, out, kSize);
+    for (Nonlinearity function : {Nonlinearity::kSilu, Nonlinearity::kGelu, Nonlinearity::kGeluTanh,
+                                  Nonlinearity::kClampedSwiglu}) {
+      for (bool gated : {false, true}) {
+        path_.activate({function, gated, 1.702f, 7.0f}, x.data(), kSize, output(kSize));
+      }
     }
     const float peak = path_.peak(x.data(), kSize);
     const double sum = path_.exp_sum(x.data(), kSize, peak, 0.9f, output(kSize));

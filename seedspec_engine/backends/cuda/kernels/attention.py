@@ -26,6 +26,7 @@ from seedspec_engine.backends.cuda.tuning import Tuning
 PARTIAL_BYTES = 256 << 20  # the most for the splits' sums. A pass that might need more is walked.
 _BLOCK_BYTES = 8 << 10  # of a block's keys
 _STAGES = 7  # pages' numbers are loaded six blocks ahead, and keys and values three
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_PEAK = tl.constexpr(-1e30)  # finite, for a row that has seen nothing yet
 
 
@@ -35,7 +36,14 @@ def tile_rows(group: int, dtype: torch.dtype, tuning: Tuning) -> int:
 
 
 def attend(
-    batch: Batch, max_keys: int, tuning: Tuning, queries: Tensor, pages: KvPages, window: int | None
+    batch: Batch,
+    max_keys: int,
+    tuning: Tuning,
+    queries: Tensor,
+    pages: KvPages,
+    score_divisor: float,
+    window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Returns [rows, heads, head_dim], as the queries are. Padding rows may be left unwritten."""
     (rows, heads, dim), (_, page_size, kv_heads, _) = queries.shape, pages.keys.shape
@@ -56,18 +64,20 @@ def attend(
         partials = [empty(splits, kv_heads, rows, group, size) for size in (1, 1, dim_block)]
     sizes = (kv_heads, group, dim, window or 0, split, dim_block)
     _attend[kv_heads, programs](
-        *(queries, *pages, out, *partials, batch.num_tiles, batch.tile_starts, batch.tile_rows),
+        *(queries, *pages, sinks, out, *partials),
+        *(batch.num_tiles, batch.tile_starts, batch.tile_rows),
         *(batch.tile_ends, batch.tile_tables, batch.tile_last_pages, batch.tables, rows, is_spread),
-        *(*sizes, page_size, math.log2(math.e) / math.sqrt(dim)),
+        *(*sizes, page_size, _LOG2_E.value / score_divisor),
         *(max(query_block, group_block), key_block),
         num_stages=_STAGES,
-        num_warps=8 if queries.dtype == torch.float32 else 4,
+        num_warps=8 if queries.dtype == torch.float32 or dim_block > 128 else 4,
         maxnreg=255,  # with no limit, the assembler may spill to fit one more program
         **UNFUSED,
     )
     if is_spread:
         _merge_splits[kv_heads, rows](
-            *(*partials, out, batch.positions, batch.slots, rows, *sizes, group_block), **UNFUSED
+            *(*partials, sinks, out, batch.positions, batch.slots, rows, *sizes, group_block),
+            **UNFUSED,
         )
     return out
 
@@ -117,11 +127,21 @@ def _merged(earlier: tl.tuple, later: tl.tuple) -> tuple[tl.tensor, ...]:
     return peak, total, earlier[2] * kept[:, None] + later[2] * added[:, None]
 
 
+@triton.jit
+def _result(sums: tl.tuple, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """Returns the queries' results, from their sums over all keys."""
+    total = sums[1]
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads) * _LOG2_E - sums[0])
+    return sums[2] / total[:, None]
+
+
 @triton.jit(do_not_specialize=["pass_rows"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     split_peaks: tl.tensor,  # [splits, kv heads, rows, group], if SPREAD
     split_totals: tl.tensor,
@@ -203,7 +223,7 @@ def _attend(
                 (all_peak, all_total, all_mixed), (peak, total, mixed)
             )
     if not SPREAD:
-        result = all_mixed / all_total[:, None]
+        result = _result((all_peak, all_total, all_mixed), sinks, kv_head * GROUP + heads)
         tl.store(out + query_heads[:, None] * DIM + columns, result, is_query)
 
 
@@ -212,6 +232,7 @@ def _merge_splits(
     split_peaks: tl.tensor,
     split_totals: tl.tensor,
     split_mixes: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -244,4 +265,5 @@ def _merge_splits(
             tl.load(mixes, is_head[:, None], other=0.0),
         )
         peak, total, mixed = _merged((peak, total, mixed), later)
-    tl.store(out + query_heads[:, None] * DIM + columns, mixed / total[:, None], inside)
+    result = _result((peak, total, mixed), sinks, kv_head * GROUP + heads % GROUP)
+    tl.store(out + query_heads[:, None] * DIM + columns, result, inside)

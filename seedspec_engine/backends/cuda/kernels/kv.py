@@ -1,5 +1,6 @@
 """From a layer's projections to its queries and its pages: norms of heads, rope, and the writes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from seedspec_engine.backends.cuda.batch import Batch
 from seedspec_engine.backends.cuda.kernels import UNFUSED
-from seedspec_engine.models.description import Architecture
+from seedspec_engine.backends.reference.rope import turns_per_token
+from seedspec_engine.program.rope import Rope
 
 _FORK_TOKENS = 16  # copied at once
 
@@ -25,32 +27,47 @@ class KvPages(NamedTuple):
     values: Tensor
 
 
+class HeadNorms(NamedTuple):
+    gains: Tensor  # [the queries' and the keys', head_dim]
+    eps: float
+
+
+class Turning(NamedTuple):
+    """A rope on the device."""
+
+    turns: Tensor  # each pair's, for each token, in fp64
+    magnitude: float
+
+    @staticmethod
+    def of(rope: Rope, device: torch.device) -> "Turning":
+        return Turning(turns_per_token(rope).to(device), rope.magnitude)
+
+
 def rotate_and_store(
-    qkv: Tensor,
-    head_norms: Tensor | None,
-    turns: Tensor | None,
+    inputs: Sequence[Tensor],
+    norms: HeadNorms | None,
+    turning: Turning | None,
     batch: Batch,
     pages: KvPages,
-    shape: Architecture,
 ) -> Tensor:
-    """Returns the queries, [rows, heads, head_dim]. `head_norms` is [queries' and keys', head_dim],
-    and `turns` is rope's, for each token, in fp64.
+    """Stores the keys and values of `inputs`, which are the queries, keys and values as rows.
+    Returns the queries, [rows, heads, head_dim].
     """
-    rows, page_size = len(qkv), pages.keys.shape[1]
-    queries = pages.keys.new_empty(rows, shape.num_heads, shape.head_dim)
+    (rows, width), (_, page_size, kv_heads, dim) = inputs[0].shape, pages.keys.shape
+    heads, (gains, eps), (turns, magnitude) = width // dim, norms or (None, 0), turning or (None, 1)
+    queries = pages.keys.new_empty(rows, heads, dim)
     _rotate_and_store[rows,](
-        *(qkv, head_norms, turns, batch.positions, batch.slots, queries, *pages),
-        *(shape.num_heads, triton.next_power_of_2(shape.num_heads)),
-        *(shape.num_kv_heads, triton.next_power_of_2(shape.num_kv_heads)),
-        *(shape.head_dim, triton.next_power_of_2(triton.cdiv(shape.head_dim, 2))),
-        *(shape.norm_eps, torch.finfo(queries.dtype).max),
+        *(*inputs, gains, turns, batch.positions, batch.slots, queries, *pages),
+        *(each.stride(0) for each in inputs),
+        *(heads, triton.next_power_of_2(heads), kv_heads, triton.next_power_of_2(kv_heads)),
+        *(dim, triton.next_power_of_2(triton.cdiv(dim, 2)), 0 if turns is None else len(turns)),
+        *(magnitude, eps, torch.finfo(queries.dtype).max),
         num_warps=8,
         **UNFUSED,
     )
-    _copy_forked[rows, shape.num_kv_heads](
+    _copy_forked[rows, kv_heads](
         *(batch.forked_pages, batch.slots, *pages),
-        *(page_size, shape.num_kv_heads, shape.head_dim),
-        *(triton.next_power_of_2(shape.head_dim), _FORK_TOKENS),
+        *(page_size, kv_heads, dim, triton.next_power_of_2(dim), _FORK_TOKENS),
         **UNFUSED,
     )
     return queries
@@ -58,59 +75,85 @@ def rotate_and_store(
 
 @triton.jit
 def _halves(
-    HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM: tl.constexpr, HALF_BLOCK: tl.constexpr
+    HEADS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Where each head's first and second halves lie, and which of those places exist."""
+    """Returns where two halves of each head lie, and which of those places exist. The first PAIRS
+    columns of the two are rope's pairs.
+    """
     heads, columns = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
-    first, is_head = heads * DIM + columns, heads < HEADS
+    first, second = columns, columns + (DIM + 1) // 2
+    if PAIRS > 0 and 2 * PAIRS < DIM:
+        first = tl.where(columns < PAIRS, columns, columns + PAIRS)
+        second = tl.where(columns < PAIRS, columns + PAIRS, second)
+    is_head = heads < HEADS
     in_first, in_second = is_head & (columns < (DIM + 1) // 2), is_head & (columns < DIM // 2)
-    return first, first + (DIM + 1) // 2, in_first, in_second
+    return heads * DIM + first, heads * DIM + second, in_first, in_second
+
+
+@triton.jit
+def _load_halves(row: tl.tensor, halves: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    a = tl.load(row + halves[0], halves[2], other=0.0)
+    b = tl.load(row + halves[1], halves[3], other=0.0)
+    return a.to(tl.float32), b.to(tl.float32)
 
 
 @triton.jit
 def _transformed(
-    a: tl.tensor,
-    b: tl.tensor,
-    head_norms: tl.tensor,
+    row: tl.tensor,
+    halves: tl.tuple,
+    gains: tl.tensor,
     turns: tl.tensor,
     position: tl.tensor,
     WHICH_NORM: tl.constexpr,
     DIM: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
     EPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The halves of some heads, after the norm and rope. Both need an even DIM."""
-    columns = tl.arange(0, HALF_BLOCK)[None, :]
-    inside = columns < DIM // 2
-    if head_norms is not None:
+    """Returns the halves of some heads, after the norm and rope."""
+    a, b = _load_halves(row, halves)
+    if gains is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1) / DIM + EPS)[:, None]
-        weights = head_norms + WHICH_NORM * DIM + columns
-        a = a * scale * tl.load(weights, inside, other=0.0)
-        b = b * scale * tl.load(weights + DIM // 2, inside, other=0.0)
+        own = _load_halves(gains + WHICH_NORM * DIM, _halves(1, 1, DIM, HALF_BLOCK, PAIRS))
+        a, b = a * scale * own[0], b * scale * own[1]
     if turns is not None:
-        turned = position.to(tl.float64) * tl.load(turns + columns, inside, other=0.0)
+        columns = tl.arange(0, HALF_BLOCK)[None, :]
+        turned = position.to(tl.float64) * tl.load(turns + columns, columns < PAIRS, other=0.0)
         angle = (turned - tl.floor(turned + 0.5)).to(tl.float32) * 6.283185307179586
-        cos, sin = tl.cos(angle), tl.sin(angle)
+        magnitude = tl.where(columns < PAIRS, MAGNITUDE, 1.0)
+        cos, sin = tl.cos(angle) * magnitude, tl.sin(angle) * magnitude
         a, b = a * cos - b * sin, b * cos + a * sin
     return a, b
 
 
 @triton.jit
 def _rotate_and_store(
-    qkv: tl.tensor,
-    head_norms: tl.tensor,
+    new_queries: tl.tensor,
+    new_keys: tl.tensor,
+    new_values: tl.tensor,
+    gains: tl.tensor,
     turns: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     KV_HEADS: tl.constexpr,
     KV_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
     EPS: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:
@@ -118,26 +161,27 @@ def _rotate_and_store(
     position, slot = tl.load(positions + row), tl.load(slots + row).to(tl.int64)
     if slot < 0:
         return
-    qkv += row * (HEADS + 2 * KV_HEADS) * DIM
 
-    first, second, in_first, in_second = _halves(HEADS, HEAD_BLOCK, DIM, HALF_BLOCK)
-    a, b = tl.load(qkv + first, in_first, other=0.0), tl.load(qkv + second, in_second, other=0.0)
-    a, b = _transformed(a, b, head_norms, turns, position, 0, DIM, HALF_BLOCK, EPS)
-    tl.store(queries + row * HEADS * DIM + first, a, in_first)
-    tl.store(queries + row * HEADS * DIM + second, b, in_second)
+    halves = _halves(HEADS, HEAD_BLOCK, DIM, HALF_BLOCK, PAIRS)
+    own = new_queries + row * QUERY_STRIDE
+    a, b = _transformed(
+        own, halves, gains, turns, position, 0, DIM, HALF_BLOCK, PAIRS, MAGNITUDE, EPS
+    )
+    tl.store(queries + row * HEADS * DIM + halves[0], a, halves[2])
+    tl.store(queries + row * HEADS * DIM + halves[1], b, halves[3])
 
-    first, second, in_first, in_second = _halves(KV_HEADS, KV_BLOCK, DIM, HALF_BLOCK)
-    qkv += (HEADS + KV_HEADS) * DIM
-    a, b = tl.load(qkv + first, in_first, other=0.0), tl.load(qkv + second, in_second, other=0.0)
+    halves = _halves(KV_HEADS, KV_BLOCK, DIM, HALF_BLOCK, PAIRS)
+    a, b = _load_halves(new_values + row * VALUE_STRIDE, halves)
     fits = (tl.abs(a) <= LARGEST) & (tl.abs(b) <= LARGEST)
-    tl.store(values + slot * KV_HEADS * DIM + first, tl.where(fits, a, 0.0), in_first)
-    tl.store(values + slot * KV_HEADS * DIM + second, tl.where(fits, b, 0.0), in_second)
+    tl.store(values + slot * KV_HEADS * DIM + halves[0], tl.where(fits, a, 0.0), halves[2])
+    tl.store(values + slot * KV_HEADS * DIM + halves[1], tl.where(fits, b, 0.0), halves[3])
 
-    qkv -= KV_HEADS * DIM
-    a, b = tl.load(qkv + first, in_first, other=0.0), tl.load(qkv + second, in_second, other=0.0)
-    a, b = _transformed(a, b, head_norms, turns, position, 1, DIM, HALF_BLOCK, EPS)
-    tl.store(keys + slot * KV_HEADS * DIM + first, tl.where(fits, a, float("nan")), in_first)
-    tl.store(keys + slot * KV_HEADS * DIM + second, b, in_second)
+    own = new_keys + row * KEY_STRIDE
+    a, b = _transformed(
+        own, halves, gains, turns, position, 1, DIM, HALF_BLOCK, PAIRS, MAGNITUDE, EPS
+    )
+    tl.store(keys + slot * KV_HEADS * DIM + halves[0], tl.where(fits, a, float("nan")), halves[2])
+    tl.store(keys + slot * KV_HEADS * DIM + halves[1], b, halves[3])
 
 
 @triton.jit

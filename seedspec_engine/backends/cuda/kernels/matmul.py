@@ -1,6 +1,7 @@
 """Weight matrices on the device: products with them, and rows of them."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,20 +12,20 @@ from torch import Tensor
 
 from seedspec_engine.backends.cuda.kernels import UNFUSED
 from seedspec_engine.backends.cuda.tuning import Tuning
-from seedspec_engine.models.description import INT8_GROUP, Linear
+from seedspec_engine.program.weights import INT8_GROUP, Matrix
 
 WIDE_OUTPUTS = 16384  # a matrix with this many fills every multiprocessor with wide tiles
 _GROUP = tl.constexpr(INT8_GROUP)
 
 
 def operand_dtype(weights: torch.dtype) -> torch.dtype:
-    """Of a matmul's input, and of keys and values. Sums and the residual stream are fp32."""
+    """Returns the type of a matmul's input, and of keys and values. Sums are fp32."""
     return torch.bfloat16 if weights == torch.int8 else weights
 
 
 def empty_rows(rows: int, width: int, device: torch.device) -> Tensor:
-    """In fp32. PyTorch keeps a block for each new largest size, which a worker that shares the card
-    can't take back, so there are few sizes.
+    """Returns an fp32 buffer, in one of few sizes. PyTorch keeps a block for each new largest size,
+    which a worker that shares the card can't take back.
     """
     rounded = triton.next_power_of_2(rows)
     return torch.empty(rounded, width, dtype=torch.float32, device=device)[:rows]
@@ -55,38 +56,77 @@ def tiles_for(dtype: torch.dtype, outputs: int) -> tuple[Tile, Tile, Tile]:
     return Tile(32, 64, 4, 4), Tile(64, 128, 4, 4), Tile(128, 128, 8, 3)
 
 
+class Groups(NamedTuple):
+    """The choices that each expert computes. kernels/experts.py makes these."""
+
+    choices: Tensor  # [experts, rows], of which each expert fills its first
+    sizes: Tensor  # [experts]
+    top_k: int
+
+
 @dataclass(frozen=True)
-class Matrix:
+class DeviceMatrix:
+    """A matrix, or with one more dimension in front, a layer's experts."""
+
     weight: Tensor  # [outputs, inputs]
     scales: Tensor | None  # [groups, outputs], fp32, for int8 weights
     bias: Tensor | None
     tuning: Tuning
 
     @staticmethod
-    def of(linear: Linear, device: torch.device, tuning: Tuning) -> "Matrix":
-        scales, bias = linear.scales, linear.bias
-        return Matrix(
-            linear.weight.to(device).contiguous(),
+    def of(matrix: Matrix, device: torch.device, tuning: Tuning) -> "DeviceMatrix":
+        scales, bias = matrix.scales, matrix.bias
+        return DeviceMatrix(
+            matrix.weight.to(device).contiguous(),
             None if scales is None else scales.to(device).T.float().contiguous(),
             None if bias is None else bias.to(device),
             tuning,
         )
 
+    @staticmethod
+    def stack(experts: Sequence["DeviceMatrix"]) -> "DeviceMatrix":
+        scales = [expert.scales for expert in experts if expert.scales is not None]
+        biases = [expert.bias for expert in experts if expert.bias is not None]
+        return DeviceMatrix(
+            torch.stack([expert.weight for expert in experts]),
+            torch.stack(scales) if scales else None,
+            torch.stack(biases) if biases else None,
+            experts[0].tuning,
+        )
+
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        return operand_dtype(self.weight.dtype)
+
     def apply(self, x: Tensor) -> Tensor:
-        """Multiplies [rows, inputs] in the operand dtype, to give [rows, outputs] in fp32.
+        """Multiplies [rows, inputs], to give [rows, outputs] in fp32.
 
         The tile follows the number of rows, but its depth does not: in every tile, an output is
         one chain of the same steps along the inputs.
         """
-        rows, (outputs, inputs), dtype = len(x), self.weight.shape, self.weight.dtype
+        return self._multiply(x, len(x), None)
+
+    def apply_grouped(self, x: Tensor, groups: Groups) -> Tensor:
+        """Multiplies each choice by its own expert, to give [choices, outputs] in fp32. `x` has a
+        row for each choice, or one for all of a row's.
+        """
+        return self._multiply(x, groups.choices.shape[1], groups)
+
+    def _multiply(self, x: Tensor, rows: int, groups: Groups | None) -> Tensor:
+        (outputs, inputs), dtype = self.weight.shape[-2:], self.weight.dtype
         limits = self.tuning.tile_limits
-        tile = tiles_for(dtype, outputs)[bisect_left(limits, rows) if limits else 1]
+        form = bisect_left(limits, rows) if limits else 1
+        # An expert gets a small share of a prefill's rows, which would not fill the largest tile.
+        tile = tiles_for(dtype, outputs)[min(form, 1) if groups else form]
         depth = 32 if dtype == torch.float32 else INT8_GROUP
-        out = empty_rows(rows, outputs, x.device)
+        choices, sizes, top_k = groups or (None, None, 1)
+        out = empty_rows(rows * top_k, outputs, x.device)
         # Row tiles vary fastest, so that programs which run together read the same weights.
-        _matmul[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)](
-            *(x, self.weight, self.scales, self.bias, out, rows),
-            *(outputs, inputs, inputs % depth == 0, tile.rows, tile.outputs, depth),
+        tiles = triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
+        _matmul[(*tiles, len(self.weight) if groups else 1)](
+            *(x.to(self.operand_dtype).contiguous(), self.weight, self.scales, self.bias, out),
+            *(choices, sizes, rows, outputs, inputs, len(out) // len(x)),
+            *(inputs % depth == 0, tile.rows, tile.outputs, depth),
             num_warps=tile.warps,
             num_stages=tile.stages,
             **UNFUSED,
@@ -94,7 +134,7 @@ class Matrix:
         return out
 
     def look_up(self, indices: Tensor) -> Tensor:
-        """[rows, inputs] in fp32. A negative index counts as 0."""
+        """Returns [rows, inputs] in fp32. A negative index counts as 0."""
         outputs, inputs = self.weight.shape
         out = indices.new_empty(len(indices), inputs, dtype=torch.float32)
         _look_up[len(indices),](
@@ -112,9 +152,12 @@ def _matmul(
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    choices: tl.tensor,  # if it is grouped
+    sizes: tl.tensor,
     num_rows: tl.tensor,
     num_outputs: tl.tensor,  # not constants, so that matrices share compilations
     num_inputs: tl.tensor,
+    SHARING: tl.constexpr,  # the rows of `out` that read one row of `x`
     WHOLE_STEPS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
@@ -127,8 +170,20 @@ def _matmul(
     outputs = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
     depths = tl.arange(0, TILE_DEPTH)
     is_row, is_output = rows < num_rows, outputs < num_outputs
+    if choices is not None:
+        expert = tl.program_id(2).to(tl.int64)
+        size = tl.load(sizes + expert)
+        if tl.program_id(0) * TILE_ROWS >= size:  # so an expert that no row chose is not read
+            return
+        is_row = rows < size
+        rows = tl.load(choices + expert * num_rows + rows, is_row, other=0).to(tl.int64)
+        weight += expert * num_outputs * num_inputs
+        if scales is not None:
+            scales += expert * tl.cdiv(num_inputs, _GROUP) * num_outputs
+        if bias is not None:
+            bias += expert * num_outputs
     weight += outputs * num_inputs + depths[None, :]
-    x += rows * num_inputs + depths[:, None]
+    x += rows // SHARING * num_inputs + depths[:, None]
 
     total = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     for first in range(0, num_inputs, TILE_DEPTH):

@@ -103,7 +103,8 @@ void attend_as(const Attention& job) {
   for (int q = 0; q < Queries; ++q) {
     float* row = scores + q * stride + job.starts[q];
     const int seen = job.lengths[q] - job.starts[q];
-    totals[q] = static_cast<float>(exp_sum(row, seen, peak(row, seen), job.scale, row));
+    const float highest = peak(row, seen), sink = exp_f32(job.sinks[q] - highest * job.scale);
+    totals[q] = static_cast<float>(exp_sum(row, seen, highest, job.scale, row) + sink);
   }
 
   int column = 0;

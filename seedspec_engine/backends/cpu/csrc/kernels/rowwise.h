@@ -40,20 +40,32 @@ inline void normalize(const float* __restrict x, int n, bool center, float eps,
   }
 }
 
-inline void activate(Activation activation, float* x, int n) {
-  switch (activation) {
-    case Activation::kSiluGated:
-      for (int i = 0; i < n; ++i) x[i] = x[i] / (1.0f + exp_f32(-x[i])) * x[n + i];
-      return;
-    case Activation::kGeluTanh:
+inline void activate(const Activation& activation, const float* __restrict x, int n,
+                     float* __restrict out) {
+  const auto apply = [&](auto function) {
+    if (activation.gated) {
+      for (int i = 0; i < n; ++i) out[i] = function(x[i]) * x[n + i];
+    } else {
+      for (int i = 0; i < n; ++i) out[i] = function(x[i]);
+    }
+  };
+  const float alpha = activation.alpha, limit = activation.limit;
+  switch (activation.function) {
+    case Nonlinearity::kSilu:
+      return apply([](float v) { return v / (1.0f + exp_f32(-v)); });
+    case Nonlinearity::kGelu:
+      return apply([](float v) { return v * normal_cdf(v); });
+    case Nonlinearity::kGeluTanh:
       // (1 + tanh z) / 2 is sigmoid(2z), and 1.59576912 is 2 sqrt(2 / pi).
+      return apply([](float v) {
+        return v / (1.0f + exp_f32(-(1.59576912f * (v + 0.044715f * v * v * v))));
+      });
+    case Nonlinearity::kClampedSwiglu:
       for (int i = 0; i < n; ++i) {
-        const float inner = 1.59576912f * (x[i] + 0.044715f * x[i] * x[i] * x[i]);
-        x[i] = x[i] / (1.0f + exp_f32(-inner));
+        const float gate = x[i] > limit ? limit : x[i], below = x[n + i] > limit ? limit : x[n + i];
+        const float up = below < -limit ? -limit : below;
+        out[i] = gate / (1.0f + exp_f32(-alpha * gate)) * (up + 1.0f);
       }
-      return;
-    case Activation::kGelu:
-      for (int i = 0; i < n; ++i) x[i] *= normal_cdf(x[i]);
       return;
   }
 }

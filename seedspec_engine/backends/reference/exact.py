@@ -11,7 +11,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from seedspec_engine.models.description import Linear
+from seedspec_engine.program.weights import Matrix
 
 Matmul: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # `linear`, or a stand-in
 
@@ -36,7 +36,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([total(rows[:, None, :] * weight) for rows in groups])
 
 
-def apply(layer: Linear, x: Tensor, matmul: Matmul) -> Tensor:
+def apply(layer: Matrix, x: Tensor, matmul: Matmul) -> Tensor:
     """Only a block of the weights is widened to fp32 at once."""
     outputs, inputs = layer.weight.shape
     step = max(1, BLOCK_ELEMENTS // inputs)

@@ -1,0 +1,148 @@
+#include "interpreter.h"
+
+#include <algorithm>
+#include <functional>
+#include <type_traits>
+
+#include "require.h"
+
+namespace seedspec {
+namespace {
+
+template <class Kind>
+constexpr bool kNeedsAllRows = std::is_same_v<Kind, op::Linear> ||
+                               std::is_same_v<Kind, op::Attend> ||
+                               std::is_same_v<Kind, op::Experts>;
+
+}  // namespace
+
+Interpreter::Interpreter(Program program, const Kernels& kernels, ThreadPool& pool)
+    : program_(std::move(program)),
+      kernels_(kernels),
+      pool_(pool),
+      mixture_(kernels, pool),
+      buffers_(program_.buffer_widths.size()),
+      angles_(program_.ropes.size()) {
+  require(program_.output.width > 0, "a program has no output");
+}
+
+void Interpreter::reserve(int rows) {
+  for (size_t i = 0; i < buffers_.size(); ++i) buffers_[i].reserve(rows, program_.buffer_widths[i]);
+  for (size_t i = 0; i < angles_.size(); ++i) angles_[i].reserve(rows, program_.ropes[i].size());
+  operand_.reserve(rows, operand_size(program_.widest_operand));
+}
+
+void Interpreter::run(std::vector<Row>& rows, PagedAttention* attention) {
+  rows_ = &rows;
+  attention_ = attention;
+  if (attention) attention->plan(rows);
+  size_t done = 0;
+  for (size_t index = 0; index < program_.ops.size() && !rows.empty(); ++index) {
+    std::visit(
+        [&](const auto& op) {
+          if constexpr (kNeedsAllRows<std::decay_t<decltype(op)>>) {
+            run_row_parts(done, index + 1);
+            done = index + 1;
+            on_rows(op);
+          }
+        },
+        program_.ops[index]);
+  }
+  if (done < program_.ops.size()) run_row_parts(done, program_.ops.size());
+}
+
+void Interpreter::run_on(const Interpreter& body, int first, int count) {
+  for (int row = 0; row < count; ++row) {
+    std::copy_n(body.output(first + row), program_.given.width, input(row));
+  }
+  std::vector<Row> rows(count);
+  run(rows, nullptr);
+}
+
+void Interpreter::run_row_parts(size_t first_op, size_t end_op) {
+  pool_.run(num_rows(), [&](int row, int) {
+    for (size_t i = 0; first_op == 0 && i < angles_.size(); ++i) {
+      program_.ropes[i].angles((*rows_)[row].position, angles_[i][row]);
+    }
+    for (size_t index = first_op; index < end_op; ++index) {
+      std::visit([&](const auto& op) { on_row(op, row); }, program_.ops[index]);
+    }
+  });
+}
+
+void Interpreter::on_row(const op::Embed& op, int row) const {
+  const Row& own = (*rows_)[row];
+  std::fill_n(at(op.out, row), op.out.width, 0.0f);
+  op.table.add_row(op.by_position ? own.position : own.token, at(op.out, row));
+}
+
+void Interpreter::on_row(const op::Scale& op, int row) const {
+  const float* x = at(op.x, row);
+  std::transform(x, x + op.x.width, at(op.out, row),
+                 [factor = op.factor](float value) { return value * factor; });
+}
+
+void Interpreter::on_row(const op::Add& op, int row) const {
+  const float* x = at(op.x, row);
+  std::transform(x, x + op.x.width, at(op.y, row), at(op.out, row), std::plus<>());
+}
+
+void Interpreter::on_row(const op::Norm& op, int row) const {
+  const int size = static_cast<int>(op.gain.size());
+  for (int first = 0; first < op.x.width; first += size) {
+    kernels_.normalize(at(op.x, row) + first, size, op.center, op.eps, op.gain.data(),
+                       op.bias.empty() ? nullptr : op.bias.data(), at(op.out, row) + first);
+  }
+}
+
+void Interpreter::on_row(const op::Activate& op, int row) const {
+  kernels_.activate(op.activation, at(op.x, row), op.out.width, at(op.out, row));
+}
+
+void Interpreter::on_row(const op::Linear& op, int row) const {
+  kernels_.to_operand(op.matrix.type(), at(op.x, row), op.x.width, operand_[row]);
+}
+
+void Interpreter::on_rows(const op::Linear& op) {
+  Matrix::apply({{&op.matrix, 0, num_rows()}}, kernels_, pool_, operand_, buffers_[op.out.buffer]);
+}
+
+// Leaves the row's queries where their results will be, and stores its keys and values.
+void Interpreter::on_row(const op::Attend& op, int row) const {
+  const auto turned = [&](Span heads, float* to) {
+    std::copy_n(at(heads, row), heads.width, to);
+    for (int first = 0; op.rope >= 0 && first < heads.width; first += program_.heads.head_dim) {
+      program_.ropes[op.rope].rotate(angles_[op.rope][row], to + first);
+    }
+    return to;
+  };
+  turned(op.queries, at(op.out, row));
+  attention_->write((*rows_)[row], op.layer, turned(op.keys, operand_[row]), at(op.values, row));
+}
+
+void Interpreter::on_rows(const op::Attend& op) {
+  attention_->fork(op.layer);
+  if (op.layer == program_.num_kv_layers - 1) keep_head_rows();
+  attention_->attend(op, *rows_, buffers_[op.out.buffer]);
+}
+
+void Interpreter::on_rows(const op::Experts& op) {
+  mixture_.run(op, buffers_[op.x.buffer], buffers_[op.scores.buffer], num_rows(),
+               buffers_[op.out.buffer]);
+}
+
+void Interpreter::keep_head_rows() {
+  std::vector<Row>& rows = *rows_;
+  int kept = 0;
+  for (int row = 0; row < num_rows(); ++row) {
+    if (!rows[row].reaches_head()) continue;
+    for (size_t i = 0; kept < row && i < buffers_.size(); ++i) {
+      std::copy_n(buffers_[i][row], program_.buffer_widths[i], buffers_[i][kept]);
+    }
+    rows[kept++] = rows[row];
+  }
+  rows.resize(kept);
+  attention_->plan(rows);
+}
+
+}  // namespace seedspec

@@ -1,0 +1,67 @@
+// Runs a program on a step's rows.
+#pragma once
+
+#include <vector>
+
+#include "mixture.h"
+#include "paged_attention.h"
+#include "program.h"
+#include "row.h"
+
+namespace seedspec {
+
+// An op has a part that needs only its own row, and may have a part that needs all the rows, such
+// as a matmul. The row parts between two of those run in one parallel loop, while the row is in
+// the cache.
+class Interpreter {
+ public:
+  Interpreter(Program program, const Kernels& kernels, ThreadPool& pool);
+
+  const Program& program() const { return program_; }
+
+  // Makes room for that many rows. It may lose the inputs and outputs.
+  void reserve(int rows);
+  float* input(int row) const { return at(program_.given, row); }
+  const float* output(int row) const { return at(program_.output, row); }
+
+  // `attention` may be null if the program has none. With it, `rows` ends as those that reach
+  // the head: once the last layer's keys and values are stored, no others matter.
+  void run(std::vector<Row>& rows, PagedAttention* attention);
+
+  // Runs a head on the outputs [first, first + count) of `body`.
+  void run_on(const Interpreter& body, int first, int count);
+
+ private:
+  float* at(Span span, int row) const { return buffers_[span.buffer][row] + span.start; }
+
+  void on_row(const op::Embed& op, int row) const;
+  void on_row(const op::Scale& op, int row) const;
+  void on_row(const op::Add& op, int row) const;
+  void on_row(const op::Norm& op, int row) const;
+  void on_row(const op::Activate& op, int row) const;
+  void on_row(const op::Linear& op, int row) const;
+  void on_row(const op::Attend& op, int row) const;
+  void on_row(const op::Experts&, int) const {}
+
+  void on_rows(const op::Linear& op);
+  void on_rows(const op::Attend& op);
+  void on_rows(const op::Experts& op);
+
+  void run_row_parts(size_t first_op, size_t end_op);
+  void keep_head_rows();
+  int num_rows() const { return static_cast<int>(rows_->size()); }
+
+  const Program program_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  Mixture mixture_;
+  std::vector<Rows> buffers_;
+  std::vector<Rows> angles_;  // by rope
+  Rows operand_;              // the next matmul's input
+
+  // The current step.
+  std::vector<Row>* rows_ = nullptr;
+  PagedAttention* attention_ = nullptr;
+};
+
+}  // namespace seedspec

@@ -1,0 +1,158 @@
+#include "program.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace seedspec {
+namespace {
+
+int activated_width(const Activation& activation, int width) {
+  require(activation.gated ? width % 2 == 0 : activation.function != Nonlinearity::kClampedSwiglu,
+          "an activation lacks its second half");
+  return activation.gated ? width / 2 : width;
+}
+
+void check_alike(const std::vector<Matrix>& matrices, size_t count, int inputs) {
+  require(matrices.size() == count, "the experts are not as many as their scores");
+  for (const Matrix& matrix : matrices) {
+    require(matrix.type() == matrices[0].type() && matrix.outputs() == matrices[0].outputs() &&
+                matrix.inputs() == inputs,
+            "an expert has the wrong type or shape");
+  }
+}
+
+}  // namespace
+
+// The buffer that was freed last comes first, as it is the likeliest to be in the cache.
+Span Program::allocate(int width) {
+  require(width > 0, "a result is empty");
+  const auto found = std::find_if(free_buffers_.rbegin(), free_buffers_.rend(),
+                                  [&](int buffer) { return buffer_widths[buffer] == width; });
+  if (found == free_buffers_.rend()) {
+    buffer_widths.push_back(width);
+    return {static_cast<int>(buffer_widths.size()) - 1, 0, width};
+  }
+  const int buffer = *found;
+  free_buffers_.erase(std::next(found).base());
+  return {buffer, 0, width};
+}
+
+void Program::check(Span x, int width) const {
+  require(x.buffer < static_cast<int>(buffer_widths.size()) &&
+              x.start + x.width <= buffer_widths[x.buffer] &&
+              !std::count(free_buffers_.begin(), free_buffers_.end(), x.buffer),
+          "an op's input is not a result of its program");
+  require(x.width == width, "an op's input has the wrong width");
+}
+
+template <class Kind>
+Span Program::append(Kind op) {
+  const Span out = op.out;
+  ops.emplace_back(std::move(op));
+  return out;
+}
+
+void Program::release(Span x) {
+  check(x, x.width);
+  free_buffers_.push_back(x.buffer);
+}
+
+void Program::set_output(Span x) {
+  check(x, x.width);
+  output = x;
+}
+
+void Program::check_as_head(int state_width, int vocab_size) const {
+  require(given.width == state_width && !num_kv_layers && vocab_size <= output.width,
+          "a head does not fit its model");
+}
+
+// It is written before any op runs, so it has a buffer that none has used.
+Span Program::input(int width) {
+  require(!given.width, "a program has two inputs");
+  free_buffers_.clear();
+  return given = allocate(width);
+}
+
+Span Program::slice(Span x, int start, int width) const {
+  require(start >= 0 && width > 0 && width <= x.width - start, "a slice is out of range");
+  return {x.buffer, x.start + start, width};
+}
+
+Span Program::embed(Matrix table, bool by_position) {
+  int& held = by_position ? num_positions : num_tokens;
+  held = std::min(held, table.outputs());
+  return append(op::Embed{allocate(table.inputs()), std::move(table), by_position});
+}
+
+Span Program::scale(Span x, float factor) {
+  check(x, x.width);
+  return append(op::Scale{allocate(x.width), x, factor});
+}
+
+Span Program::add(Span x, Span y) {
+  check(x, y.width);
+  check(y, x.width);
+  return append(op::Add{allocate(x.width), x, y});
+}
+
+Span Program::norm(Span x, std::vector<float> gain, std::vector<float> bias, float eps,
+                   bool center) {
+  check(x, x.width);
+  require(!gain.empty() && x.width % gain.size() == 0 &&
+              (bias.empty() || bias.size() == gain.size()),
+          "a norm has the wrong size");
+  return append(op::Norm{allocate(x.width), x, std::move(gain), std::move(bias), eps, center});
+}
+
+Span Program::linear(Span x, Matrix matrix) {
+  check(x, matrix.inputs());
+  widest_operand = std::max(widest_operand, x.width);
+  return append(op::Linear{allocate(matrix.outputs()), x, std::move(matrix)});
+}
+
+Span Program::activate(Span x, Activation activation) {
+  check(x, x.width);
+  return append(op::Activate{allocate(activated_width(activation, x.width)), x, activation});
+}
+
+Span Program::attend(Span queries, Span keys, Span values, Heads own, float score_divisor,
+                     const std::optional<Rope>& rope, int window, std::vector<float> sinks) {
+  const auto [num_heads, num_kv_heads, head_dim] = own;
+  require(num_heads > 0 && num_kv_heads > 0 && head_dim > 0 && num_heads % num_kv_heads == 0,
+          "the heads do not divide into groups");
+  require(!num_kv_layers || (num_heads == heads.num_heads && num_kv_heads == heads.num_kv_heads &&
+                             head_dim == heads.head_dim),
+          "a program's layers have different heads");
+  require(!rope || rope->size() <= head_dim, "rope is wider than a head");
+  require(window >= 0, "a window is negative");
+  require(sinks.empty() || sinks.size() == static_cast<size_t>(num_heads),
+          "the sinks are not as many as the heads");
+  check(queries, num_heads * head_dim);
+  check(keys, num_kv_heads * head_dim);
+  check(values, num_kv_heads * head_dim);
+  heads = own;
+  widest_operand = std::max(widest_operand, keys.width);  // keys are turned in that buffer
+
+  int index = -1;
+  if (rope) {
+    index = static_cast<int>(std::find(ropes.begin(), ropes.end(), *rope) - ropes.begin());
+    if (index == static_cast<int>(ropes.size())) ropes.push_back(*rope);
+  }
+  return append(op::Attend{allocate(queries.width), queries, keys, values, num_kv_layers++,
+                           1.0f / score_divisor, index, window, std::move(sinks)});
+}
+
+Span Program::experts(Span x, Span scores, std::vector<Matrix> ups, Activation activation,
+                      std::vector<Matrix> downs, int top_k, bool renormalize) {
+  check(x, x.width);
+  check(scores, scores.width);
+  check_alike(ups, scores.width, x.width);
+  check_alike(downs, scores.width, activated_width(activation, ups[0].outputs()));
+  require(top_k > 0 && top_k <= scores.width, "a row takes more experts than there are");
+  return append(op::Experts{allocate(downs[0].outputs()), x, scores, std::move(ups), activation,
+                            std::move(downs), top_k, renormalize});
+}
+
+}  // namespace seedspec

@@ -1,0 +1,130 @@
+// A program's ops, with their weights packed and their results given places in buffers.
+// program/ops.py documents each op.
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "matrix.h"
+#include "rope.h"
+
+namespace seedspec {
+
+// Where a result lies: some adjacent columns of one of the program's buffers.
+struct Span {
+  int buffer;
+  int start;
+  int width;
+};
+
+struct Heads {
+  int num_heads;
+  int num_kv_heads;
+  int head_dim;
+};
+
+namespace op {
+
+struct Embed {
+  Span out;
+  Matrix table;
+  bool by_position;
+};
+
+struct Scale {
+  Span out, x;
+  float factor;
+};
+
+struct Add {
+  Span out, x, y;
+};
+
+struct Norm {
+  Span out, x;
+  std::vector<float> gain;
+  std::vector<float> bias;  // may be empty
+  float eps;
+  bool center;
+};
+
+struct Linear {
+  Span out, x;
+  Matrix matrix;
+};
+
+struct Activate {
+  Span out, x;
+  Activation activation;
+};
+
+struct Attend {
+  Span out, queries, keys, values;
+  int layer;  // of the KV cache
+  float scale;
+  int rope;                  // among the program's, or -1
+  int window;                // 0 is none
+  std::vector<float> sinks;  // may be empty
+};
+
+struct Experts {
+  Span out, x, scores;
+  std::vector<Matrix> ups;
+  Activation activation;
+  std::vector<Matrix> downs;
+  int top_k;
+  bool renormalize;
+};
+
+}  // namespace op
+
+using Op = std::variant<op::Embed, op::Scale, op::Add, op::Norm, op::Linear, op::Activate,
+                        op::Attend, op::Experts>;
+
+// Each function that appends an op returns the place of its result, and throws
+// std::invalid_argument if the sizes don't agree. So a program can't reach outside its buffers.
+class Program {
+ public:
+  Span input(int width);
+  Span slice(Span x, int start, int width) const;
+  Span embed(Matrix table, bool by_position);
+  Span scale(Span x, float factor);
+  Span add(Span x, Span y);
+  Span norm(Span x, std::vector<float> gain, std::vector<float> bias, float eps, bool center);
+  Span linear(Span x, Matrix matrix);
+  Span activate(Span x, Activation activation);
+  Span attend(Span queries, Span keys, Span values, Heads heads, float score_divisor,
+              const std::optional<Rope>& rope, int window, std::vector<float> sinks);
+  Span experts(Span x, Span scores, std::vector<Matrix> ups, Activation activation,
+               std::vector<Matrix> downs, int top_k, bool renormalize);
+
+  // Lets later ops have the buffer that `x` fills.
+  void release(Span x);
+  void set_output(Span x);
+
+  // Throws std::invalid_argument unless it gives at least `vocab_size` logits from a state alone.
+  void check_as_head(int state_width, int vocab_size) const;
+
+  std::vector<Op> ops;
+  std::vector<int> buffer_widths;
+  std::vector<Rope> ropes;
+  Span given{}, output{};  // of width 0 if it has none
+  Heads heads{};
+  int num_kv_layers = 0;
+  int widest_operand = 1;
+  // The tokens and the positions that its embeddings hold.
+  int num_tokens = std::numeric_limits<int>::max();
+  int num_positions = 1 << 30;
+
+ private:
+  Span allocate(int width);
+  void check(Span x, int width) const;
+  template <class Kind>
+  Span append(Kind op);
+
+  std::vector<int> free_buffers_;
+};
+
+}  // namespace seedspec

@@ -1,0 +1,201 @@
+"""A program as launches of kernels. None waits for the device, so a graph can capture them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from seedspec_engine.backends.cuda.attention import Attend
+from seedspec_engine.backends.cuda.batch import Batch
+from seedspec_engine.backends.cuda.kernels import experts, rowwise
+from seedspec_engine.backends.cuda.kernels.kv import HeadNorms, KvPages, Turning, rotate_and_store
+from seedspec_engine.backends.cuda.kernels.matmul import DeviceMatrix, empty_rows
+from seedspec_engine.backends.cuda.tuning import Tuning
+from seedspec_engine.models.network import Network
+from seedspec_engine.program import ops
+from seedspec_engine.program.ops import Op
+from seedspec_engine.program.program import Program
+from seedspec_engine.program.weights import Vector, Weight
+
+
+class Uploader:
+    """Copies one network's weights to the device, each once."""
+
+    def __init__(self, network: Network, location: torch.device, tuning: Tuning) -> None:
+        def matrix(weight: Weight) -> DeviceMatrix:
+            return DeviceMatrix.of(network.read(weight), location, tuning)
+
+        def stack(weights: tuple[Weight, ...]) -> DeviceMatrix:
+            return DeviceMatrix.stack([*map(matrix, weights)])
+
+        self.location, self.matrix = location, cache(matrix)
+        self.stack, self.turning = cache(stack), cache(partial(Turning.of, device=location))
+
+    def vector(self, vector: Vector) -> Tensor:
+        return vector().to(self.location)
+
+
+@dataclass
+class Pass:
+    """What one run of a program is given: those of these that its ops need."""
+
+    given: Tensor | None = None
+    tokens: Tensor | None = None
+    batch: Batch | None = None
+    attend: Attend | None = None
+    pages: list[KvPages] = field(default_factory=list)  # by layer
+
+
+_Value = TypeVar("_Value")
+_Results: TypeAlias = dict[Op, Tensor]
+_Launch: TypeAlias = Callable[[_Results, Pass], Tensor]
+
+
+class DeviceProgram:
+    """Results are fp32, but one that only matmuls read is written in the type that they take.
+
+    Two patterns are fused: an `Add` with the `Norm` that follows it, and the norms of heads with
+    the `Attend` that they feed.
+    """
+
+    def __init__(self, program: Program, uploader: Uploader, output_dtype: torch.dtype) -> None:
+        self._program, self._uploader, self._output_dtype = program, uploader, output_dtype
+        self._layers = {op: index for index, op in enumerate(program.of_kind(ops.Attend))}
+        self._fused: set[Op] = set()  # each runs in the launch of a later op
+        # Each launch, its op, and the results that it is the last to need.
+        self._steps: list[tuple[_Launch, Op, list[Op]]] = []
+        launches = [self._launch_of(op) for op in program.ops]
+        expiries, expired = program.expiries(), list[Op]()
+        for op, launch in zip(program.ops, launches, strict=True):
+            expired += expiries[op]
+            if op not in self._fused:
+                self._steps.append((launch, op, expired))
+                expired = []
+
+    def run(self, given: Pass) -> Tensor:
+        """Queues the program. Returns its output, [rows, width]."""
+        results: _Results = {}
+        for launch, op, expired in self._steps:
+            results[op] = launch(results, given)
+            for result in expired:  # a graph then uses its memory again
+                results.pop(result, None)
+        return results[self._program.output]
+
+    def _launch_of(self, op: Op) -> _Launch:
+        match op:
+            case ops.Input():
+                return lambda _, given: _required(given.given)
+            case ops.Embed():
+                table = self._uploader.matrix(op.table)
+                if op.by_position:
+                    return lambda _, given: table.look_up(_required(given.batch).positions)
+                return lambda _, given: table.look_up(_required(given.tokens))
+            case ops.Slice():
+                return lambda results, _: results[op.x].narrow(1, op.start, op.width)
+            case ops.Scale():
+                return lambda results, _: _scale(results[op.x].float(), op.factor)
+            case ops.Add():
+                return lambda results, _: results[op.x].float() + results[op.y]
+            case ops.Norm():
+                return self._norm(op)
+            case ops.Linear():
+                matrix = self._uploader.matrix(op.weight)
+                return lambda results, _: matrix.apply(results[op.x])
+            case ops.Activate():
+                dtype = self._dtype_of(op)
+                return lambda results, _: rowwise.activate(results[op.x], op.activation, dtype)
+            case ops.Attend():
+                return self._attend(op)
+            case ops.Experts():
+                return self._experts(op)
+        raise NotImplementedError(type(op).__name__)
+
+    def _norm(self, op: ops.Norm) -> _Launch:
+        vector, source, dtype = self._uploader.vector, op.x, self._dtype_of(op)
+        norm = rowwise.Norm(
+            vector(op.gain), vector(op.bias) if op.bias else None, op.eps, op.center
+        )
+        if not (isinstance(source, ops.Add) and self._follow_each_other(source, op)):
+            return lambda results, _: rowwise.normalize(results[source], norm, dtype)
+        self._fused.add(source)
+
+        def launch(results: _Results, _: Pass) -> Tensor:
+            x, y = results[source.x], results[source.y]
+            results[source], normalized = rowwise.add_and_normalize(x, y, norm, dtype)
+            return normalized
+
+        return launch
+
+    def _attend(self, op: ops.Attend) -> _Launch:
+        uploader, layer, queries, keys = self._uploader, self._layers[op], op.queries, op.keys
+        turning = uploader.turning(op.rope) if op.rope else None
+        sinks, head_norms = uploader.vector(op.sinks) if op.sinks else None, None
+        if (
+            isinstance(queries, ops.Norm)
+            and isinstance(keys, ops.Norm)
+            and self._are_head_norms(queries, keys, op)
+        ):
+            self._fused |= {queries, keys}
+            gains = torch.stack([uploader.vector(queries.gain), uploader.vector(keys.gain)])
+            head_norms, queries, keys = HeadNorms(gains, keys.eps), queries.x, keys.x
+
+        def launch(results: _Results, given: Pass) -> Tensor:
+            pages, inputs = given.pages[layer], [results[it] for it in (queries, keys, op.values)]
+            turned = rotate_and_store(inputs, head_norms, turning, _required(given.batch), pages)
+            attend = _required(given.attend)
+            return attend(turned, pages, op.score_divisor, op.window, sinks).flatten(1)
+
+        return launch
+
+    def _experts(self, op: ops.Experts) -> _Launch:
+        ups, downs = self._uploader.stack(tuple(op.ups)), self._uploader.stack(tuple(op.downs))
+
+        def launch(results: _Results, given: Pass) -> Tensor:
+            slots = given.batch.slots if given.batch else None
+            routes = experts.route(results[op.scores], op.top_k, op.renormalize, slots)
+            inner = ups.apply_grouped(results[op.x], routes.groups)
+            inner = rowwise.activate(inner, op.activation, downs.operand_dtype)
+            return experts.combine(downs.apply_grouped(inner, routes.groups), routes.weights)
+
+        return launch
+
+    def _are_head_norms(self, queries: ops.Norm, keys: ops.Norm, attend: ops.Attend) -> bool:
+        return (
+            queries.eps == keys.eps
+            and self._follow_each_other(queries, keys, attend)
+            and all(
+                self._program.readers[norm] == [attend]
+                and not (norm.center or norm.bias)
+                and len(norm.gain()) == attend.heads.head_dim
+                for norm in (queries, keys)
+            )
+        )
+
+    def _follow_each_other(self, *run: Op) -> bool:
+        first = self._program.ops.index(run[0])
+        return self._program.ops[first : first + len(run)] == [*run]
+
+    def _dtype_of(self, op: Op) -> torch.dtype:
+        wanted = {self._operand_dtype(reader) for reader in self._program.readers[op]}
+        if op is self._program.output:
+            wanted.add(self._output_dtype)
+        return wanted.pop() if len(wanted) == 1 else torch.float32
+
+    def _operand_dtype(self, op: Op) -> torch.dtype:
+        if isinstance(op, ops.Linear):
+            return self._uploader.matrix(op.weight).operand_dtype
+        if isinstance(op, ops.Experts):
+            return self._uploader.stack(tuple(op.ups)).operand_dtype
+        return torch.float32
+
+
+def _scale(x: Tensor, factor: float) -> Tensor:
+    return torch.mul(x, factor, out=empty_rows(len(x), x.shape[1], x.device))
+
+
+def _required(value: _Value | None) -> _Value:
+    assert value is not None
+    return value

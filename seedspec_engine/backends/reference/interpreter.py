@@ -1,0 +1,160 @@
+"""Runs a program in fp32. It is the definition of each op, which the other backends are held to."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from seedspec_engine.backends.reference import exact
+from seedspec_engine.backends.reference.rope import turns_per_token
+from seedspec_engine.program import ops
+from seedspec_engine.program.ops import Activation, Nonlinearity, Op
+from seedspec_engine.program.program import Program
+from seedspec_engine.program.weights import Matrix, Vector, Weight
+
+# Stores a step's keys and values, [rows, 2, kv heads, head_dim], in a layer of the cache. Returns,
+# for each row, those of its sequence up to its own.
+Store: TypeAlias = Callable[[int, Tensor], list[Tensor]]
+
+
+class Interpreter:
+    """It reads its weights when it is made. `read` must give one `Matrix` for one weight."""
+
+    def __init__(
+        self, program: Program, read: Callable[[Weight], Matrix], matmul: exact.Matmul
+    ) -> None:
+        self._program, self._expiries, self._matmul = program, program.expiries(), matmul
+        self._matrices = {weight: read(weight) for op in program.ops for weight in op.weights}
+        self._vectors = {vector: vector() for op in program.ops for vector in _vectors_of(op)}
+        self._layers = {op: index for index, op in enumerate(program.of_kind(ops.Attend))}
+        self._turns = cache(turns_per_token)
+
+    def run(
+        self,
+        given: Tensor | None = None,
+        tokens: Tensor | None = None,
+        positions: Tensor | None = None,
+        store: Store | None = None,
+    ) -> Tensor:
+        """Returns [rows, width]. It takes those of the arguments that the program's ops need."""
+        results: dict[Op, Tensor] = {}
+        for op in self._program.ops:
+            inputs = [results[source] for source in op.inputs]
+            match op:
+                case ops.Input():
+                    assert given is not None
+                    results[op] = given
+                case ops.Embed():
+                    indices = positions if op.by_position else tokens
+                    assert indices is not None
+                    results[op] = self._matrices[op.table].rows(indices)
+                case ops.Attend():
+                    assert positions is not None
+                    assert store is not None
+                    results[op] = self._attend(op, inputs, positions, store)
+                case _:
+                    results[op] = self._transform(op, *inputs)
+            for expired in self._expiries[op]:
+                del results[expired]
+        return results[self._program.output]
+
+    def _transform(self, op: Op, x: Tensor, *others: Tensor) -> Tensor:
+        match op:
+            case ops.Slice():
+                return x[:, op.start : op.start + op.width]
+            case ops.Scale():
+                return x * op.factor
+            case ops.Add():
+                return x + others[0]
+            case ops.Norm():
+                return self._normalize(op, x)
+            case ops.Linear():
+                return self._linear(op.weight, x)
+            case ops.Activate():
+                return activate(op.activation, x)
+            case ops.Experts():
+                return self._mix(op, x, others[0])
+        raise NotImplementedError(type(op).__name__)
+
+    def _linear(self, weight: Weight, x: Tensor) -> Tensor:
+        return exact.apply(self._matrices[weight], x, self._matmul)
+
+    def _normalize(self, op: ops.Norm, x: Tensor) -> Tensor:
+        gain = self._vectors[op.gain]
+        x = x.unflatten(1, (-1, len(gain)))
+        if op.center:
+            x = x - exact.total(x)[..., None] / len(gain)
+        x = exact.unit_rms(x, op.eps) * gain
+        return (x + self._vectors[op.bias] if op.bias else x).flatten(1)
+
+    def _mix(self, op: ops.Experts, x: Tensor, scores: Tensor) -> Tensor:
+        ranked, experts = scores.sort(dim=1, descending=True, stable=True)
+        weights = exact.exp(ranked - ranked[:, :1]).float()
+        weights /= exact.total(weights[:, : op.top_k] if op.renormalize else weights)[:, None]
+        outputs = x.new_empty(len(x), op.top_k, op.width)
+        for expert in experts[:, : op.top_k].unique().tolist():
+            rows, ranks = torch.where(experts[:, : op.top_k] == expert)
+            inner = activate(op.activation, self._linear(op.ups[expert], x[rows]))
+            outputs[rows, ranks] = self._linear(op.downs[expert], inner)
+        mixed = x.new_zeros(len(x), op.width)
+        for rank in range(op.top_k):
+            mixed += weights[:, rank, None] * outputs[:, rank]
+        return mixed
+
+    def _attend(
+        self, op: ops.Attend, inputs: list[Tensor], positions: Tensor, store: Store
+    ) -> Tensor:
+        heads = op.heads
+        queries, keys, values = (x.unflatten(1, (-1, heads.head_dim)) for x in inputs)
+        if op.rope:
+            cos, sin = exact.cos_sin(positions[:, None, None] * self._turns(op.rope))
+            angles = cos * op.rope.magnitude, sin * op.rope.magnitude
+            queries, keys = _rotate(queries, *angles), _rotate(keys, *angles)
+
+        results, pasts = [], store(self._layers[op], torch.stack([keys, values], dim=1))
+        for query, past in zip(queries, pasts, strict=True):
+            seen = past[-(op.window or len(past)) :]
+            seen = seen.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=2)
+            keys, values = seen.unbind(1)  # [seen, heads, head_dim]
+            scores = exact.total(keys * query).T / op.score_divisor  # [heads, seen]
+            peaks = scores.amax(1, keepdim=True)
+            weights = exact.exp(scores - peaks).float()
+            totals = exact.total(weights)[:, None]
+            if op.sinks:
+                totals = totals + exact.exp(self._vectors[op.sinks][:, None] - peaks).float()
+            mixed = exact.total(values.permute(1, 2, 0) * weights[:, None])
+            results.append((mixed / totals).flatten())
+        return torch.stack(results)
+
+
+def activate(activation: Activation, x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=1) if activation.gated else (x, None)
+    match activation.function:
+        case Nonlinearity.SILU:
+            gate = gate * exact.sigmoid(gate)
+        case Nonlinearity.GELU:
+            gate = exact.gelu(gate)
+        case Nonlinearity.GELU_TANH:
+            inner = gate + 0.044715 * gate * gate * gate
+            gate = gate * exact.sigmoid(math.sqrt(8 / math.pi) * inner)
+        case Nonlinearity.CLAMPED_SWIGLU:
+            assert up is not None
+            gate = gate.clamp(max=activation.limit)
+            gate = gate * exact.sigmoid(activation.alpha * gate)
+            up = up.clamp(-activation.limit, activation.limit) + 1
+    return gate if up is None else gate * up
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Applies rope to [rows, heads, head_dim], by angles of [rows, 1, pairs]."""
+    pairs = cos.shape[2]
+    a, b, rest = heads.tensor_split([pairs, 2 * pairs], dim=2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
+
+
+def _vectors_of(op: Op) -> list[Vector]:
+    named = [op.gain, op.bias] if isinstance(op, ops.Norm) else []
+    return [*filter(None, [op.sinks] if isinstance(op, ops.Attend) else named)]

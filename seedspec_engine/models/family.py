@@ -1,0 +1,160 @@
+"""What a model family provides, and the helpers with which it names its tensors."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+from transformers import CONFIG_MAPPING, PretrainedConfig
+
+from seedspec_engine.checkpoint import Checkpoint
+from seedspec_engine.models.options import (
+    UnsupportedConfigError,
+    as_positive,
+    as_size,
+    require_option,
+)
+from seedspec_engine.program.ops import Embed, Heads, Linear, Op
+from seedspec_engine.program.weights import Matrix, Vector, Weight
+
+_MOST_LAYERS = 1024
+_HEAD = "lm_head.weight"
+
+# Options that are implemented only in part: each one's name, and then the values that are.
+Supported: TypeAlias = tuple[tuple[str, *tuple[object, ...]], ...]
+
+
+class Family(ABC):
+    """Writes one family's forward pass as ops, from its config and its tensors' names.
+
+    The body is built before any weight file is opened, so that nothing large is downloaded for a
+    model that can't run. It raises UnsupportedConfigError for an option that it would ignore.
+    """
+
+    supported: ClassVar[Supported] = ()
+    embedding_name: ClassVar[str]
+    unused_tensors: ClassVar[re.Pattern[str]]  # those that a checkpoint may hold to no purpose
+
+    def __init__(
+        self, config: Mapping[str, Any], checkpoint: Checkpoint, served_context: int | None = None
+    ) -> None:
+        if config.get("num_attention_heads") == 0:  # transformers would only say "division by zero"
+            raise UnsupportedConfigError("num_attention_heads is 0")
+        self.config: Any = self.with_defaults(config)
+        self.checkpoint, self._served_context = checkpoint, served_context
+        options = self.config.to_dict()
+        for name, *values in self.supported:
+            require_option(options, name, *values)
+        self.num_layers = self.size("num_hidden_layers", _MOST_LAYERS)
+        self.hidden_size, self.embedding_rows = self.size("hidden_size"), self.size("vocab_size")
+        self._logit_scale = self.logit_scale()  # now, so that a bad option is refused early
+
+    def with_defaults(self, config: Mapping[str, Any]) -> PretrainedConfig:
+        """Returns the config as transformers reads it."""
+        return CONFIG_MAPPING[config["model_type"]](**config)
+
+    # The forward pass.
+
+    def body(self, layers: Iterable[int]) -> Op:
+        """Returns the hidden state that these layers give: the head's input."""
+        x = self.embed()
+        for index in layers:
+            x = self.layer(x, index)
+        return self.final_norm(x)
+
+    def embed(self) -> Op:
+        return Embed(self.embedding)
+
+    @abstractmethod
+    def layer(self, x: Op, index: int) -> Op: ...
+
+    @abstractmethod
+    def final_norm(self, x: Op) -> Op: ...
+
+    def head(self, x: Op) -> Op:
+        """Returns the logits. It opens the checkpoint, to see whether the head is the embedding."""
+        return Linear(x, self._head) * self._logit_scale
+
+    def logit_scale(self) -> float:
+        return 1.0
+
+    # Its options.
+
+    def size(self, name: str, most: int = 2**31 - 1) -> int:
+        return as_size(name, getattr(self.config, name), most)
+
+    def positive(self, name: str) -> float:
+        return as_positive(name, getattr(self.config, name))
+
+    @cached_property
+    def heads(self) -> Heads:
+        num_heads = self.size("num_attention_heads")
+        num_kv_heads = getattr(self.config, "num_key_value_heads", num_heads)
+        if num_heads % as_size("num_key_value_heads", num_kv_heads):
+            raise UnsupportedConfigError(
+                f"{num_heads} heads do not divide into {num_kv_heads} groups"
+            )
+        head_dim = getattr(self.config, "head_dim", None) or self.hidden_size // num_heads
+        return Heads(num_heads, num_kv_heads, as_size("head_dim", head_dim))
+
+    @cached_property
+    def context_length(self) -> int:
+        """The longest that the model allows."""
+        return self.size("max_position_embeddings")
+
+    @property
+    def served_context(self) -> int:
+        return self._served_context or self.context_length
+
+    @property
+    def fingerprint_parts(self) -> dict[str, str]:
+        """Choices that change its bits, and that its files don't settle."""
+        return {}
+
+    # Its tensors.
+
+    def spellings(self, name: str) -> list[str]:
+        """Returns the names under which checkpoints store a tensor, the usual one first."""
+        return [name]
+
+    def has(self, name: str) -> bool:
+        return any(spelling in self.checkpoint for spelling in self.spellings(name))
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        spellings = self.spellings(name)
+        stored = next((it for it in spellings if it in self.checkpoint), spellings[0])
+        return self.checkpoint.read(stored, *shape)
+
+    def vector(self, name: str, size: int) -> Vector:
+        return lambda: self.read(name, size)
+
+    def weight(self, module: str, outputs: int, inputs: int, biased: bool = False) -> Weight:
+        def read() -> Matrix:
+            weight = self.read(f"{module}.weight", outputs, inputs)
+            return Matrix(weight, self.read(f"{module}.bias", outputs) if biased else None)
+
+        return Weight(outputs, inputs, read)
+
+    @cached_property
+    def embedding(self) -> Weight:
+        shape = self.embedding_rows, self.hidden_size
+
+        def read() -> Matrix:
+            # A tied model may store its one matrix under either name.
+            is_head = self.config.tie_word_embeddings and not self.has(self.embedding_name)
+            name = _HEAD if is_head and self.has(_HEAD) else self.embedding_name
+            return Matrix(self.read(name, *shape))
+
+        return Weight(*shape, read)
+
+    @cached_property
+    def _head(self) -> Weight:
+        own = self.weight("lm_head", self.embedding_rows, self.hidden_size)
+        # Some tied checkpoints store the matrix twice. If the two differ, both are meant.
+        is_tied = self.config.tie_word_embeddings and (
+            not self.has(_HEAD) or torch.equal(own.read().weight, self.embedding.read().weight)
+        )
+        return self.embedding if is_tied else own

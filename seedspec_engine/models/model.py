@@ -1,0 +1,78 @@
+"""A language model, as the two programs that a backend runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from seedspec_engine.checkpoint import Checkpoint
+from seedspec_engine.models.family import Family
+from seedspec_engine.models.network import Network
+from seedspec_engine.models.options import blaming_config, require_option
+from seedspec_engine.program.ops import Attend, Embed, Experts, Input
+from seedspec_engine.program.program import Program
+from seedspec_engine.program.weights import Matrix, Weight
+
+
+@dataclass(eq=False)
+class Model(Network):
+    """`body` runs on every row of a step. `head` runs on the rows that pick or score a token, a
+    few at a time, so that logits take bounded memory.
+    """
+
+    family_class: type[Family]
+    config: Mapping[str, Any]
+    checkpoint: Checkpoint
+    num_token_ids: int  # the tokenizer's
+    int8: bool = False
+    served_context: int | None = None  # if it is less than the model allows
+    only_layer: int | None = None
+
+    def __post_init__(self) -> None:
+        with blaming_config(self.checkpoint.name):
+            require_option(self.config, "quantization_config", None)
+            self.family = self.family_class(self.config, self.checkpoint, self.served_context)
+            layers = range(self.family.num_layers) if self.only_layer is None else [self.only_layer]
+            self.body = Program(self.family.body(layers))
+            self.context_length = self.family.served_context
+        self.hidden_size, self.embedding_rows = self.body.output.width, self.family.embedding_rows
+        self.heads, self.num_kv_layers = self.family.heads, len(self.body.of_kind(Attend))
+        # Rows past the tokenizer's ids are padding, and take no part in sampling or logprobs.
+        self.vocab_size = min(self.num_token_ids, self.embedding_rows)
+        self._held: dict[Weight, Matrix] = {}
+
+    @cached_property
+    def head(self) -> Program:
+        return Program(self.family.head(Input(self.hidden_size)))
+
+    def programs(self) -> list[Program]:
+        return [self.body, self.head]
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return self.num_kv_layers * 2 * self.heads.num_kv_heads * self.heads.head_dim
+
+    @property
+    def active_bytes(self) -> float:
+        """The weights that a step of one row reads: no table but the head, and only its experts."""
+        ops = [op for program in self.programs() for op in program.ops if not isinstance(op, Embed)]
+        return sum(
+            self.bytes_of(op.weights) * (op.routed_share if isinstance(op, Experts) else 1)
+            for op in ops
+        )
+
+    def with_one_layer(self) -> "Model":
+        """Returns the model with only its middle layer. That runs every kernel at its real shape
+        and on real weights, and is small enough for the reference backend.
+
+        Some models' first layers have keys so large that 16 bits hold them only roughly.
+        """
+        return replace(self, only_layer=self.family.num_layers // 2)
+
+    def read(self, weight: Weight) -> Matrix:
+        """Returns a weight's values. One layer's are kept, as two backends will load them."""
+        if self.only_layer is None:
+            return super().read(weight)
+        if weight not in self._held:
+            self._held[weight] = super().read(weight)
+        return self._held[weight]

@@ -1,0 +1,195 @@
+"""The kinds of op. An op stands for its own result: `width` values for each row of a step.
+
+So a family writes `x + Linear(Norm(x, gain, eps), weight)`, and a `Program` lists the ops that this
+names. Every op but `Attend` reads only its own row. backends/reference/interpreter.py defines each
+in a few lines.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import accumulate, count
+
+from seedspec_engine.program.rope import Rope
+from seedspec_engine.program.weights import Vector, Weight
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    width: int = field(init=False)
+    serial: int = field(init=False, default_factory=count().__next__)  # above those of its inputs
+
+    @property
+    def inputs(self) -> list["Op"]:
+        return [value for value in vars(self).values() if isinstance(value, Op)]
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [value for value in vars(self).values() if isinstance(value, Weight)]
+
+    def __add__(self, other: "Op") -> "Op":
+        return Add(self, other)
+
+    def __mul__(self, factor: float) -> "Op":
+        return self if factor == 1 else Scale(self, factor)
+
+    def split(self, *widths: int) -> list["Op"]:
+        starts = accumulate(widths, initial=0)
+        return [Slice(self, start, width) for start, width in zip(starts, widths, strict=False)]
+
+
+@dataclass(eq=False, repr=False)
+class Input(Op):
+    """The rows that the program is given."""
+
+    size: int
+
+    def __post_init__(self) -> None:
+        self.width = self.size
+
+
+@dataclass(eq=False, repr=False)
+class Embed(Op):
+    """The row of `table` for the row's token, or for its position."""
+
+    table: Weight
+    by_position: bool = False
+
+    def __post_init__(self) -> None:
+        self.width = self.table.inputs
+
+
+@dataclass(eq=False, repr=False)
+class Slice(Op):
+    """Some adjacent values of `x`. It copies nothing."""
+
+    x: Op
+    start: int
+    size: int
+
+    def __post_init__(self) -> None:
+        self.width = self.size
+
+
+@dataclass(eq=False, repr=False)
+class Scale(Op):
+    x: Op
+    factor: float
+
+    def __post_init__(self) -> None:
+        self.width = self.x.width
+
+
+@dataclass(eq=False, repr=False)
+class Add(Op):
+    x: Op
+    y: Op
+
+    def __post_init__(self) -> None:
+        self.width = self.x.width
+
+
+@dataclass(eq=False, repr=False)
+class Norm(Op):
+    """RMS norm, or layer norm if `center`. With a gain that is shorter than `x`, each run of that
+    many values is normalised by itself, as heads are.
+    """
+
+    x: Op
+    gain: Vector
+    eps: float
+    bias: Vector | None = None
+    center: bool = False
+
+    def __post_init__(self) -> None:
+        self.width = self.x.width
+
+
+@dataclass(eq=False, repr=False)
+class Linear(Op):
+    x: Op
+    weight: Weight
+
+    def __post_init__(self) -> None:
+        self.width = self.weight.outputs
+
+
+class Nonlinearity(Enum):
+    SILU = auto()
+    GELU = auto()
+    GELU_TANH = auto()
+    # gpt-oss's, which is always gated: g sigmoid(alpha g) (up + 1), where the gate g is at most
+    # `limit`, and up is within it.
+    CLAMPED_SWIGLU = auto()
+
+
+@dataclass(frozen=True)
+class Activation:
+    function: Nonlinearity
+    gated: bool = False  # the function of a row's first half, times its second half
+    alpha: float = 1.0
+    limit: float = math.inf
+
+
+@dataclass(eq=False, repr=False)
+class Activate(Op):
+    x: Op
+    activation: Activation
+
+    def __post_init__(self) -> None:
+        self.width = self.x.width // (2 if self.activation.gated else 1)
+
+
+@dataclass(frozen=True)
+class Heads:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+
+@dataclass(eq=False, repr=False)
+class Attend(Op):
+    """Causal attention. It turns the queries and keys by `rope`, and stores the keys and values in
+    a layer of the KV cache that is its own.
+    """
+
+    queries: Op
+    keys: Op
+    values: Op
+    heads: Heads  # the same throughout a program
+    score_divisor: float  # usually the root of head_dim
+    rope: Rope | None = None
+    window: int | None = None  # the most tokens that a query sees, itself included
+    sinks: Vector | None = None  # for each head, one more score in its softmax, which has no value
+
+    def __post_init__(self) -> None:
+        self.width = self.queries.width
+
+
+@dataclass(eq=False, repr=False)
+class Experts(Op):
+    """A mixture of MLPs. A row takes the `top_k` experts with the highest `scores`, where ties go
+    to the lowest id, and sums their outputs in that order. Each counts by its softmax: among the
+    chosen if `renormalize`, and otherwise among all.
+    """
+
+    x: Op
+    scores: Op
+    ups: Sequence[Weight]  # by expert
+    activation: Activation
+    downs: Sequence[Weight]
+    top_k: int
+    renormalize: bool = True
+
+    def __post_init__(self) -> None:
+        self.width = self.downs[0].outputs
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [*self.ups, *self.downs]
+
+    @property
+    def routed_share(self) -> float:
+        """The share of the experts that one row uses."""
+        return self.top_k / len(self.ups)

@@ -1,0 +1,53 @@
+"""A list of ops, in the order in which a backend runs them."""
+
+from collections import defaultdict
+from operator import attrgetter
+from typing import TypeVar
+
+from seedspec_engine.program.ops import Op, Slice
+from seedspec_engine.program.weights import Weight
+
+_Kind = TypeVar("_Kind", bound=Op)
+
+
+class Program:
+    """The ops that `output` depends on, in the order in which they were made."""
+
+    def __init__(self, output: Op) -> None:
+        self.output = output
+        self.readers: dict[Op, list[Op]] = {output: []}  # the ops that take each as an input
+        unvisited = [output]
+        while unvisited:
+            op = unvisited.pop()
+            for source in op.inputs:
+                if source not in self.readers:
+                    unvisited.append(source)
+                self.readers.setdefault(source, []).append(op)
+        self.ops = sorted(self.readers, key=attrgetter("serial"))
+
+    def of_kind(self, kind: type[_Kind]) -> list[_Kind]:
+        return [op for op in self.ops if isinstance(op, kind)]
+
+    @property
+    def weights(self) -> set[Weight]:
+        return {weight for op in self.ops for weight in op.weights}
+
+    def expiries(self) -> dict[Op, list[Op]]:
+        """Returns, for each op, the results whose memory is free once it has run.
+
+        A result lasts as long as its slices do, and the output to the end.
+        """
+        last_readers: dict[Op, Op] = {}
+        for op in self.ops:
+            for source in op.inputs:
+                last_readers |= dict.fromkeys(_with_wholes(source), op)
+        expiries, kept = defaultdict(list), _with_wholes(self.output)
+        for result, reader in last_readers.items():
+            if result not in kept:
+                expiries[reader].append(result)
+        return expiries
+
+
+def _with_wholes(op: Op) -> list[Op]:
+    """Returns the op, and those that it is a slice of."""
+    return [op, *_with_wholes(op.x)] if isinstance(op, Slice) else [op]
