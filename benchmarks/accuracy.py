@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from seedspec.model_files import ModelFiles
 from seedspec.paging import pages_for
 from seedspec.sampling import Sampling
-from seedspec.vocabulary import load_tokenizer
+from seedspec.vocabulary import Vocabulary
 from seedspec_engine.backends.interface import Segment
 from seedspec_engine.engine import Engine
 from seedspec_engine.loading import EngineConfig, load_engine
@@ -87,7 +87,7 @@ class Divergence:
 
 
 def measure(model: str, with_int8: bool = False, gguf: Path | None = None) -> Divergence:
-    tokens = load_tokenizer(ModelFiles.locate(model)).encode(TEXT).ids
+    tokens = Vocabulary.load(ModelFiles.locate(model)).tokenizer.encode(TEXT).ids
     truth = their_logprobs(model, tokens, torch.float32)
 
     def ours(quantize: str) -> float:

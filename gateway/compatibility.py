@@ -7,6 +7,7 @@ from seedspec.fingerprint import differing_parts, digest, fingerprint
 from seedspec.protocol import WorkerInfo
 from seedspec.sampling import Acceptance
 from seedspec.types import ModelInfo
+from seedspec.vocabulary import ADDED_TOKENS
 
 
 class Compatibility:
@@ -24,6 +25,12 @@ class Compatibility:
 
     def check_verifier(self, worker: str, info: WorkerInfo) -> None:
         self._check_tokenizer(worker, info)
+        added = self._codec.fingerprint_parts.get(ADDED_TOKENS)
+        if info.fingerprint_parts.get(ADDED_TOKENS) != added:
+            raise StartupError(
+                f"refusing {worker}: its model {info.model!r} adds other tokens to its tokenizer "
+                f"than {self._codec.model!r} does"
+            )
         self._verifier = self._verifier or info
         _check_replica(worker, info, self._verifier)
         _check_context(worker, info, self._verifier, "give each the same --max-model-len")

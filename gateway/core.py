@@ -27,7 +27,8 @@ from gateway.validation.grammar_check import GrammarChecker
 from gateway.validation.request import DecodedPrompt, ValidRequest, validate
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.grammar import GrammarError
-from seedspec.types import Audit, Chat, Completion, ModelInfo, Parameters
+from seedspec.parameters import Parameters
+from seedspec.types import Audit, Chat, Completion, ModelInfo
 
 
 class Gateway:
@@ -129,11 +130,13 @@ class Gateway:
         """The receipt's reply is generated again, with its own tokens as one long draft."""
         watch.name_operation("replay")
         with self.admission.holding(1, 0):
-            receipt, request = await asyncio.to_thread(read_replay, text, cache_salt, self.model)
+            receipt, request = await asyncio.to_thread(
+                read_replay, text, cache_salt, self.model, self.codec.vocabulary
+            )
             await self._check_grammars(request)
         watch.describe(request, self.model.fingerprint)
         async with self.generate(watch, request) as pieces:
-            return await compare(receipt, pieces, self.codec.token_bytes)
+            return await compare(receipt, pieces, self.codec)
 
     async def connect(self) -> None:
         """Waits until it is ready. Raises StartupError if a worker that answers is a wrong one."""

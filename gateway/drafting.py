@@ -13,7 +13,7 @@ from typing import TypeAlias
 from gateway.budget import CallBudget
 from gateway.config import GatewayConfig
 from gateway.links import DrafterLink, WorkerError
-from gateway.planning import DraftPlan, Planner
+from gateway.planning import DraftPlan, Planner, Sparsity
 from gateway.scheduler import Scheduler, Work
 from gateway.sequence import Sequence
 from seedspec.protocol import Draft, ProposeEntry, Refusal, RefusalReason, SequenceUpdate, Verdict
@@ -213,7 +213,8 @@ class Drafting:
                 self._handle_refusal(sequence, outcome)
         if lengths and all(len(entry.update.tokens) <= _USUAL_UPDATE for entry in batch.values()):
             steps = max(lengths)
-            self.planner.observe_draft_step(seconds / steps, round(sum(lengths) / steps))
+            rows = round(sum(lengths) / steps)
+            self.planner.observe_draft_step(seconds / steps, rows, Sparsity.of(link.info))
         elif lengths:
             self.planner.observe_draft_prefill(seconds, read, max(lengths) - 1, len(lengths))
 

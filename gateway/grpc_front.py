@@ -11,7 +11,8 @@ from gateway.core import Gateway
 from gateway.validation.request import DecodedPrompt
 from seedspec import wire
 from seedspec.errors import RequestError
-from seedspec.types import Completion, Parameters
+from seedspec.parameters import Parameters
+from seedspec.types import Completion
 from seedspec.v1 import generation_pb2 as pb
 from seedspec.v1 import generation_pb2_grpc
 

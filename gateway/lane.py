@@ -13,7 +13,7 @@ from gateway.config import GatewayConfig
 from gateway.drafting import Drafting
 from gateway.links import HEARTBEAT_SECONDS, DrafterLink, VerifierLink, WorkerError
 from gateway.observing.metrics import Metrics
-from gateway.planning import DraftPlan
+from gateway.planning import DraftPlan, Sparsity
 from gateway.ratio_drafting import RatioDrafting
 from gateway.scheduler import Scheduler, Work
 from gateway.sequence import RETRY_SECONDS, Sequence
@@ -140,7 +140,7 @@ class Lane:
                 rows += entry.num_rows
                 self._commit(work, entry, outcome, seconds > _SLOW_ROUND_SECONDS)
         if rows:
-            self.drafting.planner.observe_verify(seconds, rows)
+            self.drafting.planner.observe_verify(seconds, rows, Sparsity.of(self.verifier.info))
             self._shun_seconds = _FIRST_SHUN_SECONDS
             self._metrics.batch_size.observe(len(entries))
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from seedspec.protocol import Draft
+from seedspec.protocol import Draft, WorkerInfo
 
 _LONGEST = 16
 _WORTHWHILE = 1.1  # the estimates are noisy, and a drafter that starts late must catch up
@@ -24,22 +24,48 @@ class DraftPlan:
     catch_up_ratio: float = math.inf
 
 
+@dataclass(frozen=True, slots=True)
+class Sparsity:
+    """How the weights that a step reads grow with its rows. worker.proto documents each field."""
+
+    expert_share: float = 0.0
+    routed_share: float = 0.0
+
+    @staticmethod
+    def of(worker: WorkerInfo | None) -> "Sparsity":
+        return Sparsity(worker.expert_share, worker.routed_share) if worker else DENSE
+
+    def weights_read(self, rows: float) -> float:
+        """Returns them as a multiple of one row's, if rows choose their experts independently."""
+        if not (0 < self.expert_share <= 1 and 0 < self.routed_share < 1 and rows > 1):
+            return 1.0
+        used: float = 1 - (1 - self.routed_share) ** rows
+        return 1 + self.expert_share * (used / self.routed_share - 1)
+
+
+DENSE = Sparsity()
+
+
 def _overlapped(reading: float, arithmetic: float) -> float:
     return math.cbrt(reading**3 + arithmetic**3)
 
 
 class StepCost:
-    """A step reads all the weights, and does arithmetic for each row. The two overlap, so rows are
-    nearly free until there are enough of them. The 3-norm of the two fits measured steps.
+    """Estimates the time of a model's step from its number of rows.
+
+    A step reads the weights, and does arithmetic for each row. The two overlap, and their 3-norm
+    fits measured steps. So a dense model's rows are nearly free until there are enough of them. A
+    mixture's are not, since each brings more experts to read.
     """
 
-    def __init__(self, seconds: float, rows: int) -> None:
-        self._reading = seconds / _overlapped(1, rows / _USUAL_FREE_ROWS)
+    def __init__(self, seconds: float, rows: int, sparsity: Sparsity = DENSE) -> None:
+        self._weights_read = sparsity.weights_read
+        self._reading = seconds / _overlapped(self._weights_read(rows), rows / _USUAL_FREE_ROWS)
         self._per_row = self._reading / _USUAL_FREE_ROWS
         self._num_observed = 0
 
     def seconds(self, rows: float) -> float:
-        return _overlapped(self._reading, self._per_row * rows)
+        return _overlapped(self._reading * self._weights_read(rows), self._per_row * rows)
 
     def row_seconds(self, rows: float) -> float:
         """What one more row adds."""
@@ -66,12 +92,12 @@ class Planner:
         self._prefill_seconds: float | None = None  # a drafter's, for each token
         self._acceptance = _USUAL_ACCEPTANCE  # of a drafted token, if those before it were accepted
 
-    def observe_verify(self, seconds: float, rows: int) -> None:
-        self._verify = self._verify or StepCost(seconds, rows)
+    def observe_verify(self, seconds: float, rows: int, sparsity: Sparsity = DENSE) -> None:
+        self._verify = self._verify or StepCost(seconds, rows, sparsity)
         self._verify.observe(seconds, rows)
 
-    def observe_draft_step(self, seconds: float, rows: int) -> None:
-        self._draft = self._draft or StepCost(seconds, rows)
+    def observe_draft_step(self, seconds: float, rows: int, sparsity: Sparsity = DENSE) -> None:
+        self._draft = self._draft or StepCost(seconds, rows, sparsity)
         self._draft.observe(seconds, rows)
 
     def observe_draft_prefill(self, seconds: float, tokens: int, steps: int, rows: int) -> None:

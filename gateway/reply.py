@@ -8,12 +8,13 @@ from functools import partial
 from gateway.text.codec import TextCodec
 from gateway.text.stops import StopMatcher
 from gateway.tools.parser import CallParser
+from gateway.validation.grammars import FORMATS
 from gateway.validation.request import ValidRequest
+from seedspec.parameters import LogprobsMode
 from seedspec.protocol import Verdict
 from seedspec.types import (
     Completion,
     FinishReason,
-    LogprobsMode,
     Origin,
     TokenLogprobs,
     TokenOrigin,
@@ -54,6 +55,9 @@ class ReplyBuilder:
         )
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopMatcher(request.stop)
+        # A format decides every character of its answer, a first space too.
+        is_formatted = any(map(request.answer_format.get, FORMATS))
+        self._drops_space = prompt.is_chat and codec.has_space_prefix and not is_formatted
         identity = [sampling.seed, index % request.n, prompt.text]
         self._calls = CallParser(prompt.tools, identity) if prompt.tools else None
         self._scores_prompt = request.echo and sampling.logprobs is not None
@@ -100,7 +104,11 @@ class ReplyBuilder:
             count = 0
             for token in verdict.tokens:
                 text = self._add(token)
-                texts.append(self._take_calls(self._calls, text, calls) if self._calls else text)
+                if self._calls:
+                    text = self._take_calls(self._calls, text, calls)
+                if text and self._drops_space:
+                    text, self._drops_space = text.removeprefix(" "), False
+                texts.append(text)
                 tokens.append(token)
                 count += 1
                 if self.finish_reason:

@@ -4,17 +4,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 from seedspec.errors import InvalidRequestError, RequestError, SeedspecError
+from seedspec.parameters import LogprobsMode, Parameters
 from seedspec.tls import Tls
 from seedspec.types import (
     Audit,
     Chat,
     Completion,
     FinishReason,
-    LogprobsMode,
     Message,
     ModelInfo,
     Origin,
-    Parameters,
     Prompt,
     TokenLogprobs,
     TokenOrigin,

@@ -13,9 +13,10 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from seedspec import wire
 from seedspec.errors import InvalidRequestError, RequestError
+from seedspec.parameters import Parameters
 from seedspec.rpc import keepalive, open_async_channel, open_channel
 from seedspec.tls import Tls
-from seedspec.types import Audit, Completion, ModelInfo, Parameters, Prompt
+from seedspec.types import Audit, Completion, ModelInfo, Prompt
 from seedspec.v1 import generation_pb2 as pb
 from seedspec.v1.generation_pb2_grpc import GenerationServiceStub
 

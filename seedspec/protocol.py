@@ -41,23 +41,12 @@ class SequenceSetup:
 
     @staticmethod
     def decode(setup: worker_pb2.SequenceSetup) -> "SequenceSetup":
-        sampling = Sampling(
-            seed=setup.seed,
-            choice=setup.choice,
-            temperature=setup.temperature,
-            top_k=setup.top_k,
-            top_p=setup.top_p,
-            min_p=setup.min_p,
-            logprobs=setup.logprobs if setup.HasField("logprobs") else None,
-            sampled_logprobs=setup.sampled_logprobs,
-            presence_penalty=setup.presence_penalty,
-            frequency_penalty=setup.frequency_penalty,
-            repetition_penalty=setup.repetition_penalty,
-            logit_bias=tuple(sorted(setup.logit_bias.items())),
-        )
+        flat = {field.name: getattr(setup, field.name) for field in fields(Sampling)}
+        flat["logprobs"] = setup.logprobs if setup.HasField("logprobs") else None
+        flat["logit_bias"] = tuple(sorted(setup.logit_bias.items()))
         grammar = setup.grammar if setup.HasField("grammar") else None
         constraints = Constraints(tuple(setup.end_token_ids), setup.min_tokens, grammar)
-        return SequenceSetup(setup.prompt_length, sampling, constraints, setup.cache_salt)
+        return SequenceSetup(setup.prompt_length, Sampling(**flat), constraints, setup.cache_salt)
 
 
 @dataclass(slots=True)
@@ -299,6 +288,8 @@ class WorkerInfo:
     wants_hidden_state: bool = False
     max_draft_tokens: int = 0
     streams_rounds: bool = True
+    expert_share: float = 0.0
+    routed_share: float = 0.0
 
     def encode(self, load: worker_pb2.WorkerLoad) -> worker_pb2.WorkerInfo:
         flat = {**vars(self), "seat": worker_pb2.Seat(**vars(self.seat))}

@@ -35,6 +35,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # in order of token id
+    vocab_limit: int = 0
 
     @property
     def has_penalties(self) -> bool:

@@ -33,6 +33,7 @@ class TokenBytes:
         self._tokenizer = tokenizer
         decoder = tokenizer.decoder
         self._steps = _decoder_types(json.loads(decoder.__getstate__())) if decoder else set()
+        self.is_byte_level = "ByteLevel" in self._steps
         added = tokenizer.get_added_tokens_decoder()
         self._special = {
             token_id
@@ -42,7 +43,7 @@ class TokenBytes:
         self._known = {
             token_id: token.content.encode()
             for token_id, token in added.items()
-            if token.special or "ByteLevel" in self._steps
+            if token.special or self.is_byte_level
         }
 
     def is_special(self, token_id: int) -> bool:
@@ -58,7 +59,7 @@ class TokenBytes:
         piece: str | None = self._tokenizer.id_to_token(token_id)
         if piece is None:  # a gap in the vocabulary
             return b""
-        if "ByteLevel" in self._steps and all(char in _ALPHABET for char in piece):
+        if self.is_byte_level and all(char in _ALPHABET for char in piece):
             return bytes(_ALPHABET[char] for char in piece)
         if "ByteFallback" in self._steps and (match := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(match[1])

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
+from seedspec.parameters import LogprobsMode
+
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
-LogprobsMode: TypeAlias = Literal["raw", "sampled"]
 Origin: TypeAlias = Literal["plain", "draft", "correction", "bonus"]
 ToolMode: TypeAlias = Literal["auto", "none", "required"]
 
@@ -47,37 +48,6 @@ class Chat:
 
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Chat
-
-
-class Parameters(TypedDict, total=False):
-    """How to sample, and when to stop. None is the same as leaving a parameter out."""
-
-    seed: int | None
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    stop: str | Sequence[str] | None
-    logprobs: int | None
-    logprobs_mode: LogprobsMode | None
-    n: int | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    repetition_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    min_tokens: int | None
-    ignore_eos: bool | None
-    stop_token_ids: Sequence[int] | None
-    echo: bool | None
-    return_token_ids: bool | None
-    return_receipt: bool | None
-    return_origins: bool | None
-    cache_salt: str | None
-    json_object: bool | None
-    json_schema: Mapping[str, Any] | None
-    regex: str | None
-    choice: Sequence[str] | None
 
 
 class TopLogprob(NamedTuple):

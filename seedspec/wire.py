@@ -8,17 +8,16 @@ from datetime import date
 from typing import Any, TypeVar, cast
 
 from seedspec.errors import InvalidRequestError, one_line
+from seedspec.parameters import LogprobsMode, Parameters
 from seedspec.strict_json import parse_object
 from seedspec.types import (
     Audit,
     Chat,
     Completion,
     FinishReason,
-    LogprobsMode,
     Message,
     ModelInfo,
     Origin,
-    Parameters,
     Prompt,
     TokenLogprobs,
     TokenOrigin,

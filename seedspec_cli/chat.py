@@ -8,16 +8,15 @@ from seedspec import Client, InvalidRequestError, Message, Parameters
 from seedspec_cli import options as opt
 from seedspec_cli.display import LEGEND, print_stream, print_summary
 from seedspec_cli.generate import opening_messages
+from seedspec_cli.parameter_flags import with_parameter_flags
 
 
+@with_parameter_flags
 def chat(
+    *,
     system: opt.System = None,
     seed: opt.Seed = None,
-    max_tokens: opt.MaxTokens = None,
-    temperature: opt.Temperature = None,
-    top_k: opt.TopK = None,
-    top_p: opt.TopP = None,
-    min_p: opt.MinP = None,
+    parameters: Parameters,
     color: Annotated[
         bool, opt.flag("color", "Colour each token by how the verifier came by it.", "colour")
     ] = False,
@@ -30,15 +29,7 @@ def chat(
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - importing it gives input() editing and history
 
-    parameters = Parameters(
-        seed=seed,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        return_origins=color,
-    )
+    parameters.update({"seed": seed, "return_origins": color})
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
         name = client.model().name
         print(f"{name}: /clear starts over, Ctrl-C cuts a reply, Ctrl-D leaves", file=sys.stderr)

@@ -10,10 +10,13 @@ import typer
 from seedspec import InvalidRequestError, Message, Parameters, Prompt, SeedspecError
 from seedspec_cli import options as opt
 from seedspec_cli.display import print_stream, print_summary
+from seedspec_cli.parameter_flags import with_parameter_flags
 from seedspec_cli.reply_json import reply_json
 
 
+@with_parameter_flags
 def generate(
+    *,
     prompt: Annotated[
         str | None, typer.Argument(help="The text to continue. - reads standard input.")
     ] = None,
@@ -28,11 +31,7 @@ def generate(
     seed: Annotated[
         int | None, opt.flag("seed", "The seed, or a file's run seed.", show_default="a fresh one")
     ] = None,
-    max_tokens: opt.MaxTokens = None,
-    temperature: opt.Temperature = None,
-    top_k: opt.TopK = None,
-    top_p: opt.TopP = None,
-    min_p: opt.MinP = None,
+    parameters: Parameters,
     stop: opt.Stop = None,
     logprobs: Annotated[
         int | None, opt.flag("logprobs", "Print JSON, with this many top logprobs for each token.")
@@ -47,16 +46,7 @@ def generate(
 ) -> None:
     """Stream a reply from a running server, or run a file of requests. --system implies --chat."""
     opening = opening_messages(system) if chat or system is not None else None
-    parameters = Parameters(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        stop=stop,
-        logprobs=logprobs,
-        return_receipt=receipt or None,
-    )
+    parameters.update({"stop": stop, "logprobs": logprobs, "return_receipt": receipt or None})
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
         if prompt is None and input_file and output:
             from seedspec_cli.batch.lines import read_jobs

@@ -14,6 +14,7 @@ from typing import Any
 
 from seedspec import Tls
 from seedspec.errors import SeedspecError, one_line
+from seedspec.parameters import SAMPLED
 
 _SILENCE_SECONDS = 600
 _SALTED = ("seedspec", "vllm")
@@ -72,11 +73,13 @@ class Server:
         self._owner = None
 
     def own_fields(self, cold: bool, salt: str | None = None) -> dict[str, Any]:
-        """What makes the servers that we know of sample alike, and use no cached prefix if `cold`.
+        """Returns the fields that make known servers sample alike, and skip their caches if `cold`.
+
         A warm request finds the prefixes of those that had its `salt`.
         """
-        if self._owner == "llamacpp":
-            return {"top_k": 0, "top_p": 1, "min_p": 0, "cache_prompt": not cold}
+        if self._owner == "llamacpp":  # its own defaults truncate
+            off = {it.name: it.default for it in SAMPLED if it.name != "temperature"}
+            return {**off, "cache_prompt": not cold}
         if self._owner in _SALTED and (cold or salt):
             return {"cache_salt": salt or uuid.uuid4().hex}
         return {}

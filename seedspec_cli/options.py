@@ -220,13 +220,6 @@ Receipts = Annotated[Path | None, flag("receipts", "Append each reply's receipt 
 
 # Sampling.
 Seed = Annotated[int | None, flag("seed", "The seed.", show_default="a fresh one")]
-MaxTokens = Annotated[
-    int | None, flag("max-tokens", "The most tokens to generate.", show_default="as many as fit")
-]
-Temperature = Annotated[float | None, flag("temperature", "0 is greedy.", show_default="1")]
-TopK = Annotated[int | None, flag("top-k", "Keep the K likeliest tokens.")]
-TopP = Annotated[float | None, flag("top-p", "Keep the likeliest tokens that hold this much.")]
-MinP = Annotated[float | None, flag("min-p", "Drop tokens below this fraction of the likeliest.")]
 Stop = Annotated[list[str] | None, flag("stop", "End the reply before this text. Repeatable.")]
 System = Annotated[str | None, flag("system", "A system message.")]
 

@@ -5,10 +5,9 @@ may get that far.
 import math
 from collections.abc import Sequence
 
+from seedspec.parameters import SAMPLED
 from seedspec.protocol import SequenceUpdate
 from seedspec.sampling import Proposal, Sampling
-
-_FLOAT32_MAX = 3.4028234663852886e38
 
 
 def problem_with(update: SequenceUpdate, vocab_size: int, context_length: int) -> str | None:
@@ -44,11 +43,7 @@ def problem_with_proposals(draft: Sequence[int], proposals: Sequence[Proposal]) 
 
 
 def _in_range(sampling: Sampling) -> bool:
-    return (
-        0 <= sampling.temperature <= _FLOAT32_MAX
-        and 0 <= sampling.top_k < 2**31
-        and 0 <= sampling.top_p <= 1
-        and 0 <= sampling.min_p <= 1
-        and 0 <= (sampling.logprobs or 0) < 2**31
-        and 0 < sampling.repetition_penalty <= _FLOAT32_MAX
+    counts = sampling.top_k, sampling.logprobs or 0, sampling.vocab_limit
+    return all(0 <= count < 2**31 for count in counts) and all(
+        parameter.allows_rounded(getattr(sampling, parameter.name)) for parameter in SAMPLED
     )

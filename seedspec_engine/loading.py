@@ -16,7 +16,7 @@ from seedspec.paging import pages_for
 from seedspec.protocol import WorkerInfo
 from seedspec.seat import Seat
 from seedspec.token_bytes import TokenBytes
-from seedspec.vocabulary import Vocabulary, load_tokenizer
+from seedspec.vocabulary import Vocabulary
 from seedspec_engine import host, self_check
 from seedspec_engine.backends import select_platforms
 from seedspec_engine.backends.interface import NUMERICS_VERSION, Platform, SpeculatorBackend
@@ -90,8 +90,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     files = ModelFiles.locate(config.model)
     if is_speculator(files):
         raise StartupError(f"model {config.model!r} is a speculator: name it with --draft")
-    tokenizer = load_tokenizer(files)
-    vocabulary = Vocabulary.of(tokenizer)
+    vocabulary = Vocabulary.load(files)
     threads = config.threads or host.default_threads()
     platforms = select_platforms(config.backend, config.device, threads)
     model = open_model(files, vocabulary.size, int8=config.quantize == "int8")
@@ -117,7 +116,8 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         worker_id=uuid.uuid4().hex,
         model=config.model,
         fingerprint_parts=_fingerprint_parts(config, files, model.checkpoint, platform)
-        | model.family.fingerprint_parts,
+        | model.family.fingerprint_parts
+        | vocabulary.fingerprint_parts,
         tokenizer_hash=vocabulary.hash,
         vocab_size=model.vocab_size,
         context_length=context_length,
@@ -126,6 +126,8 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         seat=host.seat(threads, platform.gpu),
         hidden_size=model.hidden_size,
         embedding_rows=model.embedding_rows,
+        expert_share=model.expert_share,
+        routed_share=model.routed_share,
     )
     limits = CacheLimits(
         model.vocab_size,
@@ -135,7 +137,8 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         config.lease_seconds,
         config.prefix_cache,
     )
-    cache = SequenceCache(limits, GrammarCompiler(TokenBytes(tokenizer), model.vocab_size))
+    grammars = GrammarCompiler(TokenBytes(vocabulary.tokenizer), model.vocab_size)
+    cache = SequenceCache(limits, grammars)
     return Engine(info, backend, cache, _WARM_BYTES // platform.page_bytes(model))
 
 

@@ -49,6 +49,8 @@ class Verifier:
             segment.scored_tokens = scored
         if entry.proposals and (problem := problem_with_proposals(entry.draft, entry.proposals)):
             return Refusal(RefusalReason.FAILED, f"malformed entry: {problem}")
+        if entry.proposals and sequence.setup.sampling.vocab_limit:
+            return Refusal(RefusalReason.FAILED, "malformed entry: a replay has no proposals")
         if entry.prefill_only:
             return sequence, segment
         return self._add_draft(entry, sequence, segment) or (sequence, segment)

@@ -8,7 +8,8 @@ from typing import Any
 from benchmarks.gpu_job.models.recipe import Recipe
 from benchmarks.gpu_job.models.tokenizer import FIRST_WORD
 from seedspec import Client
-from seedspec.types import Completion, Parameters, Prompt
+from seedspec.parameters import Parameters
+from seedspec.types import Completion, Prompt
 from seedspec_cli.parallel import in_order
 
 Request = tuple[Prompt, Parameters]

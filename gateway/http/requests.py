@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from gateway.http.schemas import (
+    SHARED,
     ChatBody,
     ChatMessage,
     CompletionBody,
     GenerationBody,
-    SharedParameters,
 )
 from gateway.validation.parameters import check_bias_keys
 from gateway.validation.request import DecodedPrompt
 from gateway.validation.shapes import read_as
 from seedspec.errors import InvalidRequestError, one_line
+from seedspec.parameters import Parameters
 from seedspec.strict_json import parse_object
-from seedspec.types import Chat, Message, Parameters, Tool, ToolCall
+from seedspec.types import Chat, Message, Tool, ToolCall
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, on /v1/completions
 
@@ -98,7 +99,7 @@ def _message(source: ChatMessage, index: int) -> Message:
 
 def _shared(body: GenerationBody) -> tuple[Parameters, dict[str, str]]:
     parameters: dict[str, Any] = {
-        name: getattr(body, name) for name in SharedParameters.model_fields
+        name: getattr(body, name) for name in (*SHARED, "stop", "stop_token_ids")
     }
     if body.best_of not in (None, 1, body.n):
         raise InvalidRequestError("best_of", "is not supported, unless it equals n")

@@ -2,7 +2,9 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+
+from seedspec.parameters import PARAMETERS
 
 
 class _Object(BaseModel):
@@ -48,31 +50,13 @@ class StreamOptions(_Object):
     include_usage: bool = False
 
 
-class SharedParameters(_Object):
-    """Those that have the same names and meanings on both routes and over gRPC."""
-
-    seed: int | None = None
-    n: int | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    stop: list[str] | str | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    logprobs_mode: Literal["raw", "sampled"] | None = None
-    return_token_ids: bool | None = None
-    return_receipt: bool | None = None
-    return_origins: bool | None = None
-    cache_salt: str | None = None
+# The parameters that have the same names, types and meanings on both routes and over gRPC.
+SHARED: dict[str, Any] = {
+    it.name: (it.type | None, None) for it in PARAMETERS.values() if not it.has_own_http_form
+}
 
 
-class GenerationBody(SharedParameters):
+class GenerationBody(create_model("Shared", __base__=_Object, **SHARED)):  # type: ignore[misc]
     harmless = frozenset(
         {
             "metadata",
@@ -97,7 +81,9 @@ class GenerationBody(SharedParameters):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    logit_bias: dict[str, float] = {}
+    stop: list[str] | str | None = None
+    stop_token_ids: list[int] | None = None
+    logit_bias: dict[str, float] = Field(default_factory=dict)
     best_of: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -173,7 +159,7 @@ class ChatBody(GenerationBody):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[FunctionTool] = []
+    tools: list[FunctionTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     date: str | None = None

@@ -6,6 +6,7 @@ from typing import Any, cast
 import grpc
 
 from gateway.receipts.format import OfferedTools, Receipt, parse
+from gateway.text.codec import LATER_PARTS
 from gateway.tools.offer import ToolOffer
 from gateway.tools.styles import STYLES
 from gateway.validation.chats import check_tools
@@ -18,28 +19,45 @@ from gateway.validation.parameters import (
     check_token_ids,
     require,
 )
-from gateway.validation.request import MAX_N, ValidPrompt, ValidRequest
+from gateway.validation.request import ValidPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError, one_line
 from seedspec.fingerprint import differing_parts, fingerprint
+from seedspec.parameters import MAX_N, Parameters
 from seedspec.strict_json import parse_object
-from seedspec.types import ModelInfo, Parameters, Tool
+from seedspec.types import ModelInfo, Tool
+from seedspec.vocabulary import ADDED_TOKENS, Vocabulary
 
 _MOST_PARTS_SHOWN = 12
 
 
-def read_replay(text: str, cache_salt: str, model: ModelInfo) -> tuple[Receipt, ValidRequest]:
-    """Raises RequestError. A receipt is anyone's to write, so it is checked as a request is."""
+def read_replay(
+    text: str, cache_salt: str, model: ModelInfo, vocabulary: Vocabulary
+) -> tuple[Receipt, ValidRequest]:
+    """Returns the receipt, and the request that replays it, or raises RequestError.
+
+    A receipt is anyone's to write, so it is checked as a request is.
+    """
     data, salt = parse_object(text, "receipt"), check_salt(cache_salt)
     try:
         receipt = parse(data)
         _check_fingerprint(receipt, model)
-        return receipt, _request_of(receipt, salt, model)
+        request = _request_of(receipt, salt, model)
+        if ADDED_TOKENS in model.fingerprint_parts.keys() - receipt.fingerprint_parts.keys():
+            request = replace(
+                request, sampling=replace(request.sampling, vocab_limit=vocabulary.base_size)
+            )
+        return receipt, request
     except InvalidRequestError as error:
         raise InvalidRequestError(f"receipt.{error.field}", error.problem) from error
 
 
 def _check_fingerprint(receipt: Receipt, model: ModelInfo) -> None:
-    theirs, ours = receipt.fingerprint_parts, model.fingerprint_parts
+    theirs = receipt.fingerprint_parts
+    ours = {
+        name: value
+        for name, value in model.fingerprint_parts.items()
+        if name in theirs or name not in LATER_PARTS
+    }
     if fingerprint(theirs) != receipt.fingerprint:
         raise InvalidRequestError("fingerprint", "is not that of its fingerprint_parts")
     if "acceptance" in theirs:

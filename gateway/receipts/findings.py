@@ -1,24 +1,39 @@
 """Compares a replayed reply with its receipt."""
 
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from gateway.receipts.format import Receipt, RecordedCall
+from gateway.text.codec import TextCodec
 from gateway.validation.grammars import FORMATS
 from seedspec.errors import one_line
 from seedspec.grammar import LLGUIDANCE_VERSION
 from seedspec.token_bytes import TokenBytes
 from seedspec.types import Audit, Completion
+from seedspec.vocabulary import ADDED_TOKENS
+
+_BEFORE_ADDED_TOKENS = (
+    "the receipt is from before a correction, by which the tokens that only tokenizer_config.json "
+    "declares are read, and special ones add no text"
+)
 
 
-async def compare(
-    receipt: Receipt, pieces: AsyncIterator[Completion], token_bytes: TokenBytes
+async def compare(receipt: Receipt, pieces: AsyncIterator[Completion], codec: TextCodec) -> Audit:
+    """Returns the first difference, if there is one. It reads no further than that."""
+    audit = await _first_difference(receipt, pieces, codec)
+    if audit.finding and ADDED_TOKENS in codec.fingerprint_parts.keys() - receipt.fingerprint_parts:
+        return replace(audit, finding=f"{audit.finding}; {_BEFORE_ADDED_TOKENS}")
+    return audit
+
+
+async def _first_difference(
+    receipt: Receipt, pieces: AsyncIterator[Completion], codec: TextCodec
 ) -> Audit:
-    """It reads no further than the first difference."""
     proved, text, calls, finish_reason = 0, "", list[RecordedCall](), None
     async for piece in pieces:
         for index, token in enumerate(piece.token_ids):
             if receipt.token_ids[proved : proved + 1] != [token]:
-                return Audit(_wrong_token(receipt, proved, token, token_bytes), proved, token)
+                return Audit(_wrong_token(receipt, proved, token, codec.token_bytes), proved, token)
             if receipt.logprobs and receipt.logprobs[proved] != piece.logprobs[index].logprob:
                 values = receipt.logprobs[proved], piece.logprobs[index].logprob
                 return Audit(_differs(f"logprobs[{proved}]", *map(repr, values)), proved)
@@ -32,7 +47,9 @@ async def compare(
         return Audit(_differs("finish_reason", receipt.finish_reason, str(finish_reason)), proved)
     if calls != receipt.tool_calls:
         return Audit("tool_calls are not what its tokens spell", proved)
-    return Audit("" if text == receipt.text else "text is not what its tokens spell", proved)
+    # A receipt does not say whether it is a chat's, whose reply drops SentencePiece's first space.
+    spellings = {text, text.removeprefix(" ") if codec.has_space_prefix else text}
+    return Audit("" if receipt.text in spellings else "text is not what its tokens spell", proved)
 
 
 def _wrong_token(receipt: Receipt, index: int, expected: int, token_bytes: TokenBytes) -> str:

@@ -5,14 +5,16 @@ every earlier one.
 """
 
 import json
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, create_model
 
 from gateway.validation.shapes import read_as
 from seedspec.errors import InvalidRequestError, one_line
-from seedspec.types import FinishReason, LogprobsMode, ToolCall
+from seedspec.parameters import SAMPLED, LogprobsMode
+from seedspec.types import FinishReason, ToolCall
 
-VERSION = 1
+VERSION = max(parameter.sampled_since for parameter in SAMPLED)  # the latest
 
 
 class _Part(BaseModel):
@@ -41,22 +43,19 @@ class RecordedCall(_Part):
         return RecordedCall(name=call.name, arguments=call.arguments)
 
 
-class EffectiveParameters(_Part):
-    """Nothing is left to a default, which a later release might change.
+# A parameter that came after version 1 is left out where it is at its default, which is "off".
+_NUMBERS: dict[str, Any] = {"max_tokens": (int, ...), "min_tokens": (int, ...)} | {
+    it.name: (it.type, ... if it.sampled_since == 1 else it.default) for it in SAMPLED
+}
+
+
+class EffectiveParameters(create_model("Numbers", __base__=_Part, **_NUMBERS)):  # type: ignore[misc]
+    """The parameters as they were applied, with no default left for a later release to change.
 
     A schema is JSON text, since the order of its keys decides the reply's. There is no grammar, so
     a receipt can ask no more of a verifier than a request can.
     """
 
-    max_tokens: int
-    min_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
     logit_bias: dict[str, float]
     logprobs_mode: LogprobsMode
     stop: list[str]
@@ -86,13 +85,13 @@ class Receipt(_Part):
     finish_reason: FinishReason
 
     def to_line(self) -> str:
-        """ASCII, so that no reader finds a line break in it."""
-        return json.dumps(self.model_dump(), separators=(",", ":"))
+        """Returns it as JSON. That is ASCII, so that no reader finds a line break in it."""
+        return json.dumps(self.model_dump(exclude_unset=True), separators=(",", ":"))
 
 
 def parse(data: dict[str, object]) -> Receipt:
-    """Raises InvalidRequestError."""
-    if (version := data.get("receipt_version", VERSION)) != VERSION:
-        problem = f"is {one_line(repr(version), 20)}, and this release reads version {VERSION}"
+    """Reads a receipt of any version, or raises InvalidRequestError."""
+    if (version := data.get("receipt_version", VERSION)) not in range(1, VERSION + 1):
+        problem = f"is {one_line(repr(version), 20)}, and this release reads up to {VERSION}"
         raise InvalidRequestError("receipt_version", problem)
     return read_as(Receipt, data)

@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from gateway.receipts.format import (
-    VERSION,
     EffectiveParameters,
     OfferedTool,
     OfferedTools,
@@ -17,10 +16,11 @@ from gateway.receipts.format import (
 )
 from gateway.receipts.log import ReceiptLog
 from gateway.tools.offer import ToolOffer
-from gateway.validation.parameters import to_float32
 from gateway.validation.request import ValidPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError
 from seedspec.grammar import LLGUIDANCE_VERSION
+from seedspec.parameters import SAMPLED, Parameter, to_float32
+from seedspec.sampling import Sampling
 from seedspec.types import Completion, ModelInfo
 
 MAX_BYTES = 32 << 20  # of the parameters in one request's receipts
@@ -61,7 +61,7 @@ def _receipt(request: ValidRequest, reply: Completion, model: ModelInfo) -> Rece
     assert reply.finish_reason
     prompt = request.prompt_of(reply.index)
     return Receipt(
-        receipt_version=VERSION,
+        receipt_version=max(it.sampled_since for it in _recorded(request.sampling)),
         model=model.name,
         fingerprint=model.fingerprint,
         fingerprint_parts=dict(sorted(model.fingerprint_parts.items())),
@@ -85,13 +85,7 @@ def _parameters(request: ValidRequest, prompt: ValidPrompt) -> EffectiveParamete
     return EffectiveParameters(
         max_tokens=prompt.max_tokens,
         min_tokens=request.min_tokens,
-        temperature=_shortest(sampling.temperature),
-        top_k=sampling.top_k,
-        top_p=_shortest(sampling.top_p),
-        min_p=_shortest(sampling.min_p),
-        presence_penalty=_shortest(sampling.presence_penalty),
-        frequency_penalty=_shortest(sampling.frequency_penalty),
-        repetition_penalty=_shortest(sampling.repetition_penalty),
+        **{it.name: _shortest(getattr(sampling, it.name)) for it in _recorded(sampling)},
         logit_bias={str(token): _shortest(amount) for token, amount in sampling.logit_bias},
         logprobs_mode="sampled" if sampling.sampled_logprobs else "raw",
         stop=list(request.stop),
@@ -102,6 +96,13 @@ def _parameters(request: ValidRequest, prompt: ValidPrompt) -> EffectiveParamete
         choice=None if choice is None else list(choice),
         tools=_tools(prompt.tools) if prompt.tools else None,
     )
+
+
+def _recorded(sampling: Sampling) -> list[Parameter]:
+    """Returns the sampled parameters to record. One that uses nothing newer stays at version 1."""
+    return [
+        it for it in SAMPLED if it.sampled_since == 1 or getattr(sampling, it.name) != it.default
+    ]
 
 
 def _tools(offer: ToolOffer) -> OfferedTools:
@@ -119,6 +120,11 @@ def _tools(offer: ToolOffer) -> OfferedTools:
 
 
 def _shortest(value: float) -> float:
-    """0.8 for the float32 nearest to it. A limit, such as 0.01, is then within its range again."""
+    """Returns the shortest decimal that rounds to a float32, such as 0.8.
+
+    A bound, such as 0.01, is then within its range again. An integer is returned as it is.
+    """
+    if isinstance(value, int):
+        return value
     short = float(str(np.float32(value)))
     return short if to_float32(short) == value else value

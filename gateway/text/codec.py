@@ -6,45 +6,61 @@ from typing import Any
 import jinja2
 
 from gateway.text.chat_template import ChatTemplate
+from gateway.text.default_tokens import default_tokens
 from seedspec.errors import InvalidRequestError, StartupError, one_line
 from seedspec.fingerprint import config_digest, digest
 from seedspec.model_files import TEMPLATE_FILES, ModelFiles
 from seedspec.token_bytes import TokenBytes
 from seedspec.types import Chat
-from seedspec.vocabulary import Vocabulary, load_tokenizer
+from seedspec.vocabulary import ADDED_TOKENS, Vocabulary, special_tokens
+
+_DEFAULT_TOKENS = "default_tokens"
+# Parts of the fingerprint that earlier releases lacked. They change how a prompt becomes ids, and
+# a receipt holds the ids, so one without them is still replayed.
+LATER_PARTS = (ADDED_TOKENS, _DEFAULT_TOKENS)
 
 
 class TextCodec:
     def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
         """`chat_template` is the source of one to use in place of the model's."""
         self.model = files.name
-        self.tokenizer = load_tokenizer(files)
-        self.vocabulary = Vocabulary.of(self.tokenizer)
+        self.vocabulary = Vocabulary.load(files)
+        self.tokenizer = self.vocabulary.tokenizer
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))  # in characters
         self.token_bytes = TokenBytes(self.tokenizer)
+        # SentencePiece writes a space before a text, which its decoder takes off again.
+        decoder = self.tokenizer.decoder
+        self.has_space_prefix = bool(decoder) and decoder.decode(["▁a"]) == "a"
 
         settings = files.read_json("tokenizer_config.json")
-        special = _special_tokens(files.read_json("special_tokens_map.json"))
-        special |= _special_tokens(settings)
+        special = special_tokens(files)
+        defaults = default_tokens(files, self.token_bytes.is_byte_level)
         sources = {"default": chat_template} if chat_template else _templates(files, settings)
         try:
-            self._templates = {name: ChatTemplate(text, special) for name, text in sources.items()}
+            self._templates = {
+                name: ChatTemplate(text, defaults | special) for name, text in sources.items()
+            }
         except jinja2.TemplateError as error:
             if chat_template:
                 raise StartupError(f"cannot read --chat-template: {one_line(error)}") from error
             raise files.unreadable("the chat template", error) from error
 
         generation = files.read_json("generation_config.json")
-        self.eos_token_ids = _listed_eos_ids(files, generation)
-        if (eos := self.tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
-            self.eos_token_ids |= {eos}
+        listed = _listed_eos_ids(files, generation)
+        eos = self.tokenizer.token_to_id(special.get("eos_token", ""))
+        named = set() if eos is None else {eos}
+        self.eos_token_ids = listed | named
+        base_eos_ids = listed | {it for it in named if it < self.vocabulary.base_size}
         self._bos_token_id = self.tokenizer.token_to_id(special.get("bos_token", ""))
 
         self.fingerprint_parts = {
             "tokenizer": digest([files.read_json("tokenizer.json"), special]),
             "chat_template": digest(sources),
-            "generation_config": digest([config_digest(generation), sorted(self.eos_token_ids)]),
+            "generation_config": digest([config_digest(generation), sorted(base_eos_ids)]),
+            **self.vocabulary.fingerprint_parts,
         }
+        if used := {it: defaults[it] for it in defaults if it in "".join(sources.values())}:
+            self.fingerprint_parts[_DEFAULT_TOKENS] = digest(used)
 
     def template_for(self, chat: Chat) -> ChatTemplate:
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
@@ -65,16 +81,6 @@ class TextCodec:
         if ids[:2] == [self._bos_token_id] * 2 and encoding.special_tokens_mask[:2] == [1, 0]:
             del ids[0]
         return ids
-
-
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """bos_token, eos_token and the like. Each is stored as a string, or as an object."""
-    named = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: value for name, value in named.items() if isinstance(value, str)}
 
 
 def _templates(files: ModelFiles, settings: Mapping[str, Any]) -> dict[str, str]:

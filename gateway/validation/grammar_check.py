@@ -15,7 +15,6 @@ from tokenizers import Tokenizer
 
 from seedspec.grammar import GrammarCompiler, GrammarError
 from seedspec.token_bytes import TokenBytes
-from seedspec.vocabulary import Vocabulary
 
 CPU_SECONDS = 5  # not wall time, so that load makes no difference to what is refused
 _MAX_HELPERS = 4
@@ -96,7 +95,7 @@ class GrammarChecker:
 def _help() -> None:
     """Reads a tokenizer, and answers each grammar after it with its problem, or with null."""
     tokenizer = Tokenizer.from_str(json.loads(sys.stdin.readline()))
-    compiler = GrammarCompiler(TokenBytes(tokenizer), Vocabulary.of(tokenizer).size)
+    compiler = GrammarCompiler(TokenBytes(tokenizer), max(tokenizer.get_vocab().values()) + 1)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
         problem = compiler.compile(json.loads(line)).exception()

@@ -10,7 +10,8 @@ from llguidance import regex_to_lark
 
 from gateway.tools.offer import ToolOffer
 from seedspec.errors import InvalidRequestError
-from seedspec.types import Parameters, Tool
+from seedspec.parameters import Parameters
+from seedspec.types import Tool
 
 # At most one space after a comma or a colon, and none elsewhere, so that a model can't spend its
 # reply on whitespace. These replace any options in the schema, which could loosen it.

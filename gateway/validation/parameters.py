@@ -2,15 +2,13 @@
 
 import re
 import secrets
-import struct
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from seedspec.errors import InvalidRequestError, one_line
+from seedspec.parameters import PARAMETERS, SAMPLED, Parameters, to_float32
 from seedspec.sampling import Sampling
-from seedspec.types import Parameters
 
-MAX_TOP_LOGPROBS = 20
 MAX_SALT = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -22,13 +20,9 @@ def require(condition: bool, field: str, rule: str, value: object) -> None:
         raise InvalidRequestError(field, f"must be {rule}, not {one_line(value, 40)}")
 
 
-def bounded(parameters: Parameters, name: str, default: Any, low: float, high: float) -> Any:
-    """The parameter's value, or its default. NaN is within no bounds."""
-    value = cast(Mapping[str, Any], parameters).get(name)
-    if value is None:
-        return default
-    require(low <= value <= high, name, f"from {low} to {high}", value)
-    return value
+def checked(parameters: Parameters, name: str) -> Any:
+    """Returns a parameter's value, or its default, once it is found within its bounds."""
+    return PARAMETERS[name].value_in(parameters)
 
 
 def fresh_seed() -> int:
@@ -36,23 +30,16 @@ def fresh_seed() -> int:
 
 
 def check_sampling(parameters: Parameters, vocab_size: int) -> Sampling:
-    def real(name: str, default: float, low: float, high: float) -> float:
-        return to_float32(bounded(parameters, name, default, low, high))
-
-    top_k = parameters.get("top_k") or 0
-    require(top_k >= -1, "top_k", "positive, or 0 or -1 for off", top_k)
+    numbers = {parameter.name: parameter.value_in(parameters) for parameter in SAMPLED}
+    if not 0 < numbers["top_k"] < vocab_size:
+        numbers["top_k"] = 0
+    seed = checked(parameters, "seed")
     return Sampling(
-        seed=bounded(parameters, "seed", fresh_seed(), -(2**63), 2**63 - 1),
-        temperature=real("temperature", 1, 0, 1e38),
-        top_k=top_k if 0 < top_k < vocab_size else 0,
-        top_p=real("top_p", 1, 0, 1),
-        min_p=real("min_p", 0, 0, 1),
-        logprobs=bounded(parameters, "logprobs", None, 0, MAX_TOP_LOGPROBS),
-        sampled_logprobs=parameters.get("logprobs_mode") == "sampled",
-        presence_penalty=real("presence_penalty", 0, -2, 2),
-        frequency_penalty=real("frequency_penalty", 0, -2, 2),
-        repetition_penalty=real("repetition_penalty", 1, 0.01, 100),
+        seed=fresh_seed() if seed is None else seed,
+        logprobs=checked(parameters, "logprobs"),
+        sampled_logprobs=checked(parameters, "logprobs_mode") == "sampled",
         logit_bias=_logit_bias(parameters.get("logit_bias") or {}, vocab_size),
+        **numbers,
     )
 
 
@@ -93,9 +80,3 @@ def _logit_bias(bias: Mapping[int, float], vocab_size: int) -> tuple[tuple[int, 
     for amount in bias.values():
         require(-100 <= amount <= 100, "logit_bias", "from -100 to 100", amount)
     return tuple(sorted((token, to_float32(amount)) for token, amount in bias.items()))
-
-
-def to_float32(value: float) -> float:
-    """The one rounding that a real parameter gets. The kernels treat denormals as zero."""
-    rounded: float = struct.unpack("f", struct.pack("f", value))[0]
-    return rounded if abs(rounded) >= 2.0**-126 else 0.0

@@ -9,20 +9,20 @@ from gateway.tools.offer import ToolOffer
 from gateway.validation.chats import check_chat
 from gateway.validation.grammars import FORMATS, Grammar, answer_format, reply_grammar
 from gateway.validation.parameters import (
-    bounded,
     check_listed_tokens,
     check_salt,
     check_sampling,
     check_stops,
     check_token_ids,
+    checked,
     require,
 )
 from seedspec.errors import InvalidRequestError
+from seedspec.parameters import Parameters
 from seedspec.protocol import SequenceSetup
 from seedspec.sampling import Constraints, Sampling
-from seedspec.types import Chat, ModelInfo, Parameters
+from seedspec.types import Chat, ModelInfo
 
-MAX_N = 128
 MAX_REPLIES = 2048
 MAX_PROMPT_TOKENS = 1 << 21  # in a request, counted once for each reply
 
@@ -36,6 +36,7 @@ class ValidPrompt:
     max_tokens: int  # with the prompt, it fits the context
     tools: ToolOffer | None
     grammar: Grammar | None
+    is_chat: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def validate(
     prompts: Sequence[DecodedPrompt], parameters: Parameters, codec: TextCodec, model: ModelInfo
 ) -> ValidRequest:
     """Raises InvalidRequestError, which names the field. Grammars are yet to be compiled."""
-    n = bounded(parameters, "n", 1, 1, MAX_N)
+    n = checked(parameters, "n")
     rule = f"1 to {MAX_REPLIES // n} prompts where n is {n}"
     require(0 < len(prompts) * n <= MAX_REPLIES, "prompts", rule, len(prompts))
     stop_token_ids = frozenset(parameters.get("stop_token_ids") or ())
@@ -92,14 +93,14 @@ def validate(
         sampling=check_sampling(parameters, model.vocab_size),
         stop=check_stops(parameters.get("stop")),
         end_token_ids=stop_token_ids.union(t for t in eos_token_ids if t < model.vocab_size),
-        min_tokens=parameters.get("min_tokens") or 0,
+        min_tokens=checked(parameters, "min_tokens"),
         answer_format=cast(Parameters, {name: parameters.get(name) for name in FORMATS}),
         echo=bool(parameters.get("echo")),
         return_token_ids=bool(parameters.get("return_token_ids")),
         return_receipt=bool(parameters.get("return_receipt")),
         return_origins=bool(parameters.get("return_origins")),
         cache_salt=check_salt(parameters.get("cache_salt")),
-        prompts=_within_limit(
+        prompts=_limit_tokens(
             (
                 _check_prompt(prompt, f"prompts[{index}]", parameters, answer, codec, model)
                 for index, prompt in enumerate(prompts)
@@ -120,8 +121,8 @@ def validate(
     return request
 
 
-def _within_limit(prompts: Iterable[ValidPrompt], n: int) -> list[ValidPrompt]:
-    """It stops tokenising as soon as they are too long."""
+def _limit_tokens(prompts: Iterable[ValidPrompt], n: int) -> list[ValidPrompt]:
+    """Returns the prompts, or raises as soon as they are too long, with the rest untokenised."""
     taken, total = [], 0
     for prompt in prompts:
         taken.append(prompt)
@@ -166,9 +167,12 @@ def _check_prompt(
         ids = codec.encode(text, add_special_tokens=isinstance(prompt, str)) if text else []
     if not ids:
         raise InvalidRequestError(field, "the prompt is empty")
-    max_tokens = _max_tokens(parameters.get("max_tokens"), field, len(ids), model.context_length)
+    max_tokens = _max_tokens(
+        checked(parameters, "max_tokens"), field, len(ids), model.context_length
+    )
     check_token_ids(field, ids, model.vocab_size)
-    return ValidPrompt(ids, text, max_tokens, offer, reply_grammar(answer, offer, tools_field))
+    grammar = reply_grammar(answer, offer, tools_field)
+    return ValidPrompt(ids, text, max_tokens, offer, grammar, isinstance(prompt, Chat))
 
 
 def _max_tokens(asked: int | None, prompt_field: str, prompt_length: int, context: int) -> int:
@@ -180,7 +184,6 @@ def _max_tokens(asked: int | None, prompt_field: str, prompt_length: int, contex
         )
     if asked is None:
         return room
-    require(asked >= 0, "max_tokens", "at least 0", asked)
     if asked > room:
         raise InvalidRequestError(
             "max_tokens",

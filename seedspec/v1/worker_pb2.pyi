@@ -107,6 +107,8 @@ class WorkerInfo(_message.Message):
     WANTS_HIDDEN_STATE_FIELD_NUMBER: _builtins.int
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     STREAMS_ROUNDS_FIELD_NUMBER: _builtins.int
+    EXPERT_SHARE_FIELD_NUMBER: _builtins.int
+    ROUTED_SHARE_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """New at each start. Calls carry it, and a worker answers another's with FAILED_PRECONDITION,
     so that a replaced worker is never used unchecked.
@@ -133,6 +135,10 @@ class WorkerInfo(_message.Message):
     """The longest draft that it can make. 0 is no limit."""
     streams_rounds: _builtins.bool
     """Whether it implements VerifyRounds or ProposeRounds. If not, it gets a call for each round."""
+    expert_share: _builtins.float
+    """Of the weights that a step of one row reads, the share that is in experts. 0 for a dense model."""
+    routed_share: _builtins.float
+    """The share of a layer's experts that one row uses. 0 for a dense model."""
     @_builtins.property
     def fingerprint_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The worker's share of the fingerprint."""
@@ -163,10 +169,12 @@ class WorkerInfo(_message.Message):
         wants_hidden_state: _builtins.bool = ...,
         max_draft_tokens: _builtins.int = ...,
         streams_rounds: _builtins.bool = ...,
+        expert_share: _builtins.float = ...,
+        routed_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "seat", b"seat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "fingerprint_parts", b"fingerprint_parts", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "expert_share", b"expert_share", "fingerprint_parts", b"fingerprint_parts", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "routed_share", b"routed_share", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -411,6 +419,7 @@ class SequenceSetup(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    VOCAB_LIMIT_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of the sequence's tokens are its prompt."""
     seed: _builtins.int
@@ -441,6 +450,10 @@ class SequenceSetup(_message.Message):
     """What the reply must follow, in llguidance's Lark syntax."""
     cache_salt: _builtins.str
     """Only sequences with the same salt share pages."""
+    vocab_limit: _builtins.int
+    """If not 0, picks take the vocabulary to end here. It is for replaying a receipt from before
+    tokenizer_config.json's added tokens were read. Those are all from CPUs, so a GPU ignores it.
+    """
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """By token id."""
@@ -471,10 +484,11 @@ class SequenceSetup(_message.Message):
         min_tokens: _builtins.int = ...,
         grammar: _builtins.str | None = ...,
         cache_salt: _builtins.str = ...,
+        vocab_limit: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "grammar", b"grammar", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "cache_salt", b"cache_salt", "choice", b"choice", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "sampled_logprobs", b"sampled_logprobs", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "cache_salt", b"cache_salt", "choice", b"choice", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "sampled_logprobs", b"sampled_logprobs", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "vocab_limit", b"vocab_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015

@@ -7,10 +7,10 @@ from typing import Any, cast
 from google.protobuf.json_format import MessageToDict
 
 from gateway.http.requests import Translation, translate_chat, translate_completion
-from gateway.validation.parameters import bounded, check_sampling, check_stops
-from gateway.validation.request import MAX_N
+from gateway.validation.parameters import check_sampling, check_stops
 from seedspec import InvalidRequestError, Message, Parameters, SeedspecError, wire
 from seedspec.fingerprint import digest
+from seedspec.parameters import PARAMETERS
 from seedspec.strict_json import parse_object
 from seedspec_cli.text_files import read_lines
 
@@ -68,11 +68,11 @@ def _read_job(
 
 
 def _check_ranges(parameters: Parameters) -> None:
-    """Those that need no model."""
+    """Makes those of the gateway's checks that need no model."""
     check_sampling(parameters, vocab_size=2**32)
     check_stops(parameters.get("stop"))
-    bounded(parameters, "max_tokens", None, 0, 2**32)
-    bounded(parameters, "n", None, 1, MAX_N)
+    for parameter in PARAMETERS.values():
+        parameter.value_in(parameters)
     if parameters.get("return_origins"):
         raise InvalidRequestError("return_origins", "varies with load, so no row may hold it")
 

@@ -61,6 +61,18 @@ class Model(Network):
             for op in ops
         )
 
+    @property
+    def expert_share(self) -> float:
+        """The share of `active_bytes` that is in experts."""
+        mixtures = self.body.of_kind(Experts)
+        routed = sum(self.bytes_of(op.weights) * op.routed_share for op in mixtures)
+        return routed / self.active_bytes
+
+    @property
+    def routed_share(self) -> float:
+        """The share of a layer's experts that one row uses, or 0 if it has none."""
+        return max((op.routed_share for op in self.body.of_kind(Experts)), default=0.0)
+
     def with_one_layer(self) -> "Model":
         """Returns the model with only its middle layer. That runs every kernel at its real shape
         and on real weights, and is small enough for the reference backend.

@@ -1,6 +1,7 @@
 """Each family against transformers, and proof that the comparison would notice a lost feature."""
 
 import json
+import re
 import shutil
 from functools import cache
 from pathlib import Path
@@ -61,11 +62,7 @@ def overrides(family):
     """Yields each class and name by which a family's arithmetic or layout differs from Llama's."""
     for owner in family.__mro__[: family.__mro__.index(Llama)]:
         for name in vars(owner) if owner is not Mixture else ():
-            if not name.startswith("_") and name not in (
-                "config_class",
-                "supported",
-                "num_experts",
-            ):
+            if not name.startswith("_") and name not in ("supported", "num_experts"):
                 yield owner, name
 
 
@@ -89,6 +86,16 @@ def test_experts_load_as_transformers_holds_them_too(saved, family, tmp_path):
     stacked = shutil.copytree(saved(family), tmp_path / "stacked")
     SAMPLES[family].build().save_pretrained(stacked, save_original_format=False)
     assert torch.equal(*(our_logprobs(engine(str(it)), SHORT) for it in (stacked, saved(family))))
+
+
+def test_a_worker_tells_the_planner_how_sparse_its_model_is(saved):
+    info, dense = engine(saved("mixtral")).info, engine(saved("mistral")).info
+    sizes = {name: it.numel() for name, it in SAMPLES["mixtral"].build().named_parameters()}
+    routed = sum(size for name, size in sizes.items() if ".experts." in name) * 3 / 7
+    shared = sum(size for name, size in sizes.items() if not re.search("experts|norm|embed", name))
+    assert info.routed_share == 3 / 7
+    assert info.expert_share == pytest.approx(routed / (routed + shared))
+    assert dense.routed_share == dense.expert_share == 0
 
 
 @pytest.mark.parametrize("family", MIXTURES)

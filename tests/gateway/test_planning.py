@@ -1,17 +1,44 @@
-"""The planner, fed the timings of imagined machines."""
+"""The planner, fed the timings of measured machines and of simulated ones."""
 
 import math
 import random
+from functools import cache
 
+import numpy as np
 import pytest
 
-from gateway.planning import DraftPlan, Planner, StepCost
+from gateway.planning import DraftPlan, Planner, Sparsity, StepCost
 from seedspec.protocol import Draft, Leaf
 from seedspec.seat import Seat
 
+# Milliseconds by rows, from benchmarks/steps.py: SmolLM2-1.7B on two Zen 4 cores.
+MEASURED = {
+    "bf16": {1: 110, 2: 114, 4: 124, 6: 121, 8: 162, 12: 159, 16: 208, 128: 1454},
+    "int8": {1: 50, 2: 49, 4: 69, 6: 81, 8: 105, 12: 156, 16: 208, 128: 1623},
+}
+
 
 def machine(free_rows):
-    return lambda rows: 0.1 * math.cbrt(1 + (rows / free_rows) ** 3)
+    """A roofline: a step takes as long as the longer of its reading and its arithmetic."""
+    return lambda rows: 0.1 * max(1, rows / free_rows)
+
+
+def measured(name):
+    rows, milliseconds = zip(*MEASURED[name].items(), strict=True)
+    return lambda count: np.interp(count, rows, milliseconds) / 1000
+
+
+def mixture(experts, top_k, expert_share):
+    """A roofline whose reading is found by routing rows at random, in 200 layers."""
+
+    @cache
+    def seconds(rows):
+        rng = random.Random(rows)
+        layers = [[rng.sample(range(experts), top_k) for _ in range(rows)] for _ in range(200)]
+        used = np.mean([len(set().union(*layer)) for layer in layers])
+        return 0.1 * max(1 - expert_share + expert_share * used / top_k, rows / 16)
+
+    return seconds
 
 
 def trained(free_rows=20, draft_cost=0.05, acceptance=0.7, fixed_length=None):
@@ -24,22 +51,41 @@ def trained(free_rows=20, draft_cost=0.05, acceptance=0.7, fixed_length=None):
     return planner
 
 
-@pytest.mark.parametrize("free_rows", [3, 20, 200])
-def test_costs_are_learned_through_noise(free_rows):
-    seconds, rng = machine(free_rows), random.Random(0)
+@pytest.mark.parametrize("name", MEASURED)
+def test_costs_are_learned_through_noise(name):
+    seconds, rng = measured(name), random.Random(0)
     cost = StepCost(5 * seconds(40), 40)
     for _ in range(600):
-        rows = rng.choice([1, 5, 128, 400])
+        rows = rng.choice([1, 5, 128])
         cost.observe(seconds(rows) * rng.uniform(0.85, 1.15), rows)
-    for rows in (1, 16, 64):
+    for rows in (1, 4, 16, 64):
         assert cost.seconds(rows) == pytest.approx(seconds(rows), rel=0.15)
 
 
 def test_a_first_guess_from_a_prefill_is_soon_corrected():
-    seconds, cost = machine(4), StepCost(machine(4)(128), 128)
+    seconds = measured("int8")
+    cost = StepCost(seconds(128), 128)
     for rows in (128, 4, 3, 5):
         cost.observe(seconds(rows), rows)
     assert cost.seconds(4) == pytest.approx(seconds(4), rel=0.15)
+
+
+@pytest.mark.parametrize(("experts", "top_k", "share"), [(32, 8, 0.7), (128, 8, 0.6), (8, 2, 0.9)])
+def test_a_mixtures_rows_cost_the_experts_that_they_bring(experts, top_k, share):
+    seconds, sparsity = mixture(experts, top_k, share), Sparsity(share, top_k / experts)
+    cost = StepCost(seconds(1), 1, sparsity)  # all that plain decoding would ever show it
+    for rows in (2, 3, 5, 8):
+        assert cost.seconds(rows) == pytest.approx(seconds(rows), rel=0.05)
+
+
+def test_a_mixture_is_drafted_for_only_where_that_pays():
+    seconds = mixture(128, 8, 0.9)
+    # Even at 70% acceptance and with free drafts, no length gains a tenth.
+    assert all((1 - 0.7**rows) / 0.3 / seconds(rows) < 1.1 / seconds(1) for rows in range(2, 17))
+    sparse, dense = Planner(), Planner()
+    sparse.observe_verify(seconds(1), 1, Sparsity(0.9, 8 / 128))
+    dense.observe_verify(seconds(1), 1)
+    assert sparse.plan(1).length == 0 < dense.plan(1).length
 
 
 def test_drafting_shrinks_to_none_under_load():

@@ -7,7 +7,7 @@ from benchmarks.gpu_job import goldens, replies
 from benchmarks.gpu_job.job import Job
 from benchmarks.gpu_job.plans import Setup
 from benchmarks.gpu_job.results import Record
-from seedspec.types import Parameters
+from seedspec.parameters import Parameters
 
 _SAMPLINGS: dict[str, Parameters] = {
     "greedy": {"seed": 0, "temperature": 0},

@@ -3,7 +3,8 @@
 from benchmarks.gpu_job import replies
 from benchmarks.gpu_job.job import Job
 from benchmarks.gpu_job.results import Record
-from seedspec.types import Completion, Parameters
+from seedspec.parameters import Parameters
+from seedspec.types import Completion
 from seedspec_cli.check.cases import Case, waves
 
 

@@ -96,19 +96,7 @@ class Program:
     def set_output(self, x: Span) -> None: ...
 
 class Sampling:
-    def __init__(
-        self,
-        seed: int,
-        choice: int,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-        num_top_logprobs: int,
-        sampled_logprobs: bool,
-        with_confidence: bool,
-        stream: int,
-    ) -> None: ...
+    def __init__(self, sampling: object, with_confidence: bool, stream: int) -> None: ...
 
 class Proposal:
     def __init__(self, token: int, support: Sequence[int], logprobs: Sequence[float]) -> None: ...

@@ -52,20 +52,7 @@ class NativeSlots:
 
 
 def _configure(held: _Held, sampling: Sampling, context: PickContext) -> None:
-    held.native.set_sampling(
-        _native.Sampling(
-            sampling.seed,
-            sampling.choice,
-            sampling.temperature,
-            sampling.top_k,
-            sampling.top_p,
-            sampling.min_p,
-            -1 if sampling.logprobs is None else sampling.logprobs,
-            sampling.sampled_logprobs,
-            context.with_confidence,
-            context.stream,
-        )
-    )
+    held.native.set_sampling(_native.Sampling(sampling, context.with_confidence, context.stream))
     amounts = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
     if (edits := (sampling.logit_bias, amounts, context.prompt_length)) != held.edits:
         penalties = _native.Penalties(*amounts) if sampling.has_penalties else None

@@ -15,7 +15,8 @@ from seedspec_engine.backends.reference.noise import gumbel, uniform, words
 
 def pick(raw: Tensor, sampling: Sampling, context: PickContext, index: int, position: int) -> Pick:
     """Chooses the token at `position` from [vocab] fp32 logits. Its mask is number `index`."""
-    logits = _edit(raw, sampling, context, index, position)
+    limit = sampling.vocab_limit or None
+    raw, logits = raw[:limit], _edit(raw, sampling, context, index, position)[:limit]
     if not (raw.max().isfinite() and logits.max().isfinite()):
         return Pick(NO_TOKEN)
     ranking = _rank(logits)

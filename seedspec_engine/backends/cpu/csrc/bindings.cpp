@@ -42,6 +42,28 @@ Matrix pack(Packer& packer, DType type, Array<uint8_t, 2> weight,
           scales ? scales->data() : nullptr, std::move(bias)};
 }
 
+template <class T>
+T field(nb::handle object, const char* name) {
+  T value{};
+  require(nb::try_cast(object.attr(name), value), "a sampling parameter has the wrong type or size");
+  return value;
+}
+
+// From a seedspec.workers.sampling.Sampling.
+void init_sampling(Sampling* self, nb::handle sampling, bool with_confidence, uint32_t stream) {
+  new (self) Sampling{field<int64_t>(sampling, "seed"),
+                      field<uint32_t>(sampling, "choice"),
+                      field<float>(sampling, "temperature"),
+                      field<int>(sampling, "top_k"),
+                      field<float>(sampling, "top_p"),
+                      field<float>(sampling, "min_p"),
+                      field<std::optional<int>>(sampling, "logprobs").value_or(-1),
+                      field<bool>(sampling, "sampled_logprobs"),
+                      with_confidence,
+                      stream,
+                      field<int>(sampling, "vocab_limit")};
+}
+
 using Masks = std::optional<Array<uint32_t, 2>>;
 
 // `recent` are the tokens between those that the slot has counted and the pick.
@@ -118,9 +140,7 @@ void bind_program(nb::module_& m) {
 
 void bind_sampling(nb::module_& m) {
   nb::class_<Sampling>(m, "Sampling")
-      .def(nb::init<int64_t, uint32_t, float, int, float, float, int, bool, bool, uint32_t>(),
-           "seed"_a, "choice"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
-           "num_top_logprobs"_a, "sampled_logprobs"_a, "with_confidence"_a, "stream"_a);
+      .def("__init__", init_sampling, "sampling"_a, "with_confidence"_a, "stream"_a);
   nb::class_<Proposal>(m, "Proposal")
       .def(nb::init<int32_t, Ids, Floats>(), "token"_a, "support"_a, "logprobs"_a);
   nb::class_<Penalties>(m, "Penalties")

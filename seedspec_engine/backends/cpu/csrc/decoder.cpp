@@ -123,7 +123,7 @@ void Decoder::validate(const Segment& segment, int lookahead) {
                    lookahead);
 }
 
-void Decoder::sample(const Row& row, const float* logits, Sampler& sampler, Pick& out) const {
+void Decoder::sample(const Row& row, float* logits, Sampler& sampler, Pick& out) const {
   const Run& run = *row.run;
   const Segment& segment = *run.segment;
   const int pick = row.position - (run.end() - run.num_picks);  // < 0 if it scores
@@ -136,6 +136,9 @@ void Decoder::sample(const Row& row, const float* logits, Sampler& sampler, Pick
   const bool judges = run.is_own && pick < static_cast<int>(segment.proposals.size());
   Sampling sampling = segment.slot->sampling();
   sampling.with_confidence &= run.is_own;
+  if (sampling.vocab_limit > 0 && sampling.vocab_limit < vocab_size_) {
+    std::fill(logits + sampling.vocab_limit, logits + vocab_size_, -kInfinity);
+  }
   sampler.pick(logits, sampling, edits, row.position + 1,
                judges ? &segment.proposals[pick] : nullptr, out);
 }

@@ -26,7 +26,7 @@ class Decoder {
   void validate(const Segment& segment, int lookahead);
   void add_runs(const Segment& segment);
   StepOutput forward(bool with_hidden_states);
-  void sample(const Row& row, const float* logits, Sampler& sampler, Pick& out) const;
+  void sample(const Row& row, float* logits, Sampler& sampler, Pick& out) const;
 
   const int vocab_size_;
   ThreadPool pool_;

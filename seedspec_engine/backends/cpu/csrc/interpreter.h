@@ -22,7 +22,7 @@ class Interpreter {
   // Makes room for that many rows. It may lose the inputs and outputs.
   void reserve(int rows);
   float* input(int row) const { return at(program_.given, row); }
-  const float* output(int row) const { return at(program_.output, row); }
+  float* output(int row) const { return at(program_.output, row); }
 
   // `attention` may be null if the program has none. With it, `rows` ends as those that reach
   // the head: once the last layer's keys and values are stored, no others matter.

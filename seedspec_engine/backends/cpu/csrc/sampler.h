@@ -21,6 +21,7 @@ struct Sampling {
   bool sampled_logprobs;  // of the distribution that the token is drawn from, not the raw one
   bool with_confidence;
   uint32_t stream;
+  int vocab_limit = 0;  // if positive, tokens from this id on have no logits
 
   bool valid() const {
     return temperature >= 0.0f && temperature < kInfinity && top_k >= 0 && top_p >= 0.0f &&
