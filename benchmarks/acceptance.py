@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from seedspec import Client, Message
-from seedspec.sampling import Acceptance
+from seedspec.workers.sampling import Acceptance
 from seedspec_cli.bench.prompts import read_prompts
 from seedspec_cli.launcher import Launcher
 from seedspec_cli.options import DEFAULT_DRAFT, DEFAULT_MODEL

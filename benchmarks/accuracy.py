@@ -14,10 +14,10 @@ import typer
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from seedspec.model_files import ModelFiles
-from seedspec.paging import pages_for
-from seedspec.sampling import Sampling
-from seedspec.vocabulary import Vocabulary
+from seedspec.model.files import ModelFiles
+from seedspec.model.vocabulary import Vocabulary
+from seedspec.workers.paging import pages_for
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.interface import Segment
 from seedspec_engine.engine import Engine
 from seedspec_engine.loading import EngineConfig, load_engine

@@ -28,11 +28,11 @@ from benchmarks.generated import (
     speculator_of,
 )
 from seedspec.errors import StartupError
-from seedspec.paging import pages_for
-from seedspec.sampling import Sampling
+from seedspec.workers.paging import pages_for
+from seedspec.workers.sampling import Sampling
 from seedspec_engine import self_check
 from seedspec_engine.backends.cuda.platform import cuda_platforms, open_device
-from seedspec_engine.backends.interface import Backend, Platform, Segment, Slot, Stem
+from seedspec_engine.backends.interface import Anchor, Backend, Platform, Segment, Slot
 from seedspec_engine.models.model import Model
 
 SAMPLING = Sampling(seed=0, temperature=0.8)
@@ -167,8 +167,8 @@ def time_speculator(platform: Platform, config: Mapping[str, Any], repeats: int)
         speculator = speculator_of(config, checkpoint, int8)
         backend = platform.load_speculator(speculator)
         self_check.check_speculator(platform, backend, speculator)
-        stem = Stem(torch.randn(config["emb_dim"]), 1, 1, SAMPLING)
-        steps = [partial(backend.speculate, [stem] * n, speculator.num_stages) for n in (1, 8)]
+        anchor = Anchor(torch.randn(config["emb_dim"]), 1, 1, SAMPLING)
+        steps = [partial(backend.speculate, [anchor] * n, speculator.num_stages) for n in (1, 8)]
         print(f"| {speculator.dtype} |", " | ".join(take_turns(steps, repeats)), "|", flush=True)
 
 

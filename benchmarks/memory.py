@@ -11,7 +11,7 @@ import grpc
 import psutil
 import typer
 
-from seedspec.model_files import ModelFiles
+from seedspec.model.files import ModelFiles
 from seedspec.v1 import verify_pb2, verify_pb2_grpc
 from seedspec_cli.launcher import Launcher
 from seedspec_cli.options import DEFAULT_MODEL

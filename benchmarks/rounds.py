@@ -14,7 +14,7 @@ import psutil
 import typer
 
 from benchmarks.bandwidth import Probe
-from seedspec.model_files import ModelFiles
+from seedspec.model.files import ModelFiles
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc
 from seedspec_cli.bench.figures import decode_rate
 from seedspec_cli.bench.prompts import BenchPrompt, read_prompts

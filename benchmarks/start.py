@@ -16,7 +16,7 @@ from pathlib import Path
 
 import typer
 
-from seedspec.rpc import bind
+from seedspec.transport.rpc import bind
 
 
 def seconds_to_ready(python: str) -> float:

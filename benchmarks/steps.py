@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from seedspec.paging import pages_for
-from seedspec.sampling import Sampling
+from seedspec.workers.paging import pages_for
+from seedspec.workers.sampling import Sampling
 from seedspec_cli.options import DEFAULT_MODEL
 from seedspec_engine.backends.interface import Segment
 from seedspec_engine.loading import EngineConfig, load_engine

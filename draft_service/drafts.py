@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from seedspec.protocol import Draft, Leaf, ProposeEntry, Refusal, RefusalReason
-from seedspec.sampling import Proposal, Sampling, Stream
+from seedspec.workers.messages import Draft, Leaf, ProposeEntry, Refusal, RefusalReason
+from seedspec.workers.sampling import Proposal, Sampling, Stream
 from seedspec_engine.backends.interface import NO_TOKEN, Pick
 
 # Under the ratio rule, the most tokens that a draft is drawn from. Changing it changes replies.

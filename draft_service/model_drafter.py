@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from draft_service.drafts import NO_ROOM, DraftBuilder, sampling_for, stream_for
 from draft_service.suffix_index import SuffixLookup
-from seedspec.grammar import GrammarError
-from seedspec.protocol import Draft, ProposeEntry, Refusal, RefusalReason
+from seedspec.model.grammar import GrammarError
+from seedspec.workers.messages import Draft, ProposeEntry, Refusal, RefusalReason
 from seedspec_engine.backends.interface import NO_TOKEN, Masks, Pick, Rollout
 from seedspec_engine.engine import Engine
 from seedspec_engine.sequences import CachedSequence
@@ -31,12 +31,12 @@ class _Growing:
         if not self.limit:
             return Rollout(segment)
         context = segment.context
-        context.masks, context.with_confidence = self.masks, entry.is_free
+        context.masks, context.with_confidence = self.masks, entry.is_adaptive
         context.stream = stream_for(entry)
         return Rollout(
             segment,
             1 if one_step else self.limit - len(self.draft.tokens),
-            entry.min_confidence / self.draft.chance if entry.is_free else 0.0,
+            entry.min_confidence / self.draft.chance if entry.is_adaptive else 0.0,
             sequence.setup.constraints.end_token_ids,
         )
 
@@ -86,7 +86,7 @@ class ModelDrafter:
         limit = self._engine.cache.reserve_lookahead(sequence, length, wanted - 1) + 1
         if entry.with_proposals and limit < wanted:
             return NO_ROOM
-        if entry.is_free and (copied := self._lookup.draft(sequence, entry, limit)).tokens:
+        if entry.is_adaptive and (copied := self._lookup.draft(sequence, entry, limit)).tokens:
             draft = DraftBuilder([*copied.tokens], [*copied.chances])
             return _Growing(entry, sequence, draft, [*update.tokens, *copied.tokens[:-1]])
         try:

@@ -7,13 +7,13 @@ import grpc
 from draft_service.model_drafter import ModelDrafter
 from draft_service.speculator_drafter import SpeculatorDrafter
 from draft_service.suffix_drafter import SuffixDrafter
-from draft_service.token_keeper import TokenKeeper
-from seedspec.model_files import ModelFiles
-from seedspec.packed import draft as packed
-from seedspec.protocol import Draft, ProposeEntry, Refusal
-from seedspec.sampling import Sampling
+from draft_service.without_kv import DrafterWithoutKv
+from seedspec.model.files import ModelFiles
 from seedspec.v1 import draft_pb2 as pb
 from seedspec.v1 import draft_pb2_grpc
+from seedspec.workers.messages import Draft, ProposeEntry, Refusal
+from seedspec.workers.packed import draft as packed
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.interface import Rollout, Segment
 from seedspec_engine.engine import Engine
 from seedspec_engine.loading import EngineConfig, load_engine, load_speculator
@@ -26,7 +26,7 @@ KV_MEMORY_SHARE = 0.15
 
 
 class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
-    def __init__(self, worker: Worker, drafter: ModelDrafter | TokenKeeper) -> None:
+    def __init__(self, worker: Worker, drafter: ModelDrafter | DrafterWithoutKv) -> None:
         self._worker = worker
         self._propose = traced("draft", drafter.propose, _describe)
 
@@ -62,20 +62,22 @@ def _describe(entry: ProposeEntry, draft: Draft) -> dict[str, int]:
     return {"seedspec.tokens.drafted": len(draft.tokens)}
 
 
-def load(config: EngineConfig) -> Engine | TokenKeeper:
+def load(config: EngineConfig) -> Engine | DrafterWithoutKv:
     """Whichever `config.model` names."""
     if config.model == "suffix":
         return SuffixDrafter()
     if is_speculator(ModelFiles.locate(config.model)):
         return SpeculatorDrafter(load_speculator(config))
     engine = load_engine(config, KV_MEMORY_SHARE)
-    if config.self_check and engine.info.seat.gpu:  # or the first request would capture its graphs
+    if (
+        config.self_check and engine.info.processors.gpu
+    ):  # or the first request would capture its graphs
         engine.backend.roll_out([Rollout(Segment([0], 0, [0], 1, Sampling(seed=0)), steps=2)])
     return engine
 
 
 async def serve(
-    engine: Engine | TokenKeeper, at: Endpoint, on_ready: Callable[[str], None]
+    engine: Engine | DrafterWithoutKv, at: Endpoint, on_ready: Callable[[str], None]
 ) -> None:
     """Runs until it has drained, or is cancelled. `on_ready` gets the bound address."""
     worker = Worker(engine, at, pb.DESCRIPTOR.services_by_name["DraftService"].full_name)

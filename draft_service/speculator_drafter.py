@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from draft_service.drafts import NO_ROOM, DraftBuilder, sampling_for, stream_for
-from draft_service.token_keeper import TokenKeeper
-from seedspec.protocol import Draft, ProposeEntry, Refusal, RefusalReason
-from seedspec_engine.backends.interface import NO_TOKEN, Pick, PickContext, Stem
+from draft_service.without_kv import DrafterWithoutKv
+from seedspec.workers.messages import Draft, ProposeEntry, Refusal, RefusalReason
+from seedspec_engine.backends.interface import NO_TOKEN, Anchor, Pick, PickContext
 from seedspec_engine.hidden_states import BYTES_PER_VALUE, decode_state
 from seedspec_engine.loading import LoadedSpeculator
 from seedspec_engine.sequences import CachedSequence
@@ -17,11 +17,11 @@ from seedspec_engine.sequences import CachedSequence
 @dataclass(frozen=True)
 class _Job:
     sequence: CachedSequence
-    stem: Stem
+    anchor: Anchor
     length: int
 
 
-class SpeculatorDrafter(TokenKeeper):
+class SpeculatorDrafter(DrafterWithoutKv):
     """All of a batch's stages are one call to the backend. With no tokenizer, it masks nothing."""
 
     def __init__(self, speculator: LoadedSpeculator) -> None:
@@ -31,7 +31,7 @@ class SpeculatorDrafter(TokenKeeper):
         self.info = replace(
             self.info,
             fingerprint_parts=speculator.fingerprint_parts,
-            seat=speculator.seat,
+            processors=speculator.processors,
             hidden_size=shape.hidden_size,
             embedding_rows=shape.vocab_size,
             wants_hidden_state=True,
@@ -62,18 +62,20 @@ class SpeculatorDrafter(TokenKeeper):
         context = PickContext(
             history=sequence.tokens,
             prompt_length=sequence.setup.prompt_length,
-            with_confidence=entry.is_free,
+            with_confidence=entry.is_adaptive,
             stream=stream_for(entry),
         )
         state, last = decode_state(entry.hidden_state), entry.update.tokens[-1]
-        stem = Stem(state, last, len(sequence.tokens), sampling, context, sequence.slot)
-        return _Job(sequence, stem, room)
+        anchor = Anchor(state, last, len(sequence.tokens), sampling, context, sequence.slot)
+        return _Job(sequence, anchor, room)
 
     def _speculate(self, jobs: Sequence[_Job]) -> list[list[Pick]]:
         if not jobs:
             return []
         start = time.perf_counter()
-        picks = self._backend.speculate([job.stem for job in jobs], max(job.length for job in jobs))
+        picks = self._backend.speculate(
+            [job.anchor for job in jobs], max(job.length for job in jobs)
+        )
         self.model_seconds += time.perf_counter() - start
         return picks
 
@@ -83,6 +85,6 @@ def _finish(job: _Job, picks: Sequence[Pick]) -> Draft:
     draft = DraftBuilder()
     for pick in takewhile(lambda pick: pick.token != NO_TOKEN, picks[: job.length]):
         draft.add(pick, with_leaf=True)
-    job.sequence.slot.num_unchanged = job.stem.position
+    job.sequence.slot.num_unchanged = job.anchor.position
     job.sequence.tokens.extend(draft.tokens[:-1])
     return draft.build()

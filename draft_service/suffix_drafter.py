@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from draft_service.suffix_index import SuffixLookup
-from draft_service.token_keeper import TokenKeeper
-from seedspec.protocol import Draft, ProposeEntry, Refusal
+from draft_service.without_kv import DrafterWithoutKv
+from seedspec.workers.messages import Draft, ProposeEntry, Refusal
 from seedspec_engine.sequences import CachedSequence
 
 
-class SuffixDrafter(TokenKeeper):
+class SuffixDrafter(DrafterWithoutKv):
     def __init__(self) -> None:
         super().__init__("suffix", vocab_size=2**31)
         self._lookup = SuffixLookup(shortest_match=2)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from weakref import WeakKeyDictionary
 
-from seedspec.protocol import Draft, ProposeEntry
+from seedspec.workers.messages import Draft, ProposeEntry
 from seedspec_engine.sequences import CachedSequence
 
 _CANDIDATES = 16  # of the places where the last two tokens stood, how many of the latest to try

@@ -1,46 +1,5 @@
-"""What the drafters without keys and values share: a cache that holds only tokens."""
+"""A released name for draft_service.without_kv."""
 
-import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from draft_service.without_kv import DrafterWithoutKv
 
-from seedspec.protocol import Draft, ProposeEntry, Refusal, WorkerInfo
-from seedspec.seat import Seat
-from seedspec_engine.sequences import CachedSequence, CacheLimits, SequenceCache
-
-# Its pages only bound how many tokens it holds.
-_PAGE_SIZE = 256
-_NUM_PAGES = 1 << 14
-
-
-class TokenKeeper(ABC):
-    def __init__(self, name: str, vocab_size: int) -> None:
-        capacity = _PAGE_SIZE * _NUM_PAGES
-        limits = CacheLimits(
-            vocab_size, capacity, _PAGE_SIZE, _NUM_PAGES, lease_seconds=60.0, prefix_cache=False
-        )
-        self.cache = SequenceCache(limits, grammars=None)
-        self.model_seconds = 0.0
-        self.info = WorkerInfo(
-            worker_id=uuid.uuid4().hex,
-            model=name,
-            fingerprint_parts={},
-            tokenizer_hash="",
-            vocab_size=vocab_size,
-            context_length=capacity,
-            page_size=_PAGE_SIZE,
-            num_pages=_NUM_PAGES,
-            seat=Seat(),
-        )
-
-    @abstractmethod
-    def propose(self, entries: Sequence[ProposeEntry]) -> list[Draft | Refusal]:
-        """Afterwards each sequence holds its entry's tokens, and all of its draft but the last."""
-
-    def return_spare_memory(self) -> None:  # noqa: B027 - it is not for subclasses
-        """Its pages have none."""
-
-    def _reserve(self, entry: ProposeEntry, sequence: CachedSequence, wanted: int) -> int:
-        """How many of the `wanted` drafted tokens there is room for."""
-        length = entry.update.offset + len(entry.update.tokens)
-        return self.cache.reserve_lookahead(sequence, length, wanted)
+TokenKeeper = DrafterWithoutKv

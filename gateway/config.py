@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from seedspec.errors import StartupError
-from seedspec.sampling import Acceptance
 from seedspec.tls import Tls
+from seedspec.workers.sampling import Acceptance
 
 CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 128, 2048
 _RATIO_DRAFT_TOKENS = 4

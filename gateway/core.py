@@ -8,25 +8,25 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 import grpc
 
 from gateway.admission import Admission
-from gateway.api_keys import ApiKeys
-from gateway.compatibility import Compatibility
 from gateway.config import GatewayConfig
-from gateway.fleet import RECONNECT_SECONDS, Fleet
-from gateway.lane import Lane
+from gateway.fleet.compatibility import Compatibility
+from gateway.fleet.membership import RECONNECT_SECONDS, Fleet
+from gateway.fronts.api_keys import ApiKeys
 from gateway.observing.metrics import Metrics
 from gateway.observing.requests import RequestWatch
-from gateway.outbox import Outbox
 from gateway.receipts.audit import read_replay
 from gateway.receipts.findings import compare
 from gateway.receipts.issuing import check_size, with_receipts
 from gateway.receipts.log import ReceiptLog
-from gateway.reply import ReplyBuilder
-from gateway.sequence import Sequence
+from gateway.replies.builder import ReplyBuilder
+from gateway.replies.outbox import Outbox
+from gateway.rounds.lane import Lane
+from gateway.rounds.sequence import Sequence
 from gateway.text.codec import TextCodec
 from gateway.validation.grammar_check import GrammarChecker
 from gateway.validation.request import DecodedPrompt, ValidRequest, validate
 from seedspec.errors import InvalidRequestError, RequestError
-from seedspec.grammar import GrammarError
+from seedspec.model.grammar import GrammarError
 from seedspec.parameters import Parameters
 from seedspec.types import Audit, Chat, Completion, ModelInfo
 

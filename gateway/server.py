@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack, aclosing
 
 from gateway.config import Ports
 from gateway.core import Gateway
-from gateway.grpc_front import SERVICE_NAME, GenerationServicer
-from gateway.http import server as http
-from seedspec.drain import Drain, first_of
-from seedspec.listeners import Listener
+from gateway.fronts.grpc import SERVICE_NAME, GenerationServicer
+from gateway.fronts.http import server as http
+from seedspec.transport.drain import Drain, first_of
+from seedspec.transport.listeners import Listener
 from seedspec.v1 import generation_pb2_grpc
 
 

@@ -11,11 +11,11 @@ from typing import Any, Self, TypeVar, Unpack
 import grpc
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from seedspec import wire
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.parameters import Parameters
-from seedspec.rpc import keepalive, open_async_channel, open_channel
 from seedspec.tls import Tls
+from seedspec.transport import api_messages
+from seedspec.transport.rpc import keepalive, open_async_channel, open_channel
 from seedspec.types import Audit, Completion, ModelInfo, Prompt
 from seedspec.v1 import generation_pb2 as pb
 from seedspec.v1.generation_pb2_grpc import GenerationServiceStub
@@ -29,8 +29,10 @@ _Request = TypeVar("_Request", pb.GenerateRequest, pb.GenerateStreamRequest)
 def _request(kind: type[_Request], prompts: Sequence[Prompt], parameters: Parameters) -> _Request:
     if isinstance(prompts, str):
         raise InvalidRequestError("prompts", "must be a list of prompts, not one string")
-    encoded = [wire.encode_prompt(prompt, f"prompts[{i}]") for i, prompt in enumerate(prompts)]
-    return kind(prompts=encoded, parameters=wire.encode_parameters(parameters))
+    encoded = [
+        api_messages.encode_prompt(prompt, f"prompts[{i}]") for i, prompt in enumerate(prompts)
+    ]
+    return kind(prompts=encoded, parameters=api_messages.encode_parameters(parameters))
 
 
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
@@ -93,7 +95,7 @@ class Client:
             response = self._stub.Generate(
                 request, timeout=timeout, metadata=_metadata(self._api_key)
             )
-        return list(map(wire.decode_completion, response.completions))
+        return list(map(api_messages.decode_completion, response.completions))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
@@ -106,7 +108,7 @@ class Client:
         try:
             with _request_errors(self.address):
                 for response in call:
-                    yield wire.decode_completion(response.completion)
+                    yield api_messages.decode_completion(response.completion)
         finally:
             call.cancel()
 
@@ -118,19 +120,19 @@ class Client:
         timeout: float | None = None,
     ) -> Audit:
         """A receipt that is malformed, or has another fingerprint, raises RequestError."""
-        request = wire.encode_replay(receipt, cache_salt)
+        request = api_messages.encode_replay(receipt, cache_salt)
         with _request_errors(self.address):
             response = self._stub.Replay(
                 request, timeout=timeout, metadata=_metadata(self._api_key)
             )
-        return wire.decode_audit(response)
+        return api_messages.decode_audit(response)
 
     def model(self, *, timeout: float | None = None) -> ModelInfo:
         with _request_errors(self.address):
             response = self._stub.GetModel(
                 pb.GetModelRequest(), timeout=timeout, metadata=_metadata(self._api_key)
             )
-        return wire.decode_model(response.model)
+        return api_messages.decode_model(response.model)
 
     def close(self) -> None:
         self._channel.close()
@@ -175,7 +177,7 @@ class AsyncClient:
             response = await self._stub.Generate(
                 request, timeout=timeout, metadata=_metadata(self._api_key)
             )
-        return list(map(wire.decode_completion, response.completions))
+        return list(map(api_messages.decode_completion, response.completions))
 
     async def stream(
         self,
@@ -191,7 +193,7 @@ class AsyncClient:
         try:
             with _request_errors(self.address):
                 async for response in call:
-                    yield wire.decode_completion(response.completion)
+                    yield api_messages.decode_completion(response.completion)
         finally:
             call.cancel()
 
@@ -202,19 +204,19 @@ class AsyncClient:
         cache_salt: str | None = None,
         timeout: float | None = None,
     ) -> Audit:
-        request = wire.encode_replay(receipt, cache_salt)
+        request = api_messages.encode_replay(receipt, cache_salt)
         with _request_errors(self.address):
             response = await self._stub.Replay(
                 request, timeout=timeout, metadata=_metadata(self._api_key)
             )
-        return wire.decode_audit(response)
+        return api_messages.decode_audit(response)
 
     async def model(self, *, timeout: float | None = None) -> ModelInfo:
         with _request_errors(self.address):
             response = await self._stub.GetModel(
                 pb.GetModelRequest(), timeout=timeout, metadata=_metadata(self._api_key)
             )
-        return wire.decode_model(response.model)
+        return api_messages.decode_model(response.model)
 
     async def close(self) -> None:
         await self._channel.close()

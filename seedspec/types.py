@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
-from seedspec.parameters import LogprobsMode
+from seedspec.parameters import LogprobsMode as LogprobsMode
+from seedspec.parameters import Parameters as Parameters
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 Origin: TypeAlias = Literal["plain", "draft", "correction", "bonus"]

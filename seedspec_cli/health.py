@@ -7,8 +7,8 @@ import typer
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from seedspec.errors import SeedspecError, one_line
-from seedspec.rpc import open_channel
 from seedspec.tls import Tls
+from seedspec.transport.rpc import open_channel
 from seedspec_cli import options as opt
 
 _SECONDS = 3.0

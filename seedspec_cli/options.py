@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from gateway.config import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
-from seedspec import Client, Tls, sampling
+from seedspec import Client, Tls
 from seedspec.errors import StartupError
-from seedspec.rpc import MAX_MESSAGE_BYTES, join_address
+from seedspec.transport.rpc import MAX_MESSAGE_BYTES, join_address
+from seedspec.workers import sampling
 from seedspec_cli.text_files import read_text_file
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 _LONGEST_WAIT_SECONDS = 5.0
 
 
-def patiently(send: Callable[[], _Result]) -> _Result:
+def retry_while_full(send: Callable[[], _Result]) -> _Result:
     """Waits for as long as the server's queue is full."""
     wait = 0.05
     while True:
@@ -26,5 +26,5 @@ def patiently(send: Callable[[], _Result]) -> _Result:
 
 
 def is_about_the_request(error: RequestError) -> bool:
-    """After `patiently`: it is invalid or too large, and that says nothing of the others."""
+    """After `retry_while_full`: it is invalid or too large, and that says nothing of the others."""
     return error.code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Coroutine
 
 import uvloop
 
-from seedspec.drain import Drain
-from seedspec.rpc import bind
+from seedspec.transport.drain import Drain
+from seedspec.transport.rpc import bind
 from seedspec_cli.logs import start_logging
 from seedspec_cli.options import LogStyle
 from seedspec_cli.parent import Parent

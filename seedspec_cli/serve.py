@@ -8,11 +8,11 @@ import signal
 from collections.abc import Callable
 from types import FrameType
 
-from gateway.api_keys import ApiKeys
 from gateway.config import BatchLimits, DraftSettings, RequestLimits, WorkerSettings
+from gateway.fronts.api_keys import ApiKeys
 from gateway.receipts.log import ReceiptLog
-from seedspec.drain import DEFAULT_DRAIN_SECONDS
-from seedspec.sampling import Acceptance
+from seedspec.transport.drain import DEFAULT_DRAIN_SECONDS
+from seedspec.workers.sampling import Acceptance
 from seedspec_cli import options as opt
 from seedspec_cli import services
 from seedspec_cli.launcher import Launcher

@@ -12,9 +12,9 @@ from gateway.config import (
     RequestLimits,
     WorkerSettings,
 )
-from seedspec.drain import DEFAULT_DRAIN_SECONDS, Drain
-from seedspec.rpc import is_loopback
-from seedspec.sampling import Acceptance
+from seedspec.transport.drain import DEFAULT_DRAIN_SECONDS, Drain
+from seedspec.transport.rpc import is_loopback
+from seedspec.workers.sampling import Acceptance
 from seedspec_cli import options as opt
 from seedspec_cli.running import run, set_up
 
@@ -59,8 +59,8 @@ def gateway(
     from gateway import server
     from gateway.core import Gateway
     from gateway.text.codec import TextCodec
-    from seedspec.model_files import ModelFiles
-    from seedspec.tracing import exporting
+    from seedspec.model.files import ModelFiles
+    from seedspec.transport.tracing import exporting
 
     if no_request_log:
         logging.getLogger("gateway.observing").setLevel(logging.WARNING)
@@ -122,7 +122,7 @@ def draft(
     set_up("draft", log_format, host, port)
     tls = opt.worker_tls(worker_cert, worker_key, worker_ca)
     from draft_service import server
-    from seedspec.tracing import exporting
+    from seedspec.transport.tracing import exporting
     from seedspec_engine.loading import EngineConfig
     from seedspec_engine.worker import Endpoint
 
@@ -164,7 +164,7 @@ def verify(
     """Run a verifier."""
     set_up("verify", log_format, host, port)
     tls = opt.worker_tls(worker_cert, worker_key, worker_ca)
-    from seedspec.tracing import exporting
+    from seedspec.transport.tracing import exporting
     from seedspec_engine.loading import EngineConfig, load_engine
     from seedspec_engine.worker import Endpoint
     from verify_service import server

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from seedspec.errors import StartupError
-from seedspec.fingerprint import digest
-from seedspec.model_files import ModelFiles
+from seedspec.model.files import ModelFiles
+from seedspec.model.fingerprint import digest
 from seedspec_engine import host
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seedspec.protocol import WorkerInfo
+from seedspec.workers.messages import WorkerInfo
 from seedspec_engine.backends.interface import Backend, Pick, Rollout, Segment, SegmentOutput
 from seedspec_engine.sequences import CachedSequence, SequenceCache
 

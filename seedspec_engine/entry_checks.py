@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from seedspec.parameters import SAMPLED
-from seedspec.protocol import SequenceUpdate
-from seedspec.sampling import Proposal, Sampling
+from seedspec.workers.messages import SequenceUpdate
+from seedspec.workers.sampling import Proposal, Sampling
 
 
 def problem_with(update: SequenceUpdate, vocab_size: int, context_length: int) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from seedspec.seat import Seat
+from seedspec.workers.processors import Processors
 
 _CGROUP = Path("/sys/fs/cgroup")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -22,9 +22,9 @@ def default_threads() -> int:
     return min(limits)
 
 
-def seat(threads: int, gpu: str) -> Seat:
+def processors(threads: int, gpu: str) -> Processors:
     machine = _words(_BOOT_ID) or [socket.gethostname()]
-    return Seat(machine[0], _cpus(), default_threads(), threads, gpu)
+    return Processors(machine[0], _cpus(), default_threads(), threads, gpu)
 
 
 def available_memory() -> int:

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from seedspec.errors import StartupError
-from seedspec.fingerprint import config_digest
-from seedspec.grammar import GrammarCompiler
-from seedspec.model_files import ADAPTER_CONFIG, ModelFiles
-from seedspec.paging import pages_for
-from seedspec.protocol import WorkerInfo
-from seedspec.seat import Seat
-from seedspec.token_bytes import TokenBytes
-from seedspec.vocabulary import Vocabulary
+from seedspec.model.files import ADAPTER_CONFIG, ModelFiles
+from seedspec.model.fingerprint import config_digest
+from seedspec.model.grammar import GrammarCompiler
+from seedspec.model.token_bytes import TokenBytes
+from seedspec.model.vocabulary import Vocabulary
+from seedspec.workers.messages import WorkerInfo
+from seedspec.workers.paging import pages_for
+from seedspec.workers.processors import Processors
 from seedspec_engine import host, self_check
 from seedspec_engine.backends import select_platforms
 from seedspec_engine.backends.interface import NUMERICS_VERSION, Platform, SpeculatorBackend
@@ -55,7 +55,7 @@ class LoadedSpeculator:
     shape: SpeculatorShape
     backend: SpeculatorBackend
     fingerprint_parts: dict[str, str]
-    seat: Seat
+    processors: Processors
 
 
 def load_engine(config: EngineConfig, memory_share: float) -> Engine:
@@ -82,8 +82,8 @@ def load_speculator(config: EngineConfig) -> LoadedSpeculator:
         *(platform.description, speculator.num_stages),
     )
     parts = _fingerprint_parts(config, files, speculator.checkpoint, platform)
-    seat = host.seat(threads, platform.gpu)
-    return LoadedSpeculator(config.model, speculator.shape, backend, parts, seat)
+    processors = host.processors(threads, platform.gpu)
+    return LoadedSpeculator(config.model, speculator.shape, backend, parts, processors)
 
 
 def _load(config: EngineConfig, memory_share: float) -> Engine:
@@ -123,7 +123,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         context_length=context_length,
         page_size=platform.page_size,
         num_pages=num_pages,
-        seat=host.seat(threads, platform.gpu),
+        processors=host.processors(threads, platform.gpu),
         hidden_size=model.hidden_size,
         embedding_rows=model.embedding_rows,
         expert_share=model.expert_share,

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from seedspec.grammar import GrammarCompiler, GrammarError
-from seedspec.sampling import Constraints
+from seedspec.model.grammar import GrammarCompiler, GrammarError
+from seedspec.workers.sampling import Constraints
 from seedspec_engine.backends.interface import Masks
 
 

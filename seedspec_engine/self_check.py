@@ -19,9 +19,10 @@ import numpy as np
 import torch
 
 from seedspec.errors import StartupError, one_line
-from seedspec.paging import pages_for
-from seedspec.sampling import Sampling
+from seedspec.workers.paging import pages_for
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.interface import (
+    Anchor,
     Backend,
     Pick,
     PickContext,
@@ -30,7 +31,6 @@ from seedspec_engine.backends.interface import (
     Segment,
     SegmentOutput,
     SpeculatorBackend,
-    Stem,
 )
 from seedspec_engine.backends.reference.platform import QuickReference
 from seedspec_engine.models.model import Model
@@ -177,17 +177,19 @@ def check_speculator(
 ) -> float:
     """The reference runs only the first stage. Returns the error."""
     shape, generator = speculator.shape, torch.Generator().manual_seed(0)
-    stems = [
-        Stem(state, shape.vocab_size * index // _PICKS, 9 + index, _TRUNCATING)
+    anchors = [
+        Anchor(state, shape.vocab_size * index // _PICKS, 9 + index, _TRUNCATING)
         for index, state in enumerate(torch.randn(_PICKS, shape.hidden_size, generator=generator))
     ]
-    batched = backend.speculate(stems, speculator.num_stages)
-    if repr(batched[-1:]) != repr(backend.speculate(stems[-1:], speculator.num_stages)):
+    batched = backend.speculate(anchors, speculator.num_stages)
+    if repr(batched[-1:]) != repr(backend.speculate(anchors[-1:], speculator.num_stages)):
         raise SelfCheckError(platform, "a row has other bits in a batch than alone")
     if isinstance(platform, Bounded):
-        _check_stem_counts(platform, backend, stems[-1], platform.boundaries, speculator.num_stages)
+        _check_anchor_counts(
+            platform, backend, anchors[-1], platform.boundaries, speculator.num_stages
+        )
 
-    noisy = [replace(stem, sampling=_NOISY) for stem in stems[-2:]]
+    noisy = [replace(anchor, sampling=_NOISY) for anchor in anchors[-2:]]
     reference = QuickReference().load_speculator(replace(speculator, last_stage=0))
     ours, theirs = ([*chain(*each.speculate(noisy, 1))] for each in (backend, reference))
     _require_finite(speculator.checkpoint.name, theirs)
@@ -268,18 +270,18 @@ def _check_rollouts(platform: Platform, backend: Backend, whole: Segment) -> Non
         raise SelfCheckError(platform, "a draft has other bits in one graph than step by step")
 
 
-def _check_stem_counts(
+def _check_anchor_counts(
     platform: Platform,
     backend: SpeculatorBackend,
-    stem: Stem,
+    anchor: Anchor,
     boundaries: Boundaries,
     num_stages: int,
 ) -> None:
-    """One stem, alone and in more copies than each boundary of rows."""
-    stem, num_stages = replace(stem, sampling=_GREEDY), min(num_stages, 2)  # the rest are alike
-    alone = backend.speculate([stem], num_stages)
+    """One anchor, alone and in more copies than each boundary of rows."""
+    anchor, num_stages = replace(anchor, sampling=_GREEDY), min(num_stages, 2)  # the rest are alike
+    alone = backend.speculate([anchor], num_stages)
     for count in (rows + 1 for rows in boundaries.rows):
-        if repr(backend.speculate([stem] * count, num_stages)) != repr(alone * count):
+        if repr(backend.speculate([anchor] * count, num_stages)) != repr(alone * count):
             raise SelfCheckError(platform, f"a row has other bits in a step of {count} than alone")
 
 

@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from seedspec.grammar import GrammarCompiler
-from seedspec.paging import pages_for
-from seedspec.protocol import Refusal, RefusalReason, SequenceSetup, SequenceUpdate
-from seedspec.sampling import Sampling
-from seedspec.token_log import TokenLog
-from seedspec_engine.backends.interface import Branch, Masks, PickContext, Segment, Slot
+from seedspec.model.grammar import GrammarCompiler
+from seedspec.workers.messages import Refusal, RefusalReason, SequenceSetup, SequenceUpdate
+from seedspec.workers.paging import pages_for
+from seedspec.workers.sampling import Sampling
+from seedspec.workers.token_log import TokenLog
+from seedspec_engine.backends.interface import LeafRow, Masks, PickContext, Segment, Slot
 from seedspec_engine.entry_checks import problem_with
 from seedspec_engine.masking import Masker
 from seedspec_engine.pages import PageAllocator, page_key, root_key
@@ -27,7 +27,7 @@ class CachedSequence:
     block_table: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)  # of its first pages, which are published
     num_committed: int = 0  # the tokens after these are drafts
-    branches: list[Branch] = field(default_factory=list)  # they last until it is next truncated
+    leaves: list[LeafRow] = field(default_factory=list)  # they last until it is next truncated
     slot: Slot = field(default_factory=Slot)
     num_masked: int = 0  # its first tokens, of which the masker holds those in the reply
     renewed_at: float = 0.0
@@ -98,24 +98,24 @@ class SequenceCache:
         self._resize(sequence, length + granted)
         return granted
 
-    def add_branch(self, sequence: CachedSequence, position: int, token: int) -> None:
+    def add_leaf(self, sequence: CachedSequence, position: int, token: int) -> None:
         """Does nothing if no page is free."""
         if self.pages.num_free:
-            sequence.branches.append(Branch(position, token, *self.pages.allocate(1)))
+            sequence.leaves.append(LeafRow(position, token, *self.pages.allocate(1)))
 
-    def take_branch(self, sequence: CachedSequence, branch: Branch) -> None:
-        """Rolls back to the branch's position, and goes on with its token and its page."""
-        sequence.branches.remove(branch)
-        self.truncate(sequence, branch.position)
-        self._resize(sequence, branch.position - branch.position % self.limits.page_size)
-        sequence.block_table.append(branch.page)
-        sequence.tokens.extend([branch.token])
+    def take_leaf(self, sequence: CachedSequence, leaf: LeafRow) -> None:
+        """Rolls back to the leaf's position, and goes on with its token and its page."""
+        sequence.leaves.remove(leaf)
+        self.truncate(sequence, leaf.position)
+        self._resize(sequence, leaf.position - leaf.position % self.limits.page_size)
+        sequence.block_table.append(leaf.page)
+        sequence.tokens.extend([leaf.token])
 
     def truncate(self, sequence: CachedSequence, length: int) -> None:
         """Rolls back to `length` tokens, and frees the pages beyond."""
-        if sequence.branches:
-            self.pages.free([branch.page for branch in sequence.branches])
-            sequence.branches.clear()
+        if sequence.leaves:
+            self.pages.free([leaf.page for leaf in sequence.leaves])
+            sequence.leaves.clear()
         if length < len(sequence.tokens):
             sequence.tokens.truncate(length)
             del sequence.page_keys[length // self.limits.page_size :]

@@ -7,8 +7,8 @@ from typing import Protocol, TypeVar
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, SpanKind
 
-from seedspec.protocol import Refusal, SequenceUpdate
-from seedspec.tracing import context_of, tracer
+from seedspec.transport.tracing import context_of, tracer
+from seedspec.workers.messages import Refusal, SequenceUpdate
 
 
 class Entry(Protocol):

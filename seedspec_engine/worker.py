@@ -12,14 +12,14 @@ from typing import Protocol, TypeVar
 import grpc
 import torch
 
-from seedspec.drain import Drain, first_of
 from seedspec.errors import SeedspecError, one_line
-from seedspec.listeners import ThreadedListener
-from seedspec.packed.arrays import PackingError
-from seedspec.protocol import Refusal, WorkerInfo
-from seedspec.threads import DeepStackExecutor
 from seedspec.tls import Tls
+from seedspec.transport.drain import Drain, first_of
+from seedspec.transport.listeners import ThreadedListener
+from seedspec.transport.threads import DeepStackExecutor
 from seedspec.v1 import worker_pb2
+from seedspec.workers.messages import Refusal, WorkerInfo
+from seedspec.workers.packed.arrays import PackingError
 from seedspec_engine.sequences import SequenceCache
 from seedspec_engine.spans import Entry
 

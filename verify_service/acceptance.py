@@ -11,7 +11,7 @@ does it, given the draft's proposals.
 
 from collections.abc import Sequence
 
-from seedspec.sampling import Proposal
+from seedspec.workers.sampling import Proposal
 
 
 def count_accepted(draft: Sequence[int], target_picks: Sequence[int]) -> int:
@@ -22,7 +22,7 @@ def count_accepted(draft: Sequence[int], target_picks: Sequence[int]) -> int:
     return len(draft)
 
 
-def within(proposal: Proposal, vocab_size: int) -> Proposal:
+def clip_to_vocabulary(proposal: Proposal, vocab_size: int) -> Proposal:
     """Without the padding ids that a speculator may draw. The target gives them no probability."""
     if max(proposal.support) < vocab_size:
         return proposal

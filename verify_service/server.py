@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
-from seedspec.packed import verify as packed
-from seedspec.protocol import Refusal, Verdict, VerifyEntry
 from seedspec.v1 import verify_pb2 as pb
 from seedspec.v1 import verify_pb2_grpc
+from seedspec.workers.messages import Refusal, Verdict, VerifyEntry
+from seedspec.workers.packed import verify as packed
 from seedspec_engine.engine import Engine
 from seedspec_engine.spans import traced
 from seedspec_engine.worker import Endpoint, Worker

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 
-from seedspec.grammar import GrammarError
-from seedspec.protocol import Refusal, RefusalReason, Verdict, VerifyEntry
+from seedspec.model.grammar import GrammarError
 from seedspec.types import TokenLogprobs
+from seedspec.workers.messages import Refusal, RefusalReason, Verdict, VerifyEntry
 from seedspec_engine.backends.interface import NO_TOKEN, Pick, Segment, SegmentOutput
 from seedspec_engine.engine import Engine
 from seedspec_engine.entry_checks import problem_with_proposals
 from seedspec_engine.hidden_states import encode_state
 from seedspec_engine.sequences import CachedSequence
-from verify_service.acceptance import count_accepted, within
+from verify_service.acceptance import clip_to_vocabulary, count_accepted
 
 _MASK_SECONDS = 0.25  # for one draft: a slow grammar and a replay's long draft would stall a round
 _NOT_FINITE = Refusal(RefusalReason.FAILED, "the model's logits are not finite")
@@ -78,12 +78,12 @@ class Verifier:
         if entry.proposals:
             # The first token that was left out is still judged: only the residual may replace it.
             judged = entry.proposals[: len(draft) + 1]
-            segment.context.proposals = [within(each, vocab_size) for each in judged]
+            segment.context.proposals = [clip_to_vocabulary(each, vocab_size) for each in judged]
         elif entry.leaves and masks is None:
             for leaf in entry.leaves[: len(draft)]:
                 if leaf.index < len(draft) and leaf.token < vocab_size:
-                    cache.add_branch(sequence, length + leaf.index, leaf.token)
-            segment.branches = sequence.branches[:]
+                    cache.add_leaf(sequence, length + leaf.index, leaf.token)
+            segment.leaves = sequence.leaves[:]
         segment.tokens, segment.num_picks = [*segment.tokens, *draft], len(draft) + 1
         return None
 
@@ -101,11 +101,11 @@ class Verifier:
             draft = segment.tokens[1 - len(kept) :]
             last_row = accepted = count_accepted(draft[: usable - 1], tokens)
             kept, position = kept[: accepted + 1], len(sequence.tokens) - len(draft) + accepted
-            for index, branch in enumerate(segment.branches):
-                is_right = branch.position == position and branch.token == kept[-1].token
-                if is_right and output.branches[index].token != NO_TOKEN:
-                    self._engine.cache.take_branch(sequence, branch)
-                    kept.append(output.branches[index])
+            for index, leaf in enumerate(segment.leaves):
+                is_right = leaf.position == position and leaf.token == kept[-1].token
+                if is_right and output.leaves[index].token != NO_TOKEN:
+                    self._engine.cache.take_leaf(sequence, leaf)
+                    kept.append(output.leaves[index])
                     last_row = len(output.picks) + index
                     break
             else:

@@ -14,7 +14,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gateway.links import WorkerLink
+from gateway.fleet.links import WorkerLink
 
 _GEN_AI = ["gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model"]
 _SECONDS = [0.01 * 2**power for power in range(17)]

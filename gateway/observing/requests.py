@@ -14,7 +14,7 @@ from opentelemetry.util.types import Attributes
 
 from gateway.observing.metrics import Metrics
 from gateway.validation.request import ValidRequest
-from seedspec.tracing import context_of, log_fields, traceparent_of, tracer
+from seedspec.transport.tracing import context_of, log_fields, traceparent_of, tracer
 from seedspec.types import Completion
 
 logger = logging.getLogger(__name__)

@@ -21,11 +21,11 @@ from gateway.validation.parameters import (
 )
 from gateway.validation.request import ValidPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError, one_line
-from seedspec.fingerprint import differing_parts, fingerprint
+from seedspec.model.fingerprint import differing_parts, fingerprint
+from seedspec.model.vocabulary import ADDED_TOKENS, Vocabulary
 from seedspec.parameters import MAX_N, Parameters
-from seedspec.strict_json import parse_object
+from seedspec.transport.strict_json import parse_object
 from seedspec.types import ModelInfo, Tool
-from seedspec.vocabulary import ADDED_TOKENS, Vocabulary
 
 _MOST_PARTS_SHOWN = 12
 

@@ -7,10 +7,10 @@ from gateway.receipts.format import Receipt, RecordedCall
 from gateway.text.codec import TextCodec
 from gateway.validation.grammars import FORMATS
 from seedspec.errors import one_line
-from seedspec.grammar import LLGUIDANCE_VERSION
-from seedspec.token_bytes import TokenBytes
+from seedspec.model.grammar import LLGUIDANCE_VERSION
+from seedspec.model.token_bytes import TokenBytes
+from seedspec.model.vocabulary import ADDED_TOKENS
 from seedspec.types import Audit, Completion
-from seedspec.vocabulary import ADDED_TOKENS
 
 _BEFORE_ADDED_TOKENS = (
     "the receipt is from before a correction, by which the tokens that only tokenizer_config.json "

@@ -18,10 +18,10 @@ from gateway.receipts.log import ReceiptLog
 from gateway.tools.offer import ToolOffer
 from gateway.validation.request import ValidPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError
-from seedspec.grammar import LLGUIDANCE_VERSION
+from seedspec.model.grammar import LLGUIDANCE_VERSION
 from seedspec.parameters import SAMPLED, Parameter, to_float32
-from seedspec.sampling import Sampling
 from seedspec.types import Completion, ModelInfo
+from seedspec.workers.sampling import Sampling
 
 MAX_BYTES = 32 << 20  # of the parameters in one request's receipts
 

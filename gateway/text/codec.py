@@ -8,11 +8,11 @@ import jinja2
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.default_tokens import default_tokens
 from seedspec.errors import InvalidRequestError, StartupError, one_line
-from seedspec.fingerprint import config_digest, digest
-from seedspec.model_files import TEMPLATE_FILES, ModelFiles
-from seedspec.token_bytes import TokenBytes
+from seedspec.model.files import TEMPLATE_FILES, ModelFiles
+from seedspec.model.fingerprint import config_digest, digest
+from seedspec.model.token_bytes import TokenBytes
+from seedspec.model.vocabulary import ADDED_TOKENS, Vocabulary, special_tokens
 from seedspec.types import Chat
-from seedspec.vocabulary import ADDED_TOKENS, Vocabulary, special_tokens
 
 _DEFAULT_TOKENS = "default_tokens"
 # Parts of the fingerprint that earlier releases lacked. They change how a prompt becomes ids, and

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from gateway.tools.offer import ToolOffer
-from seedspec.fingerprint import digest
+from seedspec.model.fingerprint import digest
 from seedspec.types import ToolCall
 
 _SPACE = re.compile(r"\s*")

@@ -11,7 +11,7 @@ from gateway.tools.offer import ToolOffer
 from gateway.tools.styles import BARE, style_of
 from gateway.validation.parameters import require
 from seedspec.errors import InvalidRequestError
-from seedspec.strict_json import parse_object
+from seedspec.transport.strict_json import parse_object
 from seedspec.types import Chat, Message, Tool
 
 MAX_TOOLS = 128

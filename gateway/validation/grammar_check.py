@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tokenizers import Tokenizer
 
-from seedspec.grammar import GrammarCompiler, GrammarError
-from seedspec.token_bytes import TokenBytes
+from seedspec.model.grammar import GrammarCompiler, GrammarError
+from seedspec.model.token_bytes import TokenBytes
 
 CPU_SECONDS = 5  # not wall time, so that load makes no difference to what is refused
 _MAX_HELPERS = 4

@@ -7,7 +7,7 @@ from typing import Any
 
 from seedspec.errors import InvalidRequestError, one_line
 from seedspec.parameters import PARAMETERS, SAMPLED, Parameters, to_float32
-from seedspec.sampling import Sampling
+from seedspec.workers.sampling import Sampling
 
 MAX_SALT = 256
 MAX_STOPS = 64

@@ -19,9 +19,9 @@ from gateway.validation.parameters import (
 )
 from seedspec.errors import InvalidRequestError
 from seedspec.parameters import Parameters
-from seedspec.protocol import SequenceSetup
-from seedspec.sampling import Constraints, Sampling
 from seedspec.types import Chat, ModelInfo
+from seedspec.workers.messages import SequenceSetup
+from seedspec.workers.sampling import Constraints, Sampling
 
 MAX_REPLIES = 2048
 MAX_PROMPT_TOKENS = 1 << 21  # in a request, counted once for each reply

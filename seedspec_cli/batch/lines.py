@@ -6,12 +6,13 @@ from typing import Any, cast
 
 from google.protobuf.json_format import MessageToDict
 
-from gateway.http.requests import Translation, translate_chat, translate_completion
+from gateway.fronts.http.requests import Translation, translate_chat, translate_completion
 from gateway.validation.parameters import check_sampling, check_stops
-from seedspec import InvalidRequestError, Message, Parameters, SeedspecError, wire
-from seedspec.fingerprint import digest
+from seedspec import InvalidRequestError, Message, Parameters, SeedspecError
+from seedspec.model.fingerprint import digest
 from seedspec.parameters import PARAMETERS
-from seedspec.strict_json import parse_object
+from seedspec.transport import api_messages
+from seedspec.transport.strict_json import parse_object
 from seedspec_cli.text_files import read_lines
 
 _LABELS = ("id", "custom_id", "metadata")  # they are the user's, and go into the row as they are
@@ -59,8 +60,10 @@ def _read_job(
         parameters["logprobs"] = None
     try:
         _check_ranges(parameters)
-        prompts = [wire.encode_prompt(it, f"prompts[{i}]") for i, it in enumerate(request.prompts)]
-        asked = list(map(MessageToDict, [*prompts, wire.encode_parameters(parameters)]))
+        prompts = [
+            api_messages.encode_prompt(it, f"prompts[{i}]") for i, it in enumerate(request.prompts)
+        ]
+        asked = list(map(MessageToDict, [*prompts, api_messages.encode_parameters(parameters)]))
     except InvalidRequestError as error:
         raise request.rename(error) from error
     request = replace(request, parameters=parameters)

@@ -16,7 +16,7 @@ from seedspec_cli.batch.rows import open_rows
 from seedspec_cli.display import progress_bar
 from seedspec_cli.parallel import in_order
 from seedspec_cli.reply_json import reply_json
-from seedspec_cli.retrying import is_about_the_request, patiently
+from seedspec_cli.retrying import is_about_the_request, retry_while_full
 
 _RESUME = "run the same command to resume"
 
@@ -114,7 +114,7 @@ def _row_of(client: Client, run_seed: int, model: ModelInfo, job: Job) -> dict[s
     if parameters.get("max_tokens") is None or parameters.get("return_receipt"):
         row |= context
     try:
-        replies = patiently(lambda: client.generate_many(request.prompts, **parameters))
+        replies = retry_while_full(lambda: client.generate_many(request.prompts, **parameters))
     except InvalidRequestError as error:
         return row | context | {"error": str(request.rename(error))}
     except RequestError as error:

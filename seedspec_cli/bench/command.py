@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 
 from seedspec.errors import SeedspecError, one_line
-from seedspec.strict_json import parse_object
+from seedspec.transport.strict_json import parse_object
 from seedspec_cli import options as opt
 from seedspec_cli.bench import report
 from seedspec_cli.bench.figures import Run, summarize

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from seedspec.errors import SeedspecError, one_line
-from seedspec.strict_json import parse_object
+from seedspec.transport.strict_json import parse_object
 from seedspec_cli import options as opt
 from seedspec_cli.check.checks import CHECKS, Trial, run_check
 from seedspec_cli.check.results import Result

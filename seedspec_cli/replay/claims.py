@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seedspec import InvalidRequestError
-from seedspec.strict_json import parse_object
+from seedspec.transport.strict_json import parse_object
 from seedspec_cli.text_files import read_lines
 
 _IN_PIECES = ("text", "token_ids", "logprobs", "tool_calls")  # a last chunk has only their ends

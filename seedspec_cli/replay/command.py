@@ -16,7 +16,7 @@ from seedspec_cli import options as opt
 from seedspec_cli.display import progress_bar
 from seedspec_cli.parallel import in_order
 from seedspec_cli.replay.claims import Claim, read_claims
-from seedspec_cli.retrying import is_about_the_request, patiently
+from seedspec_cli.retrying import is_about_the_request, retry_while_full
 
 _OF_ONE_RECEIPT = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INTERNAL)
 
@@ -66,7 +66,7 @@ def _audit(client: Client, claim: Claim, salt: str) -> Outcome:
     if claim.problem:
         return Outcome(claim.place, "not audited", claim.problem)
     try:
-        audit = patiently(lambda: client.replay(claim.receipt, cache_salt=salt))
+        audit = retry_while_full(lambda: client.replay(claim.receipt, cache_salt=salt))
     except RequestError as error:
         if is_about_the_request(error) or error.code in _OF_ONE_RECEIPT:
             return Outcome(claim.place, "not audited", str(error))

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seedspec.sampling import Proposal, Sampling, Stream
 from seedspec.types import TokenLogprobs
+from seedspec.workers.sampling import Proposal, Sampling, Stream
 from seedspec_engine import host
 from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
@@ -73,11 +73,11 @@ class Segment:
     context: PickContext = field(default_factory=PickContext)
     scored_tokens: Sequence[int] = ()  # the tokens that follow the rows just before those
     slot: Slot | None = None  # without one, the backend reads the block table and history whole
-    branches: Sequence["Branch"] = ()
+    leaves: Sequence["LeafRow"] = ()
 
 
 @dataclass(slots=True)
-class Branch:
+class LeafRow:
     """Another token in the place of one of a segment's, after the segment's first pick.
 
     It is one more row, which picks with the segment's sampling and no mask, proposal or confidence.
@@ -102,15 +102,15 @@ class Pick:
 class SegmentOutput:
     picks: list[Pick]
     scores: Sequence[Pick] = ()  # of the scored tokens, with raw logprobs
-    hidden_states: torch.Tensor | None = None  # [picks, then branches; hidden]: the head's input
-    branches: Sequence[Pick] = ()  # one for each
+    hidden_states: torch.Tensor | None = None  # [picks, then leaves; hidden]: the head's input
+    leaves: Sequence[Pick] = ()  # one for each
 
 
 @dataclass(slots=True)
 class Rollout:
     """A segment whose pick is fed back as its next token, again and again: a model's draft.
 
-    The segment has one pick, or none if it only fills the cache. It has no scored tokens, branches
+    The segment has one pick, or none if it only fills the cache. It has no scored tokens, leaves
     or proposals, and masks only if `steps` is 1. Its block table has room for `steps - 1` more.
     """
 
@@ -173,7 +173,7 @@ def _following(segment: Segment, token: int) -> Segment:
 
 
 @dataclass(frozen=True, slots=True)
-class Stem:
+class Anchor:
     """The end of a sequence, for a speculator to go on from."""
 
     hidden_state: torch.Tensor  # [hidden], fp32: the target's, where it produced `token`
@@ -186,11 +186,11 @@ class Stem:
 
 
 class SpeculatorBackend(ABC):
-    """A stem's picks depend on that stem alone."""
+    """An anchor's picks depend on that anchor alone."""
 
     @abstractmethod
-    def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]:
-        """One pick for each stem and stage. Those after a NO_TOKEN mean nothing."""
+    def speculate(self, anchors: Sequence[Anchor], num_stages: int) -> list[list[Pick]]:
+        """One pick for each anchor and stage. Those after a NO_TOKEN mean nothing."""
 
 
 class Platform(ABC):

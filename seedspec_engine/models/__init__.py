@@ -1,7 +1,7 @@
 """Opens a model's files as programs."""
 
 from seedspec.errors import StartupError
-from seedspec.model_files import ModelFiles
+from seedspec.model.files import ModelFiles
 from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.models import speculator
 from seedspec_engine.models.families import FAMILIES, family_named

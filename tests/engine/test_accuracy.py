@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.accuracy import mean_kl, measure, our_logprobs, their_logprobs
-from seedspec.sampling import Sampling
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.interface import Segment
 from tests.support import models
 from tests.support.accuracy import BACKENDS, FP32_ERROR, TOKENS, largest_error

@@ -12,8 +12,8 @@ from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from benchmarks.accuracy import mean_kl, our_logprobs, their_logprobs
 from seedspec.errors import StartupError
-from seedspec.fingerprint import differing_parts
-from seedspec.sampling import Sampling
+from seedspec.model.fingerprint import differing_parts
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.interface import NO_TOKEN, Segment
 from seedspec_engine.models.families import FAMILIES, family_named
 from seedspec_engine.models.families.llama import Llama

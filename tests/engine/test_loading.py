@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seedspec.errors import StartupError
-from seedspec.fingerprint import differing_parts
+from seedspec.model.fingerprint import differing_parts
 from seedspec_engine import host
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.backends.cpu.backend import CpuPlatform

@@ -8,10 +8,10 @@ from google.protobuf.descriptor import FieldDescriptor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seedspec.protocol import Leaf, ProposeEntry, SequenceSetup, SequenceUpdate, VerifyEntry
-from seedspec.sampling import Constraints, Proposal, Sampling
-from seedspec.token_log import TokenLog
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc
+from seedspec.workers.messages import Leaf, ProposeEntry, SequenceSetup, SequenceUpdate, VerifyEntry
+from seedspec.workers.sampling import Constraints, Proposal, Sampling
+from seedspec.workers.token_log import TokenLog
 from tests.support.services import Services
 from tests.support.speculators import Speculator
 from tests.support.tokenizers import VOCAB_SIZE

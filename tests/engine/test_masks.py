@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gateway.validation.grammars import answer_format
-from seedspec.grammar import GrammarCompiler
-from seedspec.token_bytes import TokenBytes
+from seedspec.model.grammar import GrammarCompiler
+from seedspec.model.token_bytes import TokenBytes
 from tests.support import tokenizers
 
 # As in real vocabularies, some tokens end one lexeme and start the next.

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seedspec.packed import draft, verify
-from seedspec.protocol import (
+from seedspec.types import TokenLogprobs, TopLogprob
+from seedspec.v1 import verify_pb2_grpc, worker_pb2
+from seedspec.workers.messages import (
     Draft,
     Leaf,
     ProposeEntry,
@@ -17,9 +18,8 @@ from seedspec.protocol import (
     Verdict,
     VerifyEntry,
 )
-from seedspec.sampling import Proposal, Sampling
-from seedspec.types import TokenLogprobs, TopLogprob
-from seedspec.v1 import verify_pb2_grpc, worker_pb2
+from seedspec.workers.packed import draft, verify
+from seedspec.workers.sampling import Proposal, Sampling
 from tests.support.updates import PROMPT, update
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from seedspec.sampling import Sampling
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.backends.cpu.backend import native_proposal, read_pick
 from seedspec_engine.backends.cpu.slots import NativeSlots

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seedspec.errors import StartupError
-from seedspec.sampling import Stream
+from seedspec.workers.sampling import Stream
 from seedspec_engine.backends.cpu import backend as cpu
 from seedspec_engine.backends.cpu import packing, slots
 from seedspec_engine.backends.reference import exact

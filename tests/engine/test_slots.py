@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from draft_service.model_drafter import ModelDrafter
-from seedspec.grammar import GrammarCursor
-from seedspec.protocol import Leaf, ProposeEntry, SequenceSetup, SequenceUpdate, VerifyEntry
-from seedspec.sampling import Constraints, Sampling
-from seedspec.token_log import TokenLog
+from seedspec.model.grammar import GrammarCursor
+from seedspec.workers.messages import Leaf, ProposeEntry, SequenceSetup, SequenceUpdate, VerifyEntry
+from seedspec.workers.sampling import Constraints, Sampling
+from seedspec.workers.token_log import TokenLog
 from seedspec_engine.backends.cpu import _native
-from seedspec_engine.backends.interface import Backend, Branch, PickContext, Rollout, Segment, Slot
+from seedspec_engine.backends.interface import Backend, LeafRow, PickContext, Rollout, Segment, Slot
 from tests.support.services import engine
 from tests.support.tokenizers import letters
 from verify_service.verifier import Verifier
@@ -36,16 +36,16 @@ def test_a_slot_that_is_rolled_back_anywhere_gives_the_reference_backends_penalt
         first_free = -(-len(tokens) // 16)
         table[first_free:] = rng.sample(table[first_free:], 16 - first_free)
         new = rng.choices(range(40, 46), k=rng.randint(2, 9))
-        branch = Branch(len(tokens) + len(new) - 1, rng.randrange(40, 48), 20)
+        leaf = LeafRow(len(tokens) + len(new) - 1, rng.randrange(40, 48), 20)
         segment = Segment(new, len(tokens), table, 2, sampling, PickContext(tokens, 11))
-        segment.branches = [branch]
+        segment.leaves = [leaf]
 
         (kept,) = native.step([replace(segment, slot=slot)], hidden_states=True)
         (afresh,) = native.step([segment], hidden_states=True)
         (expected,) = reference.step([segment])
         assert kept.hidden_states.equal(afresh.hidden_states)
-        assert (kept.picks, kept.branches) == (afresh.picks, afresh.branches)
-        assert (kept.picks, kept.branches) == (expected.picks, expected.branches)
+        assert (kept.picks, kept.leaves) == (afresh.picks, afresh.leaves)
+        assert (kept.picks, kept.leaves) == (expected.picks, expected.leaves)
         tokens += new
 
 

@@ -9,7 +9,7 @@ from seedspec_engine.backends.reference.platform import ReferencePlatform
 from seedspec_engine.loading import EngineConfig, load_speculator
 from tests.support import models
 from tests.support.cpu import NATIVE_PATHS
-from tests.support.speculating import LAYOUTS, largest_error, load, some_stems
+from tests.support.speculating import LAYOUTS, largest_error, load, some_anchors
 from tests.support.speculators import Speculator
 
 
@@ -24,14 +24,14 @@ def test_its_stages_are_the_formats(tmp_path, layout, prefix, platform):
 
 @pytest.mark.parametrize("path", NATIVE_PATHS)
 @pytest.mark.parametrize("kind", ["bfloat16", "float16", "int8"])
-def test_a_stem_gets_the_portable_paths_lone_bits_in_any_batch(tmp_path, kind, path, monkeypatch):
+def test_a_anchor_gets_the_portable_paths_lone_bits_in_any_batch(tmp_path, kind, path, monkeypatch):
     dtype = torch.bfloat16 if kind == "bfloat16" else torch.float16
-    folder, stems = Speculator(scale_input=True).save(tmp_path, dtype), some_stems(53)
+    folder, anchors = Speculator(scale_input=True).save(tmp_path, dtype), some_anchors(53)
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", "generic")
     portable = load(CpuPlatform(1), folder, kind == "int8")
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
-    batched = load(CpuPlatform(3), folder, kind == "int8").speculate(stems, 4)
-    assert repr(batched) == repr([portable.speculate([stem], 4)[0] for stem in stems])
+    batched = load(CpuPlatform(3), folder, kind == "int8").speculate(anchors, 4)
+    assert repr(batched) == repr([portable.speculate([anchor], 4)[0] for anchor in anchors])
 
 
 @pytest.mark.parametrize(

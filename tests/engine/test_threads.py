@@ -3,7 +3,7 @@
 import threading
 from unittest import mock
 
-from seedspec.threads import DeepStackExecutor
+from seedspec.transport.threads import DeepStackExecutor
 
 
 def test_a_thread_starts_with_a_deep_stack_and_leaves_the_setting_alone():

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from draft_service.model_drafter import ModelDrafter
-from seedspec.protocol import (
+from seedspec.workers.messages import (
     Leaf,
     ProposeEntry,
     RefusalReason,
     VerifyEntry,
 )
-from seedspec.sampling import Proposal, Sampling
-from seedspec_engine.backends.interface import Branch, Segment
+from seedspec.workers.sampling import Proposal, Sampling
+from seedspec_engine.backends.interface import LeafRow, Segment
 from tests.support.services import engine
 from tests.support.tokenizers import VOCAB_SIZE
 from tests.support.updates import PROMPT, SAMPLING, update
@@ -137,12 +137,12 @@ def test_native_code_checks_its_own_bounds(loaded, tokens, start, table, picks):
 
 
 @pytest.mark.parametrize(
-    "branch", [(4, 1, -1), (4, 1, 0), (4, 1, 4), (3, 1, 1), (5, 1, 1), (4, VOCAB_SIZE, 1)]
+    "leaf", [(4, 1, -1), (4, 1, 0), (4, 1, 4), (3, 1, 1), (5, 1, 1), (4, VOCAB_SIZE, 1)]
 )
-def test_native_code_checks_a_branch(loaded, branch):
-    assert loaded.backend.step([Segment([1, 2], 3, [0], 2, SAMPLING, branches=[Branch(4, 1, 1)])])
-    with pytest.raises(ValueError, match=r"branch|token"):
-        loaded.backend.step([Segment([1, 2], 3, [0], 2, SAMPLING, branches=[Branch(*branch)])])
+def test_native_code_checks_a_leaf(loaded, leaf):
+    assert loaded.backend.step([Segment([1, 2], 3, [0], 2, SAMPLING, leaves=[LeafRow(4, 1, 1)])])
+    with pytest.raises(ValueError, match=r"leaf|token"):
+        loaded.backend.step([Segment([1, 2], 3, [0], 2, SAMPLING, leaves=[LeafRow(*leaf)])])
 
 
 def test_discarded_pages_can_be_used_again(loaded, verify):

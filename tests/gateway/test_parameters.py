@@ -5,13 +5,13 @@ from dataclasses import fields
 
 import pytest
 
-from gateway.http.requests import translate_completion
+from gateway.fronts.http.requests import translate_completion
 from gateway.validation.parameters import check_sampling
 from seedspec import InvalidRequestError
 from seedspec.parameters import PARAMETERS, SAMPLED
-from seedspec.protocol import SequenceSetup, SequenceUpdate
-from seedspec.sampling import Sampling
 from seedspec.v1 import generation_pb2
+from seedspec.workers.messages import SequenceSetup, SequenceUpdate
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.entry_checks import problem_with
 
 REAL = [parameter for parameter in SAMPLED if parameter.type is float]

@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 import pytest
 
-from gateway.planning import DraftPlan, Planner, Sparsity, StepCost
-from seedspec.protocol import Draft, Leaf
-from seedspec.seat import Seat
+from gateway.rounds.planning import DraftPlan, Planner, Sparsity, StepCost
+from seedspec.workers.messages import Draft, Leaf
+from seedspec.workers.processors import Processors
 
 # Milliseconds by rows, from benchmarks/steps.py: SmolLM2-1.7B on two Zen 4 cores.
 MEASURED = {
@@ -130,16 +130,16 @@ def test_the_likeliest_guesses_of_all_sequences_get_the_rows():
 @pytest.mark.parametrize(
     ("other", "apart"),
     [
-        (Seat("a", [0, 1, 2, 3], 4, 4), False),
-        (Seat("a", [0, 1, 2, 3], 4, 1), True),
-        (Seat("a", [3], 1, 1), False),
-        (Seat("a", [4, 5], 2, 2), True),
-        (Seat("b", [0, 1, 2, 3], 4, 4), True),
+        (Processors("a", [0, 1, 2, 3], 4, 4), False),
+        (Processors("a", [0, 1, 2, 3], 4, 1), True),
+        (Processors("a", [3], 1, 1), False),
+        (Processors("a", [4, 5], 2, 2), True),
+        (Processors("b", [0, 1, 2, 3], 4, 4), True),
     ],
 )
 def test_which_workers_can_work_at_once(other, apart):
-    seat = Seat("a", [0, 1, 2, 3], 4, 3)
-    assert seat.is_apart_from(other) == other.is_apart_from(seat) == apart
+    processors = Processors("a", [0, 1, 2, 3], 4, 3)
+    assert processors.is_apart_from(other) == other.is_apart_from(processors) == apart
 
 
 def test_a_drafters_prefill_is_weighed_against_the_time_that_drafts_save():

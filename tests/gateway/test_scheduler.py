@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config import BatchLimits
-from gateway.scheduler import Scheduler
-from seedspec.paging import pages_for
+from gateway.rounds.scheduler import Scheduler
+from seedspec.workers.paging import pages_for
 
 PAGE = 4
 

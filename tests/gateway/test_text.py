@@ -11,8 +11,8 @@ from gateway.text.codec import TextCodec
 from gateway.text.stops import StopMatcher
 from gateway.validation.request import validate
 from seedspec import Chat, InvalidRequestError, ModelInfo
-from seedspec.fingerprint import differing_parts
-from seedspec.model_files import ModelFiles
+from seedspec.model.files import ModelFiles
+from seedspec.model.fingerprint import differing_parts
 from tests.support import tokenizers
 from tests.support.tokenizers import BOS, END_OF_TURN, EOS, ids
 

@@ -24,13 +24,13 @@ from benchmarks.generated import (
     model_of,
     speculator_of,
 )
-from seedspec.sampling import Proposal, Sampling
+from seedspec.workers.sampling import Proposal, Sampling
 from seedspec_engine.backends.cuda.attention import TritonAttention
 from seedspec_engine.backends.cuda.interpreter import Interpreter
 from seedspec_engine.backends.cuda.platform import CudaPlatform
 from seedspec_engine.backends.cuda.sampler import Sampled
 from seedspec_engine.backends.cuda.tuning import tuning_for
-from seedspec_engine.backends.interface import Pick, PickContext, Rollout, Segment, Stem
+from seedspec_engine.backends.interface import Anchor, Pick, PickContext, Rollout, Segment
 from seedspec_engine.models import network
 from seedspec_engine.program.weights import INT8_GROUP, Matrix
 
@@ -135,7 +135,7 @@ def main(capability):
     def serve(rows, logprobs):
         step(target, llama.vocab_size, rows, logprobs)
         for drafter in drafters:
-            drafter.speculate([Stem(torch.zeros(4096), 1, 1, Sampling(0))] * rows, 2)
+            drafter.speculate([Anchor(torch.zeros(4096), 1, 1, Sampling(0))] * rows, 2)
 
     for rows in (3, 50, 130):  # each tile, and each form of attention
         serve(rows, logprobs=3)

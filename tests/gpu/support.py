@@ -1,8 +1,8 @@
 import torch
 
-from seedspec.model_files import ModelFiles
-from seedspec.sampling import Sampling
-from seedspec_engine.backends.cuda.batch import Batch, Layout, pieces_of
+from seedspec.model.files import ModelFiles
+from seedspec.workers.sampling import Sampling
+from seedspec_engine.backends.cuda.batch import Batch, Layout, runs_of
 from seedspec_engine.backends.cuda.leases import Lease
 from seedspec_engine.backends.interface import Segment
 from seedspec_engine.models import open_model
@@ -37,14 +37,14 @@ def assert_same_bits(one, other):
 
 
 def batch_of(device, layout: Layout, spans):
-    """From (start, length, block table) and perhaps some branches, for each segment."""
-    pieces, tables = [], torch.zeros(len(spans), layout.table_pages, dtype=torch.int32)
-    for row, (start, length, table, *branches) in enumerate(spans):
+    """From (start, length, block table) and perhaps some leaves, for each segment."""
+    runs, tables = [], torch.zeros(len(spans), layout.table_pages, dtype=torch.int32)
+    for row, (start, length, table, *leaves) in enumerate(spans):
         lease = Lease()
         lease.row, tables[row, : len(table)] = row, torch.tensor(table)
-        segment = Segment([0] * length, start, table, 0, Sampling(0), branches=branches)
-        pieces += pieces_of(segment, lease)
-    bucket, array = layout.lay_out(pieces)
+        segment = Segment([0] * length, start, table, 0, Sampling(0), leaves=leaves)
+        runs += runs_of(segment, lease)
+    bucket, array = layout.lay_out(runs)
     return Batch.view(device.upload(array), bucket, tables.flatten().to(device.location))
 
 

@@ -12,7 +12,7 @@ from seedspec_engine.backends.cuda.batch import Layout
 from seedspec_engine.backends.cuda.kernels import attention as kernel
 from seedspec_engine.backends.cuda.kernels.kv import KvPages
 from seedspec_engine.backends.cuda.tuning import tuning_for
-from seedspec_engine.backends.interface import Branch
+from seedspec_engine.backends.interface import LeafRow
 from seedspec_engine.program.ops import Heads
 from tests.gpu import flash_stand_in
 from tests.gpu.support import DTYPES, assert_close, assert_same_bits, batch_of, normal, padded
@@ -60,13 +60,13 @@ def check(device, attention, dtype, heads, window, sinks=None):
     for first, end in [(0, 1), (47, 48), (46, 51), (69, 70)]:
         assert_same_bits(attend(first, end), whole[first:end])
 
-    # A branch reads its own page, a copy, in the place of the table's last.
+    # A leaf reads its own page, a copy, in the place of the table's last.
     pages.keys[table[-1]] = torch.nan
-    batch = batch_of(device, layout, [(length - 1, 1, table, Branch(length - 1, 0, 0))])
-    branched = attention.prepare(batch, layout, tuning)(
+    batch = batch_of(device, layout, [(length - 1, 1, table, LeafRow(length - 1, 0, 0))])
+    with_leaf = attention.prepare(batch, layout, tuning)(
         padded(queries[[-1, -1]], batch), pages, *options
     )
-    assert_same_bits(branched[1], whole[-1])
+    assert_same_bits(with_leaf[1], whole[-1])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

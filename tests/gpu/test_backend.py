@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from seedspec.sampling import Sampling
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.cuda import backend as cuda_backend
 from seedspec_engine.backends.cuda import batch
 from seedspec_engine.backends.cuda.kernels.matmul import DeviceMatrix
-from seedspec_engine.backends.interface import NO_TOKEN, Branch, PickContext, Segment
+from seedspec_engine.backends.interface import NO_TOKEN, LeafRow, PickContext, Segment
 from tests.gpu.support import PENALIZED, TOKENS, assert_same_bits, saved
 from tests.support import speculating
 from tests.support.families import SAMPLES
@@ -60,13 +60,11 @@ def test_passes_and_chunks_of_logits_change_no_bit_and_add_no_wait(device, backe
         Segment(TOKENS[:3], 0, [2], 0, SAMPLING),
         Segment(TOKENS[:13], 0, [0], 4, sampling, PickContext([], 2), TOKENS[7:10]),
     ]
-    segments[1].branches = [Branch(11, 9, 1)]  # it comes in the pass after its segment's last
+    segments[1].leaves = [LeafRow(11, 9, 1)]  # it comes in the pass after its segment's last
 
     def bits():
         outputs = backend.step(segments, hidden_states=True)
-        return repr(
-            [(it.scores, it.picks, it.branches, it.hidden_states.tolist()) for it in outputs]
-        )
+        return repr([(it.scores, it.picks, it.leaves, it.hidden_states.tolist()) for it in outputs])
 
     expected = bits()
     backend.step([Segment(TOKENS[50:63], 0, [page], 0, SAMPLING) for page in (0, 1)])
@@ -76,14 +74,14 @@ def test_passes_and_chunks_of_logits_change_no_bit_and_add_no_wait(device, backe
         assert bits() == expected
 
 
-def test_a_branch_has_the_bits_of_plain_decoding(backend):
+def test_a_leaf_has_the_bits_of_plain_decoding(backend):
     tokens, context = [token % 7 for token in TOKENS[:20]], PickContext([], 3)
     (plain,) = backend.step(
         [Segment([*tokens[:18], 9], 0, [0, 1], 1, PENALIZED, context)], hidden_states=True
     )
     chain = Segment(tokens[16:], 16, [0, 2], 4, PENALIZED, replace(context, history=tokens))
-    (output,) = backend.step([replace(chain, branches=[Branch(18, 9, 3)])], hidden_states=True)
-    assert repr(output.branches) == repr(plain.picks)
+    (output,) = backend.step([replace(chain, leaves=[LeafRow(18, 9, 3)])], hidden_states=True)
+    assert repr(output.leaves) == repr(plain.picks)
     assert_same_bits(output.hidden_states[4:], plain.hidden_states)
 
 
@@ -120,9 +118,9 @@ def test_a_drafted_token_that_overflows_harms_no_row_before_it(platform, tmp_pat
         {"start": 512, "block_table": [0] * 40},
         {"block_table": [8]},
         {"start": 16, "block_table": [-1, 0]},
-        {"tokens": [5, 6], "num_picks": 2, "branches": [Branch(1, 5, -2)]},
-        {"tokens": [5, 6], "num_picks": 2, "branches": [Branch(1, 10**6, 1)]},
-        {"tokens": [5, 6], "num_picks": 2, "branches": [Branch(2, 5, 1)]},
+        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(1, 5, -2)]},
+        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(1, 10**6, 1)]},
+        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(2, 5, 1)]},
         {"num_picks": 2},
         {"sampling": Sampling(0, logit_bias=((10**6, 1.0),))},
     ],
@@ -158,7 +156,7 @@ def test_a_speculators_stages_are_the_formats(platform, tmp_path, layout):
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_speculator_waits_once_and_gives_lone_bits(device, platform, tmp_path, monkeypatch, int8):
     backend = speculating.load(platform, Speculator().save(tmp_path), int8)
-    stems = speculating.some_stems(3)
-    alone = [backend.speculate([stem], 2)[0] for stem in stems]
+    anchors = speculating.some_anchors(3)
+    alone = [backend.speculate([anchor], 2)[0] for anchor in anchors]
     with one_wait(device, monkeypatch):
-        assert repr(backend.speculate(stems, 2)) == repr(alone)
+        assert repr(backend.speculate(anchors, 2)) == repr(alone)

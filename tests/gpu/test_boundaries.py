@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from seedspec.model_files import ModelFiles
+from seedspec.model.files import ModelFiles
 from seedspec_engine import self_check
 from seedspec_engine.backends.cuda import rollouts
 from seedspec_engine.backends.cuda.kernels import attention, matmul

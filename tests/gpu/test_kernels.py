@@ -8,7 +8,7 @@ from seedspec_engine.backends.cuda.kernels import experts, matmul, rowwise
 from seedspec_engine.backends.cuda.kernels.kv import HeadNorms, KvPages, Turning, rotate_and_store
 from seedspec_engine.backends.cuda.kernels.matmul import DeviceMatrix, operand_dtype, tiles_for
 from seedspec_engine.backends.cuda.tuning import Tuning
-from seedspec_engine.backends.interface import Branch
+from seedspec_engine.backends.interface import LeafRow
 from seedspec_engine.backends.reference import exact
 from seedspec_engine.backends.reference.interpreter import activate
 from seedspec_engine.backends.reference.rope import turns_per_token
@@ -155,8 +155,8 @@ def test_kv_writes_without_rope_at_an_odd_head_size(device):
     assert_same_bits(torch.cat([queries, keys[:1], values[:1]], dim=1), qkv)
 
 
-def test_a_branch_copies_the_tokens_before_it_as_they_are_written(device):
-    _, keys, values = store(device, normal(5, 10, 24), [(16, 4, [0, 2], Branch(19, 0, 1))])
+def test_a_leaf_copies_the_tokens_before_it_as_they_are_written(device):
+    _, keys, values = store(device, normal(5, 10, 24), [(16, 4, [0, 2], LeafRow(19, 0, 1))])
     for stored in (keys, values):
         assert_same_bits(stored[16:19], stored[32:35])
         assert stored[19].all()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from seedspec.sampling import Sampling, Stream
+from seedspec.workers.sampling import Sampling, Stream
 from seedspec_engine.backends.cuda import backend as cuda_backend
 from seedspec_engine.backends.interface import Backend, PickContext, Rollout, Segment, Slot
 from tests.gpu.support import PENALIZED, TOKENS, assert_same_bits

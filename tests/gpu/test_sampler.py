@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from hypothesis import given, settings
 
-from seedspec.sampling import Proposal, Sampling
+from seedspec.workers.sampling import Proposal, Sampling
 from seedspec_engine.backends.cuda.counts import Counts, Past, Tally
 from seedspec_engine.backends.cuda.edits import Edits
 from seedspec_engine.backends.cuda.kernels import noise

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from seedspec.sampling import Sampling
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.cuda.counts import Counts, Past, Tally
 from seedspec_engine.backends.cuda.leases import Lease, Lender
 from seedspec_engine.backends.interface import PickContext, Segment, Slot
@@ -96,13 +96,13 @@ def test_a_dropped_lease_frees_its_row_and_otherwise_the_oldest_gives_way():
     assert [lease.row for lease in (*leases, newest)] == [-1, 1, 0]
 
 
-def test_a_speculators_stem_keeps_its_counts(platform, tmp_path):
+def test_a_speculators_anchor_keeps_its_counts(platform, tmp_path):
     backend = speculating.load(platform, Speculator().save(tmp_path))
-    (stem,), history = speculating.some_stems(1), Watched([*range(250)])
+    (anchor,), history = speculating.some_anchors(1), Watched([*range(250)])
     sampling = Sampling(0, logprobs=0, sampled_logprobs=True, frequency_penalty=1.0)
-    stem = replace(stem, sampling=sampling, context=PickContext(history, 1), slot=Slot())
-    backend.speculate([replace(stem, position=200)], 1)
-    history.items[100:], history.num_read, stem.slot.num_unchanged = [7, 7], 0, 100
-    kept = backend.speculate([stem := replace(stem, position=102)], 1)
+    anchor = replace(anchor, sampling=sampling, context=PickContext(history, 1), slot=Slot())
+    backend.speculate([replace(anchor, position=200)], 1)
+    history.items[100:], history.num_read, anchor.slot.num_unchanged = [7, 7], 0, 100
+    kept = backend.speculate([anchor := replace(anchor, position=102)], 1)
     assert history.num_read == 2
-    assert repr(kept) == repr(backend.speculate([replace(stem, slot=None)], 1))
+    assert repr(kept) == repr(backend.speculate([replace(anchor, slot=None)], 1))

@@ -8,9 +8,9 @@ import grpc
 import pytest
 
 from seedspec import AsyncClient, Client, RequestError
-from seedspec.rpc import keepalive
+from seedspec.transport.api_messages import encode_parameters, encode_prompt
+from seedspec.transport.rpc import keepalive
 from seedspec.v1 import generation_pb2, generation_pb2_grpc
-from seedspec.wire import encode_parameters, encode_prompt
 from tests.support import models
 from tests.support.cluster import Cluster
 from tests.support.http import Http

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from gateway import discovery, fleet
 from gateway.config import WorkerSettings
+from gateway.fleet import discovery, membership
 from seedspec import Completion, RequestError
 from seedspec.errors import StartupError
 from tests.support.models import LONG
@@ -25,7 +25,7 @@ def test_a_name_is_resolved_again_as_it_changes(services, endless, monkeypatch):
         return listed
 
     monkeypatch.setattr(discovery, "look_up", look_up)
-    monkeypatch.setattr(fleet, "_RESOLVE_SECONDS", 0.02)
+    monkeypatch.setattr(membership, "_RESOLVE_SECONDS", 0.02)
     old = services.verifier(endless, host="127.0.0.2", kv_cache_tokens=2 * LONG)
     new = services.verifier(endless, old.port, host="127.0.0.3", kv_cache_tokens=2 * LONG)
     front = services.gateway(endless, f"verifiers.test:{old.port}")

@@ -12,8 +12,8 @@ import pytest
 from gateway import admission
 from gateway.config import RequestLimits
 from seedspec import InvalidRequestError, RequestError
+from seedspec.transport.api_messages import encode_parameters, encode_prompt
 from seedspec.v1 import generation_pb2, generation_pb2_grpc
-from seedspec.wire import encode_parameters, encode_prompt
 from tests.support.cluster import metric
 from tests.support.http import COMPLETIONS, Http
 from tests.support.models import LONG

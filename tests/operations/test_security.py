@@ -9,10 +9,10 @@ import grpc
 import pytest
 import trustme
 
-from gateway.api_keys import ApiKeys
+from gateway.fronts.api_keys import ApiKeys
 from seedspec import Client, RequestError, Tls
 from seedspec.errors import StartupError
-from seedspec.rpc import open_channel
+from seedspec.transport.rpc import open_channel
 from seedspec.v1 import verify_pb2, verify_pb2_grpc
 from tests.support.processes import Server, seedspec
 from tests.support.services import ask, bits, health

@@ -8,9 +8,9 @@ import pytest
 
 from draft_service.model_drafter import ModelDrafter
 from draft_service.suffix_index import SuffixIndex
-from gateway.planning import DraftPlan
-from seedspec.protocol import ProposeEntry
-from seedspec.sampling import Sampling
+from gateway.rounds.planning import DraftPlan
+from seedspec.workers.messages import ProposeEntry
+from seedspec.workers.sampling import Sampling
 from tests.support import models
 from tests.support.services import ask, bits, crowd, draft_counts, engine, wait_until
 from tests.support.tokenizers import letters

@@ -5,7 +5,8 @@ The scripted model is its own drafter, so all but the first token arrive in runs
 
 import pytest
 
-from gateway import lane, writer
+from gateway.replies import writer
+from gateway.rounds import lane
 from seedspec import Completion
 from tests.support import models, tokenizers
 from tests.support.services import bits

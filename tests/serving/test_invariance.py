@@ -11,10 +11,11 @@ from unittest import mock
 import pytest
 import torch
 
-from gateway import lane, writer
-from gateway.planning import DraftPlan
-from gateway.sequence import Sequence
-from seedspec.seat import Seat
+from gateway.replies import writer
+from gateway.rounds import lane
+from gateway.rounds.planning import DraftPlan
+from gateway.rounds.sequence import Sequence
+from seedspec.workers.processors import Processors
 from seedspec_engine.backends.reference import exact
 from tests.support import models
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
@@ -178,7 +179,7 @@ class Trial:
         drafting.planner.prefill_during = lambda _: num_tokens
 
         def counted(batch, _):
-            prefill = prefill_beside(batch, Seat(machine="another"))
+            prefill = prefill_beside(batch, Processors(machine="another"))
             self.seen["early prefill"] += prefill is not None
             return prefill
 
@@ -195,13 +196,13 @@ class Trial:
         backend.roll_out = counted
 
     def _count_leaves(self, cache):
-        take_branch = cache.take_branch
+        take_leaf = cache.take_leaf
 
-        def counted(sequence, branch):
+        def counted(sequence, leaf):
             self.seen["leaf"] += 1
-            take_branch(sequence, branch)
+            take_leaf(sequence, leaf)
 
-        cache.take_branch = counted
+        cache.take_leaf = counted
 
 
 @pytest.mark.parametrize("path", NATIVE_PATHS)

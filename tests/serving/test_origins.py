@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from gateway.reply import origins_of
+from gateway.replies.builder import origins_of
 from tests.support.http import COMPLETIONS, Http
 
 

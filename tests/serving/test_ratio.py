@@ -8,10 +8,10 @@ import grpc
 import pytest
 
 from draft_service.model_drafter import ModelDrafter
-from gateway.planning import DraftPlan
+from gateway.rounds.planning import DraftPlan
 from seedspec import Completion, RequestError
 from seedspec.errors import StartupError
-from seedspec.fingerprint import differing_parts
+from seedspec.model.fingerprint import differing_parts
 from tests.support.drawn import CONTEXT, draw_request, draw_worker
 from tests.support.services import Services, ask, bits, draft_counts, together, wait_until
 

@@ -10,7 +10,7 @@ import pytest
 
 from seedspec import AsyncClient, Chat, Completion, InvalidRequestError, RequestError
 from seedspec.errors import StartupError
-from seedspec.fingerprint import fingerprint
+from seedspec.model.fingerprint import fingerprint
 from tests.support import models, tools
 from tests.support.drawn import draw_request
 from tests.support.http import CHAT, COMPLETIONS, Http

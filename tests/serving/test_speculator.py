@@ -6,8 +6,8 @@ from urllib.request import urlopen
 import pytest
 import torch
 
-from gateway import discovery, fleet
-from gateway.planning import DraftPlan
+from gateway.fleet import discovery, membership
+from gateway.rounds.planning import DraftPlan
 from seedspec.errors import StartupError
 from seedspec_cli.check.cases import PHRASE
 from seedspec_engine.hidden_states import decode_state, encode_state
@@ -150,7 +150,7 @@ def test_under_the_ratio_rule_a_reply_may_start_between_two_speculators(
     """The old one has left its name, and the new one has not yet answered."""
     listed = ["127.0.0.2"]
     monkeypatch.setattr(discovery, "look_up", lambda _: listed)
-    monkeypatch.setattr(fleet, "_RESOLVE_SECONDS", 0.02)
+    monkeypatch.setattr(membership, "_RESOLVE_SECONDS", 0.02)
     old = services.drafter(speculator, host="127.0.0.2")
     name, request = f"drafters.test:{old.port}", ask("Hello", seed=1, max_tokens=20)
     front = services.gateway(target, services.verifier(target), name, http=True, acceptance="ratio")

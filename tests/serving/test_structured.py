@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from seedspec import InvalidRequestError, grammar
+from seedspec import InvalidRequestError
+from seedspec.model import grammar
 from tests.support import models, tokenizers
 from tests.support.services import ask, bits, draft_counts, together, wait_until
 from tests.support.tokenizers import EOS, ids

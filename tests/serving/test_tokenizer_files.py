@@ -10,8 +10,9 @@ from transformers import AutoTokenizer
 from gateway.text.codec import TextCodec
 from seedspec import Chat
 from seedspec.errors import StartupError
-from seedspec.fingerprint import differing_parts
-from seedspec.model_files import ModelFiles
+from seedspec.model.files import ModelFiles
+from seedspec.model.fingerprint import differing_parts
+from seedspec_engine.models.families import FAMILIES
 from tests.support import models, tokenizers
 from tests.support.tokenizers import VOCAB_SIZE
 
@@ -80,21 +81,20 @@ def test_a_malformed_declaration_is_named(folder, declared):
         codec_of(folder)
 
 
+@pytest.mark.parametrize("model_type", FAMILIES)
 @pytest.mark.parametrize(
-    ("model_type", "settings"),
+    "settings",
     [
-        ("gpt2", {}),
-        ("gpt2", {"bos_token": None, "eos_token": "</s>"}),
-        ("qwen3", {}),
-        ("gemma3_text", {}),
-        ("llama", {"tokenizer_class": "LlamaTokenizerFast"}),
-        ("mistral", {"tokenizer_class": "LlamaTokenizer"}),
-        ("gpt_neox", {"tokenizer_class": "GPTNeoXTokenizer"}),
-        ("llama", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        {},
+        {"bos_token": None, "eos_token": "</s>"},
+        {"tokenizer_class": "LlamaTokenizer"},
+        {"tokenizer_class": "LlamaTokenizerFast"},  # here, of a byte-level tokenizer
+        {"tokenizer_class": "GPTNeoXTokenizer"},
+        {"tokenizer_class": "PreTrainedTokenizerFast"},
     ],
 )
 def test_a_template_sees_the_special_tokens_that_transformers_assumes(folder, model_type, settings):
-    if model_type == "mistral":
+    if settings.get("tokenizer_class") == "LlamaTokenizer":
         tokenizers.save(folder, tokenizers.sentencepiece())
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -103,7 +103,7 @@ def test_a_template_sees_the_special_tokens_that_transformers_assumes(folder, mo
     expected = theirs.apply_chat_template(CHAT, chat_template=template, tokenize=False)
     ours = codec_of(folder, template)
     assert ours.template_for(Chat(CHAT)).render(Chat(CHAT)) == expected
-    assert ("default_tokens" in ours.fingerprint_parts) == (expected != "||||")
+    assert ("default_tokens" in ours.fingerprint_parts) == (expected not in ("||||", "|</s>|||"))
     assert "default_tokens" not in codec_of(folder, "{{ messages }}").fingerprint_parts
 
 

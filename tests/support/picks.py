@@ -5,7 +5,7 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
-from seedspec.sampling import Proposal, Sampling, Stream
+from seedspec.workers.sampling import Proposal, Sampling, Stream
 from seedspec_engine.backends.interface import PickContext
 
 

@@ -20,9 +20,9 @@ from gateway.config import BatchLimits, DraftSettings, GatewayConfig, Ports, Wor
 from gateway.core import Gateway
 from gateway.text.codec import TextCodec
 from seedspec import Client, Completion
-from seedspec.drain import Drain
-from seedspec.model_files import ModelFiles
-from seedspec.sampling import Acceptance
+from seedspec.model.files import ModelFiles
+from seedspec.transport.drain import Drain
+from seedspec.workers.sampling import Acceptance
 from seedspec_engine.loading import EngineConfig, load_engine
 from seedspec_engine.worker import Endpoint
 from verify_service import server as verify_server

@@ -2,9 +2,9 @@
 
 import torch
 
-from seedspec.model_files import ModelFiles
-from seedspec.sampling import Sampling
-from seedspec_engine.backends.interface import PickContext, Stem
+from seedspec.model.files import ModelFiles
+from seedspec.workers.sampling import Sampling
+from seedspec_engine.backends.interface import Anchor, PickContext
 from seedspec_engine.models import open_speculator
 
 LAYOUTS = [
@@ -17,10 +17,10 @@ def load(platform, folder, int8=False):
     return platform.load_speculator(open_speculator(ModelFiles.locate(folder), int8))
 
 
-def some_stems(count, hidden_size=72):
+def some_anchors(count, hidden_size=72):
     states = 3 * torch.randn(count, hidden_size, generator=torch.Generator().manual_seed(0))
     return [
-        Stem(
+        Anchor(
             state,
             token=7 * index % 250,
             position=3,
@@ -33,12 +33,12 @@ def some_stems(count, hidden_size=72):
 
 def largest_error(backend, module):
     """In the logprob of any stage's pick."""
-    stems, num_stages = some_stems(3), module.config["n_predict"]
-    picks = backend.speculate(stems, num_stages)
+    anchors, num_stages = some_anchors(3), module.config["n_predict"]
+    picks = backend.speculate(anchors, num_stages)
     tokens = torch.tensor(
-        [[s.token, *(p.token for p in own)] for s, own in zip(stems, picks, strict=True)]
+        [[s.token, *(p.token for p in own)] for s, own in zip(anchors, picks, strict=True)]
     )
-    logits = module(torch.stack([stem.hidden_state for stem in stems]), tokens[:, :-1])
+    logits = module(torch.stack([anchor.hidden_state for anchor in anchors]), tokens[:, :-1])
     expected = logits.log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
     ours = torch.tensor([[pick.logprobs.logprob for pick in own] for own in picks])
     return (ours - expected).abs().max()

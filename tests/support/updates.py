@@ -1,8 +1,8 @@
 """Sequence updates, for tests that call a worker with no gateway."""
 
-from seedspec.protocol import SequenceSetup, SequenceUpdate
-from seedspec.sampling import Sampling
-from seedspec.token_log import TokenLog
+from seedspec.workers.messages import SequenceSetup, SequenceUpdate
+from seedspec.workers.sampling import Sampling
+from seedspec.workers.token_log import TokenLog
 
 SAMPLING = Sampling(seed=1, logprobs=1)
 PROMPT = list(range(10, 30))

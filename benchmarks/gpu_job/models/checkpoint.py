@@ -15,7 +15,7 @@ from torch import Tensor
 from benchmarks.gpu_job.models import weights
 from benchmarks.gpu_job.models.recipe import Recipe
 from benchmarks.gpu_job.models.tokenizer import SPECIAL_IDS, write_tokenizer
-from seedspec.fingerprint import digest
+from seedspec.model.fingerprint import digest
 from seedspec_cli.check import cases
 
 _MOST_THREADS = 8  # each holds a shard, of up to 1 GB

@@ -128,7 +128,7 @@ class Segment:
         tokens: Sequence[int],
         start: int,
         num_picks: int,
-        branches: Sequence[tuple[int, int, int]],
+        leaves: Sequence[tuple[int, int, int]],
         masks: NDArray[np.uint32] | None,
         proposals: Sequence[Proposal],
         scored_tokens: Sequence[int],
@@ -159,7 +159,7 @@ class Decoder:
     def roll_out(self, rollouts: Sequence[Rollout]) -> list[list[Pick]]: ...
     def discard_pages(self, pages: Sequence[int]) -> None: ...
 
-class Stem:
+class Anchor:
     def __init__(
         self, hidden_state: NDArray[np.float32], token: int, position: int, slot: Slot
     ) -> None: ...
@@ -168,4 +168,4 @@ class Speculator:
     def __init__(
         self, stages: Sequence[tuple[Program, Program]], vocab_size: int, path: str, threads: int
     ) -> None: ...
-    def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]: ...
+    def speculate(self, anchors: Sequence[Anchor], num_stages: int) -> list[list[Pick]]: ...

@@ -5,14 +5,15 @@ from itertools import starmap
 
 import torch
 
-from seedspec.sampling import Proposal, Sampling
 from seedspec.types import TokenLogprobs, TopLogprob
+from seedspec.workers.sampling import Proposal, Sampling
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.backends.cpu.packing import Packer, native_dtype
 from seedspec_engine.backends.cpu.paths import choose_path
 from seedspec_engine.backends.cpu.slots import NativeSlots
 from seedspec_engine.backends.interface import (
     NO_TOKEN,
+    Anchor,
     Backend,
     Pick,
     Platform,
@@ -20,7 +21,6 @@ from seedspec_engine.backends.interface import (
     Segment,
     SegmentOutput,
     SpeculatorBackend,
-    Stem,
 )
 from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
@@ -72,17 +72,17 @@ class CpuBackend(Backend):
         for segment in segments:
             first_score = end
             first_pick = first_score + len(segment.scored_tokens)
-            first_branch = first_pick + segment.num_picks
-            end = first_branch + len(segment.branches)
+            first_leaf = first_pick + segment.num_picks
+            end = first_leaf + len(segment.leaves)
             if detailed and _wants_details(segment):
                 own = detailed[first_score:end]
                 picks[first_score:end] = [read_pick(pick, segment.sampling) for pick in own]
             outputs.append(
                 SegmentOutput(
-                    picks[first_pick:first_branch],
+                    picks[first_pick:first_leaf],
                     picks[first_score:first_pick],
                     None if states is None else states[first_pick:end],
-                    picks[first_branch:end],
+                    picks[first_leaf:end],
                 )
             )
         return outputs
@@ -103,7 +103,7 @@ class CpuBackend(Backend):
         self._decoder.discard_pages(pages)
 
     def _native_segment(self, segment: Segment) -> _native.Segment:
-        context, branches, proposals = segment.context, segment.branches, segment.context.proposals
+        context, leaves, proposals = segment.context, segment.leaves, segment.context.proposals
         return _native.Segment(
             self._slots.update(
                 segment.slot, segment.sampling, context, segment.start, segment.block_table
@@ -111,7 +111,7 @@ class CpuBackend(Backend):
             segment.tokens,
             segment.start,
             segment.num_picks,
-            [(it.position, it.token, it.page) for it in branches] if branches else (),
+            [(it.position, it.token, it.page) for it in leaves] if leaves else (),
             context.masks,
             list(map(native_proposal, proposals)) if proposals else (),
             segment.scored_tokens,
@@ -122,16 +122,16 @@ class CpuSpeculator(SpeculatorBackend):
     def __init__(self, speculator: _native.Speculator, slots: NativeSlots) -> None:
         self._speculator, self._slots = speculator, slots
 
-    def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]:
-        results = self._speculator.speculate(list(map(self._native_stem, stems)), num_stages)
+    def speculate(self, anchors: Sequence[Anchor], num_stages: int) -> list[list[Pick]]:
+        results = self._speculator.speculate(list(map(self._native_anchor, anchors)), num_stages)
         return [
-            [read_pick(pick, stem.sampling) for pick in picks]
-            for stem, picks in zip(stems, results, strict=True)
+            [read_pick(pick, anchor.sampling) for pick in picks]
+            for anchor, picks in zip(anchors, results, strict=True)
         ]
 
-    def _native_stem(self, stem: Stem) -> _native.Stem:
-        slot = self._slots.update(stem.slot, stem.sampling, stem.context, stem.position)
-        return _native.Stem(stem.hidden_state.numpy(), stem.token, stem.position, slot)
+    def _native_anchor(self, anchor: Anchor) -> _native.Anchor:
+        slot = self._slots.update(anchor.slot, anchor.sampling, anchor.context, anchor.position)
+        return _native.Anchor(anchor.hidden_state.numpy(), anchor.token, anchor.position, slot)
 
 
 def _wants_details(segment: Segment) -> bool:

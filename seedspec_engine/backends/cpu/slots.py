@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seedspec.sampling import Sampling
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.backends.interface import PickContext, Slot
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from seedspec_engine.backends.cuda.attention import Attention
-from seedspec_engine.backends.cuda.batch import cut_into_passes, pieces_of
+from seedspec_engine.backends.cuda.batch import cut_into_passes, runs_of
 from seedspec_engine.backends.cuda.counts import Counts
 from seedspec_engine.backends.cuda.decoder import Decoder
 from seedspec_engine.backends.cuda.device import Device
@@ -49,11 +49,11 @@ class CudaBackend(Backend):
         outputs, end = [], 0
         for segment in segments:
             first_score, first_pick = end, end + len(segment.scored_tokens)
-            first_branch = first_pick + segment.num_picks
-            end = first_branch + len(segment.branches)
+            first_leaf = first_pick + segment.num_picks
+            end = first_leaf + len(segment.leaves)
             own = all_inputs[first_pick:end] if hidden_states else None
-            scores, branches = picks[first_score:first_pick], picks[first_branch:end]
-            outputs.append(SegmentOutput(picks[first_pick:first_branch], scores, own, branches))
+            scores, leaves = picks[first_score:first_pick], picks[first_leaf:end]
+            outputs.append(SegmentOutput(picks[first_pick:first_leaf], scores, own, leaves))
         return outputs
 
     def roll_out(self, rollouts: Sequence[Rollout]) -> list[list[Pick]]:
@@ -88,12 +88,12 @@ class CudaBackend(Backend):
         device, sampled, all_inputs = self._device, [], []
         opened = list(zip(segments, states, strict=True))
         pasts = {state.table: past_of(segment, state.tally) for segment, state in opened}
-        whole = (piece for segment, state in opened for piece in pieces_of(segment, state.table))
-        for pieces in cut_into_passes(whole):
-            normalized, end = self._decoder.run(pieces), 0
+        whole = (run for segment, state in opened for run in runs_of(segment, state.table))
+        for runs in cut_into_passes(whole):
+            normalized, end = self._decoder.run(runs), 0
             rows, numbers = list[Row](), list[int]()
-            for piece in pieces:
-                own, end = head_rows(piece, pasts[piece.table]), end + piece.end - piece.begin
+            for run in runs:
+                own, end = head_rows(run, pasts[run.table]), end + run.end - run.begin
                 rows += own
                 numbers += range(end - len(own), end)
             for first in range(0, len(rows), HEAD_ROWS):
@@ -107,7 +107,7 @@ class CudaBackend(Backend):
 
     def _open_rollout(self, rollout: Rollout) -> SlotState:
         segment = rollout.segment
-        if segment.num_picks > 1 or len(segment.scored_tokens) or segment.branches:
+        if segment.num_picks > 1 or len(segment.scored_tokens) or segment.leaves:
             raise ValueError("a rollout's segment has more than one row to sample")
         if rollout.steps > 1 and (segment.context.masks is not None or segment.context.proposals):
             raise ValueError("a rollout's segment has masks or proposals, and goes on")
@@ -130,11 +130,11 @@ class CudaBackend(Backend):
             tokens.append(token)
         for proposal in segment.context.proposals:
             tokens.extend(proposal.support)
-        for branch in segment.branches:
-            tokens.append(branch.token)
-            if not end - segment.num_picks < branch.position < end:
-                raise ValueError("a branch does not follow its segment's first pick")
-            if not 0 <= branch.page < self._num_pages:
+        for leaf in segment.leaves:
+            tokens.append(leaf.token)
+            if not end - segment.num_picks < leaf.position < end:
+                raise ValueError("a leaf does not follow its segment's first pick")
+            if not 0 <= leaf.page < self._num_pages:
                 raise ValueError("no such KV page")
         if not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise ValueError("a token id is out of range")

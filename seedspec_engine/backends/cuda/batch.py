@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seedspec_engine.backends.cuda.leases import Lease
-from seedspec_engine.backends.interface import Branch, Segment
+from seedspec_engine.backends.interface import LeafRow, Segment
 
 # A graph is captured for each of these numbers of rows. A longer step is cut into passes. Each is
 # a multiple of 4, which keeps the arrays aligned.
@@ -28,12 +28,12 @@ class Batch:
     tokens: Tensor
     positions: Tensor
     slots: Tensor  # page * page_size + place in the page; -1 for a row that is padding
-    forked_pages: Tensor  # or -1
+    copied_pages: Tensor  # or -1
     tile_starts: Tensor  # its first row
     tile_rows: Tensor  # 0 for a tile that is padding
     tile_ends: Tensor  # one past its last row's position
     tile_tables: Tensor  # where its block table starts in `tables`
-    tile_last_pages: Tensor  # its last row's page. A branch's is not the one in the table.
+    tile_last_pages: Tensor  # its last row's page. A leaf's is not the one in the table.
     num_tiles: Tensor  # [1], without the padding
     tables: Tensor
 
@@ -43,32 +43,32 @@ class Batch:
         return Batch(*[*buffer[: buffer_size(bucket)].tensor_split(bounds), tables])
 
 
-class Piece(NamedTuple):
-    """The rows [begin, end) of a segment, or a branch in the place of one such row."""
+class Run(NamedTuple):
+    """The rows [begin, end) of a segment, or a leaf in the place of one such row."""
 
     segment: Segment
     table: Lease
     begin: int
     end: int
-    branch: Branch | None = None
+    leaf: LeafRow | None = None
 
 
-def pieces_of(segment: Segment, table: Lease) -> Iterator[Piece]:
-    yield Piece(segment, table, 0, len(segment.tokens))
-    for branch in segment.branches:
-        row = branch.position - segment.start
-        yield Piece(segment, table, row, row + 1, branch)
+def runs_of(segment: Segment, table: Lease) -> Iterator[Run]:
+    yield Run(segment, table, 0, len(segment.tokens))
+    for leaf in segment.leaves:
+        row = leaf.position - segment.start
+        yield Run(segment, table, row, row + 1, leaf)
 
 
-def cut_into_passes(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    current, room = list[Piece](), BUCKETS[-1]
-    for piece in pieces:
-        while piece.end - piece.begin >= room:
-            yield [*current, piece._replace(end=piece.begin + room)]
-            piece, current, room = piece._replace(begin=piece.begin + room), [], BUCKETS[-1]
-        if piece.begin < piece.end:
-            current.append(piece)
-            room -= piece.end - piece.begin
+def cut_into_passes(runs: Iterable[Run]) -> Iterator[list[Run]]:
+    current, room = list[Run](), BUCKETS[-1]
+    for run in runs:
+        while run.end - run.begin >= room:
+            yield [*current, run._replace(end=run.begin + room)]
+            run, current, room = run._replace(begin=run.begin + room), [], BUCKETS[-1]
+        if run.begin < run.end:
+            current.append(run)
+            room -= run.end - run.begin
     if current:
         yield current
 
@@ -82,17 +82,17 @@ class Layout:
     def table_at(self, lease: Lease) -> int:
         return lease.row * self.table_pages
 
-    def lay_out(self, pieces: Sequence[Piece]) -> tuple[int, NDArray[np.int32]]:
+    def lay_out(self, runs: Sequence[Run]) -> tuple[int, NDArray[np.int32]]:
         """Returns one pass's bucket, and the start of its buffer."""
         size, num_rows = self.page_size, 0
         rows: list[int] = []  # 4 for each
         tiles: list[int] = []  # 5 for each
-        for segment, lease, begin, end, branch in pieces:
+        for segment, lease, begin, end, leaf in runs:
             table, table_at = segment.block_table, self.table_at(lease)
             first, stop = segment.start + begin, segment.start + end
-            if branch:
-                tiles += (num_rows, 1, stop, table_at, branch.page)
-                rows += (branch.token, first, branch.page * size + first % size)
+            if leaf:
+                tiles += (num_rows, 1, stop, table_at, leaf.page)
+                rows += (leaf.token, first, leaf.page * size + first % size)
                 rows.append(table[first // size])
             else:
                 for start in range(first, stop, self.tile_rows):

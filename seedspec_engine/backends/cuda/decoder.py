@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from seedspec.paging import pages_for
+from seedspec.workers.paging import pages_for
 from seedspec_engine.backends.cuda.attention import Attention
-from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Layout, Piece, buffer_size
+from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Layout, Run, buffer_size
 from seedspec_engine.backends.cuda.device import Device
 from seedspec_engine.backends.cuda.kernels.kv import KvPages
 from seedspec_engine.backends.cuda.kernels.matmul import operand_dtype
@@ -45,10 +45,10 @@ class Decoder:
         graphs = device.capture([partial(self.forward, batch) for batch in batches], self.pool)
         self._graphs = dict(zip(buckets, graphs, strict=True))
 
-    def run(self, pieces: Sequence[Piece]) -> Tensor:
+    def run(self, runs: Sequence[Run]) -> Tensor:
         """Queues one pass. Returns its rows' inputs to the head, which last until the next pass."""
-        self.tables.update(pieces)
-        bucket, array = self.layout.lay_out(pieces)
+        self.tables.update(runs)
+        bucket, array = self.layout.lay_out(runs)
         self._buffer[: len(array)] = self._device.upload(array)
         return self._graphs[bucket]()
 

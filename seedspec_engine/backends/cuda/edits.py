@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from seedspec.sampling import Sampling
+from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.cuda.counts import Counts
 from seedspec_engine.backends.cuda.device import Device
 from seedspec_engine.backends.cuda.kernels import edits as kernels

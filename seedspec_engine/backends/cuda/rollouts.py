@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Piece, buffer_size
+from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Run, buffer_size
 from seedspec_engine.backends.cuda.counts import Counts
 from seedspec_engine.backends.cuda.decoder import Decoder
 from seedspec_engine.backends.cuda.device import Device
@@ -95,8 +95,8 @@ class RolloutGraphs:
             lists.extend(rollout.end_tokens)
             chances += (1.0, rollout.min_confidence)
             length = len(segment.tokens)
-            reaches.append(Piece(segment, table, length - 1, length + steps_left))
-            last_rows.append(Piece(segment, table, length - 1, length))
+            reaches.append(Run(segment, table, length - 1, length + steps_left))
+            last_rows.append(Run(segment, table, length - 1, length))
         self._decoder.tables.update(reaches)
         for segment, table, _, end, _ in last_rows:
             table.num_valid = segment.start + end  # the slot's owner has yet to see the rest

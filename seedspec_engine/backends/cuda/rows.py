@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seedspec.sampling import Proposal, Sampling
-from seedspec_engine.backends.cuda.batch import Piece
+from seedspec.workers.sampling import Proposal, Sampling
+from seedspec_engine.backends.cuda.batch import Run
 from seedspec_engine.backends.cuda.counts import Past, Tally
 from seedspec_engine.backends.interface import PickContext, Segment
 
 HEAD_ROWS = 256  # whose logits exist at once
 
-_BRANCH_CONTEXT = PickContext()
+_LEAF_CONTEXT = PickContext()
 
 
 @dataclass(slots=True)
@@ -37,14 +37,14 @@ def past_of(segment: Segment, tally: Tally) -> Past | None:
     return Past(tally, segment.context, segment.start, own)
 
 
-def head_rows(piece: Piece, past: Past | None) -> list[Row]:
-    """Returns those of a piece's rows that score or pick. They are its last."""
-    segment, _, begin, end, branch = piece
+def head_rows(run: Run, past: Past | None) -> list[Row]:
+    """Returns those of a run's rows that score or pick. They are its last."""
+    segment, _, begin, end, leaf = run
     tokens, sampling, context = segment.tokens, segment.sampling, segment.context
     first_pick, rows = len(tokens) - segment.num_picks, []
-    if branch:
-        recent = [*tokens[first_pick + 1 : begin], branch.token]
-        return [Row(sampling, _BRANCH_CONTEXT, 0, branch.position + 1, None, past, recent)]
+    if leaf:
+        recent = [*tokens[first_pick + 1 : begin], leaf.token]
+        return [Row(sampling, _LEAF_CONTEXT, 0, leaf.position + 1, None, past, recent)]
     for number in range(max(begin, first_pick - len(segment.scored_tokens)), end):
         row = Row(sampling, context, number - first_pick, segment.start + number + 1)
         if number < first_pick:

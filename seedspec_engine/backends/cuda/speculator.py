@@ -14,7 +14,7 @@ from seedspec_engine.backends.cuda.rows import HEAD_ROWS, Row
 from seedspec_engine.backends.cuda.sampler import Sampled, Sampler
 from seedspec_engine.backends.cuda.slots import open_slot
 from seedspec_engine.backends.cuda.tuning import Tuning
-from seedspec_engine.backends.interface import Pick, SpeculatorBackend, Stem
+from seedspec_engine.backends.interface import Anchor, Pick, SpeculatorBackend
 from seedspec_engine.models.speculator import Speculator
 
 
@@ -31,25 +31,29 @@ class CudaSpeculator(SpeculatorBackend):
         ]
         self._counts = Counts(HEAD_ROWS, self._shape.vocab_size, device)
 
-    def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]:
-        for stem in stems:
-            named = [stem.token, *dict(stem.sampling.logit_bias)]
+    def speculate(self, anchors: Sequence[Anchor], num_stages: int) -> list[list[Pick]]:
+        for anchor in anchors:
+            named = [anchor.token, *dict(anchor.sampling.logit_bias)]
             if not 0 <= min(named) <= max(named) < self._shape.vocab_size:
                 raise ValueError("a token id is out of range")
-            if stem.hidden_state.shape != (self._shape.hidden_size,):
+            if anchor.hidden_state.shape != (self._shape.hidden_size,):
                 raise ValueError("a hidden state has the wrong size")
         with self._device.current():
-            firsts = range(0, len(stems), HEAD_ROWS)
-            chunks = [self._queue(stems[first : first + HEAD_ROWS], num_stages) for first in firsts]
+            firsts = range(0, len(anchors), HEAD_ROWS)
+            chunks = [
+                self._queue(anchors[first : first + HEAD_ROWS], num_stages) for first in firsts
+            ]
             self._device.wait()
         by_stage = ([stage.read() for stage in chunk] for chunk in chunks)
         return [list(picks) for stages in by_stage for picks in zip(*stages, strict=True)]
 
-    def _queue(self, stems: Sequence[Stem], num_stages: int) -> list[Sampled]:
+    def _queue(self, anchors: Sequence[Anchor], num_stages: int) -> list[Sampled]:
         upload = self._device.upload
-        state = upload(torch.stack([stem.hidden_state for stem in stems]).numpy())
-        tokens = upload(torch.tensor([stem.token for stem in stems], dtype=torch.int32).numpy())
-        sampler, sampled = Sampler([*map(_row_of, stems)], self._counts, self._device), []
+        state = upload(torch.stack([anchor.hidden_state for anchor in anchors]).numpy())
+        tokens = upload(
+            torch.tensor([anchor.token for anchor in anchors], dtype=torch.int32).numpy()
+        )
+        sampler, sampled = Sampler([*map(_row_of, anchors)], self._counts, self._device), []
         for index, (body, head) in enumerate(self._stages[:num_stages]):
             state = body.run(Pass(state, tokens))
             sampled.append(sampler.sample(head.run(Pass(state)), ahead=index))
@@ -57,7 +61,7 @@ class CudaSpeculator(SpeculatorBackend):
         return sampled
 
 
-def _row_of(stem: Stem) -> Row:
-    tally = open_slot(stem.slot, stem.position).tally
-    past = Past(tally, stem.context, stem.position) if stem.sampling.has_penalties else None
-    return Row(stem.sampling, stem.context, 0, stem.position, past=past)
+def _row_of(anchor: Anchor) -> Row:
+    tally = open_slot(anchor.slot, anchor.position).tally
+    past = Past(tally, anchor.context, anchor.position) if anchor.sampling.has_penalties else None
+    return Row(anchor.sampling, anchor.context, 0, anchor.position, past=past)

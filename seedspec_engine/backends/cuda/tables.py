@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from seedspec.paging import pages_for
-from seedspec_engine.backends.cuda.batch import BUCKETS, Layout, Piece
+from seedspec.workers.paging import pages_for
+from seedspec_engine.backends.cuda.batch import BUCKETS, Layout, Run
 from seedspec_engine.backends.cuda.device import Device
 from seedspec_engine.backends.cuda.leases import Lender
 
@@ -20,12 +20,12 @@ class BlockTables:
         size = BUCKETS[-1] * layout.table_pages
         self.pages = torch.zeros(size, dtype=torch.int32, device=device.location)
 
-    def update(self, pieces: Sequence[Piece]) -> None:
-        """Checks and uploads the entries that the pieces' rows lie in, and any before those that
+    def update(self, runs: Sequence[Run]) -> None:
+        """Checks and uploads the entries that the runs' rows lie in, and any before those that
         the device lacks. Raises ValueError for a page that does not exist.
         """
         size, places, pages = self._layout.page_size, list[int](), list[int]()
-        for segment, lease, begin, end, _ in pieces:
+        for segment, lease, begin, end, _ in runs:
             self._lender.renew(lease)
             first = min(lease.num_valid, segment.start + begin) // size
             stop, offset = pages_for(segment.start + end, size), self._layout.table_at(lease)
@@ -35,5 +35,5 @@ class BlockTables:
             raise ValueError("no such KV page")
         upload = self._device.upload
         self.pages.index_copy_(0, upload(np.array(places)), upload(np.array(pages, np.int32)))
-        for segment, lease, _, end, _ in pieces:
+        for segment, lease, _, end, _ in runs:
             lease.num_valid = max(lease.num_valid, segment.start + end)

@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from seedspec_engine.backends.interface import Backend, Branch, PickContext, Segment, SegmentOutput
+from seedspec_engine.backends.interface import Backend, LeafRow, PickContext, Segment, SegmentOutput
 from seedspec_engine.backends.reference import exact
 from seedspec_engine.backends.reference.interpreter import Interpreter
 from seedspec_engine.backends.reference.sampler import pick, score
@@ -37,23 +37,23 @@ class ReferenceBackend(Backend):
             return []
         outputs = self._run([_with_whole_history(segment) for segment in segments], hidden_states)
         for segment, output in zip(segments, outputs, strict=True):
-            if segment.branches:
-                forks = [self._fork(segment, branch) for branch in segment.branches]
-                leaves = self._run(forks, hidden_states)
-                output.branches = [leaf.picks[0] for leaf in leaves]
+            if segment.leaves:
+                own = [self._segment_of(segment, leaf) for leaf in segment.leaves]
+                leaves = self._run(own, hidden_states)
+                output.leaves = [leaf.picks[0] for leaf in leaves]
                 states = [it.hidden_states for it in (output, *leaves)]
                 if hidden_states:
                     output.hidden_states = torch.cat([it for it in states if it is not None])
         return outputs
 
-    def _fork(self, segment: Segment, branch: Branch) -> Segment:
-        """Copies the branch's page, and returns the branch as a segment of its own."""
-        shared = branch.position // PAGE_SIZE
-        self._pages[branch.page] = self._page(segment.block_table[shared]).clone()
-        history = _with_whole_history(segment).context.history[: branch.position]
-        context = PickContext([*history, branch.token], segment.context.prompt_length)
-        table = [*segment.block_table[:shared], branch.page]
-        return Segment([branch.token], branch.position, table, 1, segment.sampling, context)
+    def _segment_of(self, segment: Segment, leaf: LeafRow) -> Segment:
+        """Copies the leaf's page, and returns the leaf as a segment of its own."""
+        shared = leaf.position // PAGE_SIZE
+        self._pages[leaf.page] = self._page(segment.block_table[shared]).clone()
+        history = _with_whole_history(segment).context.history[: leaf.position]
+        context = PickContext([*history, leaf.token], segment.context.prompt_length)
+        table = [*segment.block_table[:shared], leaf.page]
+        return Segment([leaf.token], leaf.position, table, 1, segment.sampling, context)
 
     def _run(self, segments: Sequence[Segment], hidden_states: bool) -> list[SegmentOutput]:
         lengths = [len(segment.tokens) for segment in segments]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seedspec.sampling import Proposal, Sampling, Stream
 from seedspec.types import TokenLogprobs, TopLogprob
+from seedspec.workers.sampling import Proposal, Sampling, Stream
 from seedspec_engine.backends.interface import NO_TOKEN, Pick, PickContext
 from seedspec_engine.backends.reference import exact
 from seedspec_engine.backends.reference.noise import gumbel, uniform, words

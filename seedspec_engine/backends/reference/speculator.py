@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from seedspec_engine.backends.interface import Pick, SpeculatorBackend, Stem
+from seedspec_engine.backends.interface import Anchor, Pick, SpeculatorBackend
 from seedspec_engine.backends.reference import exact
 from seedspec_engine.backends.reference.interpreter import Interpreter
 from seedspec_engine.backends.reference.sampler import pick
@@ -19,13 +19,13 @@ class ReferenceSpeculator(SpeculatorBackend):
             [Interpreter(program, read, matmul) for program in stage] for stage in speculator.stages
         ]
 
-    def speculate(self, stems: Sequence[Stem], num_stages: int) -> list[list[Pick]]:
-        return [self._speculate(stem, num_stages) for stem in stems]
+    def speculate(self, anchors: Sequence[Anchor], num_stages: int) -> list[list[Pick]]:
+        return [self._speculate(anchor, num_stages) for anchor in anchors]
 
-    def _speculate(self, stem: Stem, num_stages: int) -> list[Pick]:
-        state, token, picks = stem.hidden_state[None], stem.token, []
-        for position, (body, head) in enumerate(self._stages[:num_stages], stem.position):
+    def _speculate(self, anchor: Anchor, num_stages: int) -> list[Pick]:
+        state, token, picks = anchor.hidden_state[None], anchor.token, []
+        for position, (body, head) in enumerate(self._stages[:num_stages], anchor.position):
             state = body.run(state, torch.tensor([token]))
-            picks.append(pick(head.run(state)[0], stem.sampling, stem.context, 0, position))
+            picks.append(pick(head.run(state)[0], anchor.sampling, anchor.context, 0, position))
             token = max(picks[-1].token, 0)
         return picks

@@ -86,12 +86,12 @@ Pick pick(const std::string& path, Array<float, 1> logits, const Slot& slot, con
 }
 
 void init_segment(Segment* self, std::shared_ptr<Slot> slot, Ids tokens, int start, int num_picks,
-                  const std::vector<std::tuple<int, int32_t, int32_t>>& branches, Masks masks,
+                  const std::vector<std::tuple<int, int32_t, int32_t>>& leaves, Masks masks,
                   std::vector<Proposal> proposals, Ids scored_tokens) {
   new (self) Segment{std::move(slot),      std::move(tokens),       start, num_picks, {}, {},
                      std::move(proposals), std::move(scored_tokens)};
-  for (const auto& [position, token, page] : branches) {
-    self->branches.push_back({position, token, page});
+  for (const auto& [position, token, page] : leaves) {
+    self->leaves.push_back({position, token, page});
   }
   if (masks) self->masks.assign(masks->data(), masks->data() + masks->size());
 }
@@ -167,7 +167,7 @@ void bind_sampling(nb::module_& m) {
 
 void bind_decoder(nb::module_& m) {
   nb::class_<Segment>(m, "Segment")
-      .def("__init__", init_segment, "slot"_a, "tokens"_a, "start"_a, "num_picks"_a, "branches"_a,
+      .def("__init__", init_segment, "slot"_a, "tokens"_a, "start"_a, "num_picks"_a, "leaves"_a,
            "masks"_a.none(), "proposals"_a, "scored_tokens"_a);
   nb::class_<Rollout>(m, "Rollout")
       .def(nb::init<Segment, int, double, Ids>(), "segment"_a, "steps"_a, "min_confidence"_a,
@@ -208,12 +208,12 @@ void bind_decoder(nb::module_& m) {
 }
 
 void bind_speculator(nb::module_& m) {
-  nb::class_<Stem>(m, "Stem")
+  nb::class_<Anchor>(m, "Anchor")
       .def(
           "__init__",
-          [](Stem* self, Array<float, 1> state, int32_t token, int position,
+          [](Anchor* self, Array<float, 1> state, int32_t token, int position,
              std::shared_ptr<Slot> slot) {
-            new (self) Stem{Floats(state.data(), state.data() + state.size()), token, position,
+            new (self) Anchor{Floats(state.data(), state.data() + state.size()), token, position,
                             std::move(slot)};
           },
           "hidden_state"_a, "token"_a, "position"_a, "slot"_a);
@@ -225,7 +225,7 @@ void bind_speculator(nb::module_& m) {
             new (self) Speculator(std::move(stages), vocab_size, path_named(path), threads);
           },
           "stages"_a, "vocab_size"_a, "path"_a, "threads"_a)
-      .def("speculate", &Speculator::speculate, "stems"_a, "num_stages"_a,
+      .def("speculate", &Speculator::speculate, "anchors"_a, "num_stages"_a,
            nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -45,7 +45,7 @@ std::vector<std::vector<Pick>> Decoder::roll_out(const std::vector<Rollout>& rol
   runs_.clear();
   std::vector<size_t> going;  // by run: its rollout
   for (const auto& [segment, steps, min_confidence, end_tokens] : rollouts) {
-    require(steps > 0 && segment.num_picks <= 1 && segment.branches.empty() &&
+    require(steps > 0 && segment.num_picks <= 1 && segment.leaves.empty() &&
                 segment.scored_tokens.empty() && (steps == 1 || segment.masks.empty()),
             "a segment can't be rolled out");
     validate(segment, steps - 1);
@@ -76,11 +76,11 @@ std::vector<std::vector<Pick>> Decoder::roll_out(const std::vector<Rollout>& rol
 void Decoder::add_runs(const Segment& segment) {
   runs_.push_back({&segment, segment.tokens, segment.start, segment.num_picks, true, {}});
   const auto tokens = segment.tokens.begin(), pages = segment.slot->block_table().begin();
-  for (const auto& [position, token, page] : segment.branches) {
+  for (const auto& [position, token, page] : segment.leaves) {
     runs_.push_back({&segment, {tokens, tokens + (position - segment.start)}, position, 1, false,
                      {pages, pages + position / kLanes}});
     runs_.back().tokens.push_back(token);
-    runs_.back().forked_table.push_back(page);
+    runs_.back().leaf_table.push_back(page);
   }
 }
 

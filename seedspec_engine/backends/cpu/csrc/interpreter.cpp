@@ -121,7 +121,7 @@ void Interpreter::on_row(const op::Attend& op, int row) const {
 }
 
 void Interpreter::on_rows(const op::Attend& op) {
-  attention_->fork(op.layer);
+  attention_->fill_leaf_pages(op.layer);
   if (op.layer == program_.num_kv_layers - 1) keep_head_rows();
   attention_->attend(op, *rows_, buffers_[op.out.buffer]);
 }

@@ -15,7 +15,7 @@ PagedAttention::PagedAttention(const Program& program, DType weight_type, int nu
           num_pages),
       scratch_(pool.size()) {}
 
-// A segment's tiles for one KV head, its branches' included, read the same keys and values. So
+// A segment's tiles for one KV head, its leaves' included, read the same keys and values. So
 // they follow each other in one task, as far as that leaves enough tasks for the threads.
 void PagedAttention::plan(const std::vector<Row>& rows) {
   constexpr int kTasksPerThread = 4;
@@ -40,10 +40,10 @@ void PagedAttention::plan(const std::vector<Row>& rows) {
   }
   task_starts_.push_back(tiles_.size());
 
-  forks_.clear();
+  leaves_.clear();
   int longest = 0;
   for (const Row& row : rows) {
-    if (!row.run->forked_table.empty()) forks_.push_back(row.run);
+    if (!row.run->leaf_table.empty()) leaves_.push_back(row.run);
     longest = std::max(longest, row.position + 1);
   }
   for (std::vector<float>& scratch : scratch_) {
@@ -57,10 +57,10 @@ void PagedAttention::write(const Row& row, int layer, const float* keys,
             values);
 }
 
-void PagedAttention::fork(int layer) {
-  pool_.run(static_cast<int>(forks_.size()), [&](int fork, int) {
-    const Run& run = *forks_[fork];
-    kv_.copy(run.segment->slot->block_table()[run.first / kLanes], run.forked_table.back(), layer,
+void PagedAttention::fill_leaf_pages(int layer) {
+  pool_.run(static_cast<int>(leaves_.size()), [&](int leaf, int) {
+    const Run& run = *leaves_[leaf];
+    kv_.copy(run.segment->slot->block_table()[run.first / kLanes], run.leaf_table.back(), layer,
              run.first % kLanes);
   });
 }

@@ -22,8 +22,8 @@ class PagedAttention {
   // Stores one row's keys and values. Any thread may call it.
   void write(const Row& row, int layer, const float* keys, const float* values) const;
 
-  // Fills the branches' pages with the tokens before them, once every row has been written.
-  void fork(int layer);
+  // Fills the leaves' pages with the tokens before them, once every row has been written.
+  void fill_leaf_pages(int layer);
 
   // Replaces each query in `queries` with its result.
   void attend(const op::Attend& op, const std::vector<Row>& rows, const Rows& queries);
@@ -43,7 +43,7 @@ class PagedAttention {
   ThreadPool& pool_;
   KvPool kv_;
 
-  std::vector<const Run*> forks_;
+  std::vector<const Run*> leaves_;
   std::vector<QueryTile> tiles_;
   std::vector<size_t> task_starts_;  // each task's first tile, and then the number of tiles
   std::vector<std::vector<float>> scratch_;  // by thread

@@ -25,11 +25,11 @@ void Segment::validate(int vocab_size, int num_pages, int num_positions, int loo
   for (const Proposal& proposal : proposals) proposal.validate(vocab_size);
   for (int32_t token : tokens) check_token(token);
   for (int32_t token : scored_tokens) check_token(token);
-  for (const auto& [position, token, page] : branches) {
+  for (const auto& [position, token, page] : leaves) {
     check_token(token);
-    require(position > end() - num_picks && position < end(), "a branch lies outside the draft");
+    require(position > end() - num_picks && position < end(), "a leaf lies outside the draft");
     require(page >= 0 && page < num_pages && page != slot->block_table()[position / kLanes],
-            "a branch can't have that page");
+            "a leaf can't have that page");
   }
 }
 

@@ -9,7 +9,7 @@
 
 namespace seedspec {
 
-struct Branch {
+struct LeafRow {
   int position;
   int32_t token;
   int32_t page;
@@ -22,7 +22,7 @@ struct Segment {
   std::vector<int32_t> tokens;
   int start;
   int num_picks;
-  std::vector<Branch> branches;
+  std::vector<LeafRow> leaves;
   std::vector<uint32_t> masks;      // [picks, mask_words], or empty
   std::vector<Proposal> proposals;  // for the first picks
   std::vector<int32_t> scored_tokens;
@@ -43,7 +43,7 @@ struct Rollout {
 };
 
 struct StepOutput {
-  std::vector<Pick> picks;           // by segment: its scores, its picks, then its branches' picks
+  std::vector<Pick> picks;           // by segment: its scores, its picks, then its leaves' picks
   std::vector<float> hidden_states;  // [picks, hidden_size], the head's input, if asked for
 };
 

@@ -24,35 +24,35 @@ Speculator::Speculator(std::vector<std::pair<Program, Program>> stages, int voca
   samplers_ = std::vector<Sampler>(threads, Sampler(kernels, vocab_size));
 }
 
-std::vector<std::vector<Pick>> Speculator::speculate(const std::vector<Stem>& stems,
+std::vector<std::vector<Pick>> Speculator::speculate(const std::vector<Anchor>& anchors,
                                                      int num_stages) {
   const std::lock_guard lock(mutex_);
   require(num_stages > 0 && num_stages <= static_cast<int>(bodies_.size()), "no such stage");
   std::vector<std::vector<Pick>> picks;
-  for (const Stem& stem : stems) {
-    validate(stem);
-    picks.emplace_back(num_stages, samplers_[0].blank_pick(stem.slot->sampling()));
+  for (const Anchor& anchor : anchors) {
+    validate(anchor);
+    picks.emplace_back(num_stages, samplers_[0].blank_pick(anchor.slot->sampling()));
   }
 
   const ThreadPool::Awake awake(pool_);
-  for (size_t first = 0; first < stems.size(); first += kHeadRows) {
-    const int count = static_cast<int>(std::min<size_t>(kHeadRows, stems.size() - first));
+  for (size_t first = 0; first < anchors.size(); first += kHeadRows) {
+    const int count = static_cast<int>(std::min<size_t>(kHeadRows, anchors.size() - first));
     std::vector<Row> rows(count);
     for (int stage = 0; stage < num_stages; ++stage) {
       Interpreter &body = bodies_[stage], &head = heads_[stage];
       for (int row = 0; row < count; ++row) {
-        const Stem& stem = stems[first + row];
-        const int32_t token = stage ? picks[first + row][stage - 1].token : stem.token;
+        const Anchor& anchor = anchors[first + row];
+        const int32_t token = stage ? picks[first + row][stage - 1].token : anchor.token;
         rows[row].token = token == kNoToken ? 0 : token;
-        std::copy_n(stage ? bodies_[stage - 1].output(row) : stem.hidden_state.data(),
+        std::copy_n(stage ? bodies_[stage - 1].output(row) : anchor.hidden_state.data(),
                     body.program().given.width, body.input(row));
       }
       body.run(rows, nullptr);
       head.run_on(body, 0, count);
       pool_.run(count, [&](int row, int thread) {
-        const Stem& stem = stems[first + row];
-        samplers_[thread].pick(head.output(row), stem.slot->sampling(),
-                               {stem.slot->edits(), nullptr, 0, nullptr}, stem.position + stage,
+        const Anchor& anchor = anchors[first + row];
+        samplers_[thread].pick(head.output(row), anchor.slot->sampling(),
+                               {anchor.slot->edits(), nullptr, 0, nullptr}, anchor.position + stage,
                                nullptr, picks[first + row][stage]);
       });
     }
@@ -60,13 +60,13 @@ std::vector<std::vector<Pick>> Speculator::speculate(const std::vector<Stem>& st
   return picks;
 }
 
-void Speculator::validate(const Stem& stem) const {
-  require(stem.hidden_state.size() == static_cast<size_t>(bodies_[0].program().given.width),
+void Speculator::validate(const Anchor& anchor) const {
+  require(anchor.hidden_state.size() == static_cast<size_t>(bodies_[0].program().given.width),
           "a hidden state has the wrong size");
-  require(stem.token >= 0 && stem.token < vocab_size_, "a token id is out of range");
-  require(stem.position > 0 && stem.position < 1 << 30, "a stem's position is out of range");
-  require(stem.slot->vocab_size() == vocab_size_, "a stem's slot is another model's");
-  require(stem.slot->is_counted_to(stem.position), "a stem's history does not end where it does");
+  require(anchor.token >= 0 && anchor.token < vocab_size_, "a token id is out of range");
+  require(anchor.position > 0 && anchor.position < 1 << 30, "an anchor's position is out of range");
+  require(anchor.slot->vocab_size() == vocab_size_, "an anchor's slot is another model's");
+  require(anchor.slot->is_counted_to(anchor.position), "an anchor's history does not end where it does");
 }
 
 }  // namespace seedspec

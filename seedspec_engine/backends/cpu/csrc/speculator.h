@@ -12,7 +12,7 @@
 namespace seedspec {
 
 // The end of a sequence: its last token, and the target's hidden state that produced it.
-struct Stem {
+struct Anchor {
   std::vector<float> hidden_state;
   int32_t token;
   int position;  // of the token that follows
@@ -25,11 +25,11 @@ class Speculator {
   Speculator(std::vector<std::pair<Program, Program>> stages, int vocab_size,
              const Kernels& kernels, int threads);
 
-  // By stem, then stage. Throws std::invalid_argument if a stem is out of bounds.
-  std::vector<std::vector<Pick>> speculate(const std::vector<Stem>& stems, int num_stages);
+  // By anchor, then stage. Throws std::invalid_argument if an anchor is out of bounds.
+  std::vector<std::vector<Pick>> speculate(const std::vector<Anchor>& anchors, int num_stages);
 
  private:
-  void validate(const Stem& stem) const;
+  void validate(const Anchor& anchor) const;
 
   const int vocab_size_;
   ThreadPool pool_;

@@ -13,7 +13,7 @@ from seedspec_engine.backends.cuda.kernels import UNFUSED
 from seedspec_engine.backends.reference.rope import turns_per_token
 from seedspec_engine.program.rope import Rope
 
-_FORK_TOKENS = 16  # copied at once
+_COPIED_TOKENS = 16  # copied at once
 
 
 class KvPages(NamedTuple):
@@ -65,9 +65,9 @@ def rotate_and_store(
         num_warps=8,
         **UNFUSED,
     )
-    _copy_forked[rows, kv_heads](
-        *(batch.forked_pages, batch.slots, *pages),
-        *(page_size, kv_heads, dim, triton.next_power_of_2(dim), _FORK_TOKENS),
+    _fill_leaf_pages[rows, kv_heads](
+        *(batch.copied_pages, batch.slots, *pages),
+        *(page_size, kv_heads, dim, triton.next_power_of_2(dim), _COPIED_TOKENS),
         **UNFUSED,
     )
     return queries
@@ -185,8 +185,8 @@ def _rotate_and_store(
 
 
 @triton.jit
-def _copy_forked(
-    forked_pages: tl.tensor,
+def _fill_leaf_pages(
+    copied_pages: tl.tensor,
     slots: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -196,8 +196,8 @@ def _copy_forked(
     DIM_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Fills a branch's own page with the tokens before it, from the page that it forks."""
-    source = tl.load(forked_pages + tl.program_id(0)).to(tl.int64)
+    """Fills a leaf's own page with the tokens before it, from its sequence's page."""
+    source = tl.load(copied_pages + tl.program_id(0)).to(tl.int64)
     if source < 0:
         return
     slot, columns = tl.load(slots + tl.program_id(0)), tl.arange(0, DIM_BLOCK)[None, :]

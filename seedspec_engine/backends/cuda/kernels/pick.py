@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from seedspec.sampling import Stream
+from seedspec.workers.sampling import Stream
 from seedspec_engine.backends import interface
 from seedspec_engine.backends.cuda.kernels import noise, ranking, settings
 

@@ -5,7 +5,7 @@ import struct
 import triton
 import triton.language as tl
 
-from seedspec.sampling import Sampling
+from seedspec.workers.sampling import Sampling
 
 # What a row does. The last two come with a token.
 SKIP, PICK, JUDGE, SCORE = map(tl.constexpr, range(4))

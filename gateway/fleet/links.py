@@ -1,0 +1,255 @@
+"""The gateway's connections to its workers. Protobuf stops here."""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any, ClassVar
+
+import grpc
+
+from gateway.config import WorkerSettings
+from gateway.fleet.discovery import Target
+from gateway.fleet.streams import RoundStreams
+from seedspec.errors import SeedspecError, StartupError, one_line
+from seedspec.transport.rpc import keepalive, open_async_channel
+from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, worker_pb2
+from seedspec.workers.messages import Draft, ProposeEntry, Refusal, Verdict, VerifyEntry, WorkerInfo
+from seedspec.workers.packed import draft as packed_draft
+from seedspec.workers.packed import verify as packed_verify
+from seedspec.workers.packed.arrays import PackingError
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0  # an idle worker is sent empty calls, so that health tells the truth
+_HANDSHAKE_SECONDS = 2.0
+# With any other status the worker or the way to it is at fault, and another may do better.
+_CALLS_OWN_FAULT = {
+    grpc.StatusCode.ABORTED,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+
+
+class WorkerError(SeedspecError):
+    """A whole call failed."""
+
+    def __init__(self, code: grpc.StatusCode, details: object) -> None:
+        super().__init__(f"{code.name}: {one_line(details)}")
+        self.retryable = code not in _CALLS_OWN_FAULT
+        self.timed_out = code == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+class WorkerLink(ABC):
+    """A link is up from a handshake that passed `check` until a call fails."""
+
+    role: ClassVar[str]
+
+    def __init__(
+        self, target: Target, check: Callable[[str, WorkerInfo], None], settings: WorkerSettings
+    ) -> None:
+        """`check` takes the link's name and what the worker says of itself, and may raise."""
+        self.target = target
+        self.name = f"the {self.role} at {target.address}"
+        self.info: WorkerInfo | None = None  # None while the link is down
+        self.free_pages = 0
+        self.num_sequences = 0  # for all of its gateways
+        self.draining = False
+        self.called_at = 0.0
+        self._check = check
+        self._complaint: str | None = None  # the last that was logged
+        self._released: list[str] = []
+        self._is_stuck = False
+        self._num_calls = 0
+
+        options = [
+            *keepalive(HEARTBEAT_SECONDS, settings.timeout_seconds),
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.enable_http_proxy", 0),  # no_proxy could not name the addresses behind a name
+        ]
+        if settings.tls:
+            options.append(("grpc.ssl_target_name_override", target.host))
+        self._channel = open_async_channel(target.address, settings.tls, options)
+        self._rounds: RoundStreams[Any, Any] = RoundStreams(self._open_stream)
+
+    @property
+    def is_open(self) -> bool:
+        """To new sequences."""
+        return self.info is not None and not self.draining
+
+    async def connect(self) -> WorkerInfo:
+        with self._call():
+            reply = await self._handshake()
+        info = WorkerInfo.decode(reply)
+        self._check(self.name, info)
+        if self._is_stuck:  # a handshake does not pass through its engine, and a call does
+            await self._call_empty(info.worker_id, _HANDSHAKE_SECONDS)
+        self._note(reply.load)
+        self._rounds.close()  # they may lead to the worker that was here before
+        self.info, self._complaint, self._is_stuck = info, None, False
+        logger.info("connected to %s", self.name)
+        return info
+
+    async def try_connect(self) -> WorkerInfo | None:
+        """`connect` for a gateway that is already serving, which no worker may bring down."""
+        try:
+            return await self.connect()
+        except WorkerError:
+            return None
+        except StartupError as mismatch:
+            if str(mismatch) != self._complaint:
+                self._complaint = str(mismatch)
+                logger.error("%s", mismatch)
+            return None
+
+    def release(self, sequence_id: str) -> None:
+        """The worker hears of it with the next call that it answers."""
+        self._released.append(sequence_id)
+
+    @property
+    def has_releases(self) -> bool:
+        return bool(self._released)
+
+    async def close(self) -> None:
+        """It waits for calls in progress: closing would cancel them, and so the lanes that wait."""
+        info, self.info = self.info, None
+        if info and self._released:
+            with suppress(WorkerError):
+                await self._call_empty(info.worker_id, _HANDSHAKE_SECONDS)
+        while self._num_calls:  # noqa: ASYNC110 - it is rare, and each call has a deadline
+            await asyncio.sleep(0.01)
+        self._rounds.close()
+        await self._channel.close()
+
+    @abstractmethod
+    def _open_stream(self) -> "grpc.aio.StreamStreamCall[Any, Any]": ...
+
+    @abstractmethod
+    async def _handshake(self) -> worker_pb2.WorkerInfo: ...
+
+    @abstractmethod
+    async def _call_empty(self, worker_id: str, timeout: float) -> None: ...
+
+    def _note(self, load: worker_pb2.WorkerLoad) -> None:
+        self.free_pages, self.num_sequences = load.free_pages, load.num_sequences
+        self.draining = load.draining
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        self._num_calls += 1
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            self.info = None
+            raise WorkerError(error.code(), error.details()) from error
+        except PackingError as error:
+            self.info = None
+            raise WorkerError(grpc.StatusCode.INTERNAL, f"a malformed answer: {error}") from error
+        finally:
+            self._num_calls -= 1
+
+    @contextmanager
+    def _batch_call(self) -> Iterator[list[str]]:
+        """Gives the releases to send. A worker that was only paused must still hear of them."""
+        released, self._released, self.called_at = self._released, [], time.monotonic()
+        was_up = self.info is not None
+        try:
+            with self._call():
+                yield released
+        except WorkerError as error:
+            if was_up:
+                logger.warning("lost %s: %s", self.name, error)
+            self._released += released
+            self._is_stuck |= error.timed_out
+            raise
+
+
+class VerifierLink(WorkerLink):
+    role = "verifier"
+
+    @cached_property
+    def _stub(self) -> "verify_pb2_grpc.VerifyServiceAsyncStub":
+        return verify_pb2_grpc.VerifyServiceStub(self._channel)
+
+    def _open_stream(self) -> "grpc.aio.StreamStreamCall[Any, Any]":
+        return self._stub.VerifyRounds()
+
+    async def verify(
+        self, entries: Sequence[VerifyEntry], timeout: float
+    ) -> list[Verdict | Refusal]:
+        if self.info and self.info.streams_rounds:
+            with self._batch_call() as released:
+                request = packed_verify.pack_request(self.info.worker_id, released, entries)
+                answer = await self._rounds.call(request, timeout)
+                self._note(answer.load)
+                return packed_verify.unpack_outcomes(answer, len(entries))
+        response = await self._verify(self.info.worker_id if self.info else "", entries, timeout)
+        return [
+            Refusal.decode(r.refusal) if r.HasField("refusal") else Verdict.decode(r.verdict)
+            for r in response.results
+        ]
+
+    async def _handshake(self) -> worker_pb2.WorkerInfo:
+        request = verify_pb2.VerifyServiceHandshakeRequest()
+        return (await self._stub.Handshake(request, timeout=_HANDSHAKE_SECONDS)).info
+
+    async def _call_empty(self, worker_id: str, timeout: float) -> None:
+        await self._verify(worker_id, [], timeout)
+
+    async def _verify(
+        self, worker_id: str, entries: Sequence[VerifyEntry], timeout: float
+    ) -> verify_pb2.VerifyResponse:
+        with self._batch_call() as released:
+            request = verify_pb2.VerifyRequest(
+                worker_id=worker_id, released=released, entries=map(VerifyEntry.encode, entries)
+            )
+            response = await self._stub.Verify(request, timeout=timeout)
+        self._note(response.load)
+        return response
+
+
+class DrafterLink(WorkerLink):
+    role = "drafter"
+
+    @cached_property
+    def _stub(self) -> "draft_pb2_grpc.DraftServiceAsyncStub":
+        return draft_pb2_grpc.DraftServiceStub(self._channel)
+
+    def _open_stream(self) -> "grpc.aio.StreamStreamCall[Any, Any]":
+        return self._stub.ProposeRounds()
+
+    async def propose(
+        self, entries: Sequence[ProposeEntry], timeout: float
+    ) -> list[Draft | Refusal]:
+        if self.info and self.info.streams_rounds:
+            with self._batch_call() as released:
+                request = packed_draft.pack_request(self.info.worker_id, released, entries)
+                answer = await self._rounds.call(request, timeout)
+                self._note(answer.load)
+                return packed_draft.unpack_outcomes(answer, len(entries))
+        response = await self._propose(self.info.worker_id if self.info else "", entries, timeout)
+        return [
+            Refusal.decode(r.refusal) if r.HasField("refusal") else Draft.decode(r.draft)
+            for r in response.results
+        ]
+
+    async def _handshake(self) -> worker_pb2.WorkerInfo:
+        request = draft_pb2.DraftServiceHandshakeRequest()
+        return (await self._stub.Handshake(request, timeout=_HANDSHAKE_SECONDS)).info
+
+    async def _call_empty(self, worker_id: str, timeout: float) -> None:
+        await self._propose(worker_id, [], timeout)
+
+    async def _propose(
+        self, worker_id: str, entries: Sequence[ProposeEntry], timeout: float
+    ) -> draft_pb2.ProposeResponse:
+        with self._batch_call() as released:
+            request = draft_pb2.ProposeRequest(
+                worker_id=worker_id, released=released, entries=map(ProposeEntry.encode, entries)
+            )
+            response = await self._stub.Propose(request, timeout=timeout)
+        self._note(response.load)
+        return response

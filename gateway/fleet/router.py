@@ -1,0 +1,89 @@
+"""Which lane runs each sequence. Any will give the same reply, so it may move at any time."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+
+from gateway.rounds.lane import Lane
+from gateway.rounds.sequence import Sequence
+
+_PREFIX_STEP = 32  # tokens
+_PREFIXES_KEPT = 1 << 15  # for each lane
+_TOKENS_PER_STREAM = 64  # sharing a verifier with one more stream costs about this much prefill
+
+
+class _Prefixes:
+    """The starts of the prompts that a verifier was lately sent, and so probably holds."""
+
+    def __init__(self, worker_id: str) -> None:
+        self.worker_id = worker_id
+        self._keys: OrderedDict[int, None] = OrderedDict()
+
+    def longest(self, keys: list[int]) -> int:
+        held = (count for count, key in enumerate(keys) if key not in self._keys)
+        return _PREFIX_STEP * next(held, len(keys))
+
+    def add(self, keys: list[int]) -> None:
+        for key in reversed(keys):  # a prefix's end is of no use without its start
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        while len(self._keys) > _PREFIXES_KEPT:
+            self._keys.popitem(last=False)
+
+
+class Router:
+    def __init__(self) -> None:
+        self.lanes: list[Lane] = []
+        self.stranded: list[Sequence] = []  # they wait for a verifier
+        self._prefixes: dict[Lane, _Prefixes] = {}
+
+    def __iter__(self) -> Iterator[Sequence]:
+        yield from self.stranded
+        for lane in self.lanes:
+            yield from (*lane.scheduler.running, *lane.scheduler.waiting)
+
+    @property
+    def has_open_lane(self) -> bool:
+        return any(lane.verifier.is_open for lane in self.lanes)
+
+    def place(self, sequences: Iterable[Sequence]) -> None:
+        """Each goes where it should cost least: by the streams there, less the prefill it saves."""
+        lanes = [lane for lane in self.lanes if lane.verifier.is_open]
+        lanes = [lane for lane in lanes if lane.shunned_until <= time.monotonic()] or lanes
+        for sequence in sequences:
+            if sequence.ended:
+                continue
+            if not lanes:
+                self.stranded.append(sequence)
+                continue
+            keys = _keys_of(sequence)
+            costs = [
+                _TOKENS_PER_STREAM * lane.load - self._prefixes_of(lane).longest(keys)
+                for lane in lanes
+            ]
+            lane = lanes[costs.index(min(costs))]
+            self._prefixes_of(lane).add(keys)
+            lane.submit(sequence)
+
+    def rebalance(self) -> None:
+        """For a verifier that has just connected: all that are not running are placed afresh."""
+        queued, self.stranded = self.stranded, []
+        for lane in self.lanes:
+            queued += lane.scheduler.take_waiting()
+        self.place(sorted(queued, key=lambda sequence: sequence.arrived_at))
+
+    def remove(self, lane: Lane) -> None:
+        self.lanes.remove(lane)
+        self._prefixes.pop(lane, None)
+
+    def _prefixes_of(self, lane: Lane) -> _Prefixes:
+        assert lane.verifier.info
+        known, worker_id = self._prefixes.get(lane), lane.verifier.info.worker_id
+        if known is None or known.worker_id != worker_id:
+            known = self._prefixes[lane] = _Prefixes(worker_id)
+        return known
+
+
+def _keys_of(sequence: Sequence) -> list[int]:
+    ends = range(_PREFIX_STEP, len(sequence.tokens) + 1, _PREFIX_STEP)
+    return [hash((sequence.cache_salt, sequence.tokens.prefix_hash(end))) for end in ends]

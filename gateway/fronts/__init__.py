@@ -1,0 +1,1 @@
+"""The public gRPC and HTTP APIs. Protobuf and HTTP types stop here."""

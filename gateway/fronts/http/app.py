@@ -1,0 +1,70 @@
+"""The routes."""
+
+import time
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from gateway.core import Gateway
+from gateway.fronts.http import errors
+from gateway.fronts.http.generation import Generation, check_model
+from gateway.fronts.http.requests import translate_chat, translate_completion
+from gateway.fronts.http.responses import ChatRenderer, CompletionRenderer, Json
+from seedspec.errors import RequestError
+
+
+def build_app(gateway: Gateway) -> FastAPI:
+    # Its own spans would double the gateway's, trace every probe, and quote users in their errors.
+    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
+    for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, errors.respond)
+    started = int(time.time())
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return Generation(gateway, request, translate_completion, CompletionRenderer)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return Generation(gateway, request, translate_chat, ChatRenderer)
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Json:
+        return {"object": "list", "data": [describe_model(request, None)]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(request: Request, name: str) -> Json:
+        return describe_model(request, name)
+
+    def describe_model(request: Request, name: str | None) -> Json:
+        gateway.keys.check(request.headers)
+        check_model(gateway, name)
+        return {
+            "id": gateway.model.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "seedspec",
+            "max_model_len": gateway.model.context_length,
+            "system_fingerprint": gateway.model.fingerprint,
+            "fingerprint_parts": gateway.model.fingerprint_parts,
+        }
+
+    @app.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/ready")
+    async def ready() -> Json:
+        if not gateway.ready:
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "it lacks a worker, or is draining")
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        body = generate_latest(gateway.metrics.registry)
+        return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return app

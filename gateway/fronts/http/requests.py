@@ -1,0 +1,138 @@
+"""From a request's body to the gateway's prompts and parameters, and from its errors back."""
+
+import datetime
+import re
+from dataclasses import dataclass
+from typing import Any, cast
+
+from gateway.fronts.http.schemas import (
+    SHARED,
+    ChatBody,
+    ChatMessage,
+    CompletionBody,
+    GenerationBody,
+)
+from gateway.validation.parameters import check_bias_keys
+from gateway.validation.request import DecodedPrompt
+from gateway.validation.shapes import read_as
+from seedspec.errors import InvalidRequestError, one_line
+from seedspec.parameters import Parameters
+from seedspec.transport.strict_json import parse_object
+from seedspec.types import Chat, Message, Tool, ToolCall
+
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, on /v1/completions
+
+
+@dataclass(frozen=True)
+class Translation:
+    body: GenerationBody
+    prompts: list[DecodedPrompt]
+    parameters: Parameters
+    names: dict[str, str]  # the body's names for the gateway's parameters, where they differ
+
+    def rename(self, error: InvalidRequestError) -> InvalidRequestError:
+        """Names the field as the body did."""
+        field = re.sub(r"^prompts\[0\]\.chat\.", "", error.field)
+        field = re.sub(r"\]\.(name|parameters|arguments)$", r"].function.\1", field)
+        if match := re.match(r"prompts(\[\d+\])?", field):
+            field = f"prompt{match[1] or ''}" if len(self.prompts) > 1 else "prompt"
+        return InvalidRequestError(self.names.get(field, field), error.problem)
+
+
+def translate_completion(data: dict[str, Any]) -> Translation:
+    body = read_as(CompletionBody, data)
+    parameters, names = _shared(body)
+    parameters.update({"logprobs": body.logprobs, "echo": body.echo})
+    if "max_tokens" not in data:
+        parameters["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
+    is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+    prompts = cast(list[DecodedPrompt], [body.prompt] if is_one else body.prompt)
+    return Translation(body, prompts, parameters, names)
+
+
+def translate_chat(data: dict[str, Any]) -> Translation:
+    body = read_as(ChatBody, data)
+    parameters, names = _shared(body)
+    if body.max_completion_tokens is not None:
+        if body.max_tokens not in (None, body.max_completion_tokens):
+            raise InvalidRequestError("max_tokens", "differs from max_completion_tokens")
+        parameters["max_tokens"] = body.max_completion_tokens
+        names["max_tokens"] = "max_completion_tokens"
+    if body.logprobs:
+        parameters["logprobs"], names["logprobs"] = body.top_logprobs, "top_logprobs"
+    elif body.top_logprobs:
+        raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
+    try:
+        date = None if body.date is None else datetime.date.fromisoformat(body.date)
+    except ValueError as error:
+        raise InvalidRequestError("date", one_line(error)) from None
+    choice = body.tool_choice
+    chat = Chat(
+        messages=[_message(message, index) for index, message in enumerate(body.messages)],
+        date=date,
+        tools=[Tool(**vars(tool.function)) for tool in body.tools],
+        tool_choice=choice if isinstance(choice, str) else Tool(choice.function.name),
+        parallel_tool_calls=body.parallel_tool_calls,
+    )
+    return Translation(body, [chat], parameters, names)
+
+
+def _message(source: ChatMessage, index: int) -> Message:
+    if source.content is None and source.role != "assistant":
+        raise InvalidRequestError(f"messages[{index}].content", "is required")
+    content = source.content or ""
+    message = Message(
+        role="system" if source.role == "developer" else source.role,
+        content=content if isinstance(content, str) else "".join(part.text for part in content),
+    )
+    if source.name is not None:
+        message["name"] = source.name
+    if source.tool_calls:
+        message["tool_calls"] = [
+            ToolCall(call.id, call.function.name, call.function.arguments)
+            for call in source.tool_calls
+        ]
+    if source.tool_call_id is not None:
+        message["tool_call_id"] = source.tool_call_id
+    return message
+
+
+def _shared(body: GenerationBody) -> tuple[Parameters, dict[str, str]]:
+    parameters: dict[str, Any] = {
+        name: getattr(body, name) for name in (*SHARED, "stop", "stop_token_ids")
+    }
+    if body.best_of not in (None, 1, body.n):
+        raise InvalidRequestError("best_of", "is not supported, unless it equals n")
+    parameters["logit_bias"] = check_bias_keys(body.logit_bias)
+
+    formats = [each for each in _formats(body) if each[2] is not None and each[2] is not False]
+    if len(formats) > 1:
+        raise InvalidRequestError(formats[1][0], f"cannot be combined with {formats[0][0]}")
+    for field, name, value in formats:
+        is_encoded = name == "json_schema" and isinstance(value, str)
+        parameters[name] = parse_object(value, field) if is_encoded else value
+    return cast(Parameters, parameters), {name: field for field, name, _ in formats}
+
+
+def _formats(body: GenerationBody) -> list[tuple[str, str, Any]]:
+    """Each way to ask for structured output: its field, the gateway's parameter, and its value."""
+    asked, outputs = body.response_format, body.structured_outputs
+    if asked and (asked.type == "json_schema") != (asked.json_schema is not None):
+        raise InvalidRequestError(
+            "response_format.json_schema", "must be given if the type is json_schema, and only then"
+        )
+    return [
+        ("response_format", "json_object", asked and asked.type == "json_object"),
+        (
+            "response_format",
+            "json_schema",
+            asked and asked.json_schema and asked.json_schema.definition,
+        ),
+        ("structured_outputs.json", "json_schema", outputs.json_schema),
+        ("structured_outputs.json_object", "json_object", outputs.json_object),
+        ("structured_outputs.regex", "regex", outputs.regex),
+        ("structured_outputs.choice", "choice", outputs.choice),
+        ("guided_json", "json_schema", body.guided_json),
+        ("guided_regex", "regex", body.guided_regex),
+        ("guided_choice", "choice", body.guided_choice),
+    ]

@@ -1,0 +1,162 @@
+"""A request's replies as OpenAI's objects, whole or in chunks."""
+
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any, ClassVar, TypeAlias
+
+from gateway.fronts.http.logprobs import CompletionLogprobs, chat_logprobs
+from gateway.validation.request import ValidRequest
+from seedspec.model.token_bytes import TokenBytes
+from seedspec.types import Completion, ModelInfo, ToolCall
+
+Json: TypeAlias = dict[str, Any]
+
+_ASSISTANT = {"role": "assistant", "refusal": None}
+
+
+class Renderer(ABC):
+    """One for each request. Give it the pieces in order, or else the whole replies."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes) -> None:
+        self._request = request
+        self._token_bytes = token_bytes
+        self._started: set[int] = set()
+        self._usage: Counter[str] = Counter()
+        self._header: Json = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model.name,
+            "system_fingerprint": model.fingerprint,
+            "seed": request.sampling.seed,
+        }
+
+    def whole(self, replies: list[Completion]) -> Json:
+        choices = [self._choice(reply, streamed=False) for reply in replies]
+        return {**self._envelope(self.whole_object, choices), "usage": self._total_usage()}
+
+    def opening_chunks(self) -> list[Json]:
+        return []
+
+    def chunk(self, piece: Completion) -> Json | None:
+        """None if the piece has nothing to show, as when all of its text is held back."""
+        shown = (
+            piece.text or piece.tool_calls or piece.logprobs or piece.origins or piece.finish_reason
+        )
+        if not (shown or self._request.return_token_ids or piece.index not in self._started):
+            return None
+        return self._envelope(self.chunk_object, [self._choice(piece, streamed=True)])
+
+    def usage_chunk(self) -> Json:
+        return {**self._envelope(self.chunk_object, []), "usage": self._total_usage()}
+
+    @abstractmethod
+    def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
+        """The fields of a choice in which the two routes differ."""
+
+    def _choice(self, piece: Completion, streamed: bool) -> Json:
+        is_first = piece.index not in self._started
+        self._started.add(piece.index)
+        if piece.logprobs_mode:
+            self._header["logprobs_mode"] = piece.logprobs_mode
+        if usage := piece.usage:
+            if piece.index % self._request.n == 0:  # a prompt counts once, whatever n is
+                self._usage.update(prompt=usage.prompt_tokens, cached=usage.cached_tokens)
+            self._usage.update(
+                completion=usage.completion_tokens,
+                accepted=usage.accepted_draft_tokens,
+                rejected=usage.rejected_draft_tokens,
+            )
+        content = self._content(piece, is_first, streamed)
+        choice = {"index": piece.index, **content, "finish_reason": piece.finish_reason}
+        if self._request.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+        if self._request.return_origins:
+            choice["origins"] = [each._asdict() for each in piece.origins]
+        if piece.receipt:
+            choice["receipt"] = json.loads(piece.receipt)
+        return choice
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {**self._header, "object": kind, "choices": choices}
+
+    def _total_usage(self) -> Json:
+        usage = self._usage
+        return {
+            "prompt_tokens": usage["prompt"],
+            "completion_tokens": usage["completion"],
+            "total_tokens": usage["prompt"] + usage["completion"],
+            "prompt_tokens_details": {"cached_tokens": usage["cached"]},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": usage["accepted"],
+                "rejected_prediction_tokens": usage["rejected"],
+            },
+        }
+
+
+class CompletionRenderer(Renderer):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes) -> None:
+        super().__init__(request, model, token_bytes)
+        self._logprobs = [
+            CompletionLogprobs(request.prompt_of(index), token_bytes)
+            for index in range(request.num_replies)
+        ]
+
+    def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
+        content: Json = {"text": piece.prompt_text + piece.text, "logprobs": None}
+        if piece.logprobs_mode:
+            with_prompt = is_first and self._request.echo
+            content["logprobs"] = self._logprobs[piece.index].describe(piece, with_prompt)
+        if is_first and self._request.return_token_ids:
+            content["prompt_token_ids"] = piece.prompt_token_ids
+        return content
+
+
+class ChatRenderer(Renderer):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes) -> None:
+        super().__init__(request, model, token_bytes)
+        self._num_calls = [0] * request.num_replies
+        self._prompt_ids = request.prompts[0].token_ids if request.return_token_ids else None
+
+    def opening_chunks(self) -> list[Json]:
+        """OpenAI's client must meet the choices in order, and their first tokens come in any."""
+        delta = {**_ASSISTANT, "content": None if self._request.prompts[0].tools else ""}
+        logprobs = None if self._request.sampling.logprobs is None else chat_logprobs([])
+        opening = {"delta": delta, "logprobs": logprobs, "finish_reason": None}
+        indices = range(self._request.num_replies)
+        self._started.update(indices)
+        return [self._envelope(self.chunk_object, [{"index": i, **opening}]) for i in indices]
+
+    def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
+        message: Json = {"content": piece.text} if piece.text else {}
+        if not streamed:
+            message = {**_ASSISTANT, "content": None if piece.tool_calls else "", **message}
+        if piece.tool_calls:
+            message["tool_calls"] = [self._call(piece, call, streamed) for call in piece.tool_calls]
+        logprobs = chat_logprobs(piece.logprobs) if piece.logprobs_mode else None
+        return {"delta" if streamed else "message": message, "logprobs": logprobs}
+
+    def _call(self, piece: Completion, call: ToolCall, streamed: bool) -> Json:
+        place = {"index": self._num_calls[piece.index]} if streamed else {}
+        self._num_calls[piece.index] += 1
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        envelope = super()._envelope(kind, choices)
+        if self._prompt_ids:  # once, beside the choices, where vLLM puts them
+            envelope["prompt_token_ids"], self._prompt_ids = self._prompt_ids, None
+        return envelope

@@ -1,0 +1,1 @@
+"""Turns verified tokens into a reply's pieces, and holds those until its client reads them."""

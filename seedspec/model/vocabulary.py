@@ -1,0 +1,103 @@
+"""A model's tokenizer, and the identity of its vocabulary."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from seedspec.errors import StartupError
+from seedspec.model.files import ModelFiles
+from seedspec.model.fingerprint import digest
+
+ADDED_TOKENS = "added_tokens"  # the part of the fingerprint
+
+_SETTINGS = "tokenizer_config.json"
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_STANDARD = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """tokenizer.json's tokens, and then those that only tokenizer_config.json declares."""
+
+    tokenizer: Tokenizer
+    size: int
+    base_size: int  # without the second kind
+    hash: str  # of tokenizer.json's ids. Two models can share token ids exactly when it is equal.
+    fingerprint_parts: dict[str, str]  # empty unless there are tokens of the second kind
+
+    @staticmethod
+    def load(files: ModelFiles) -> "Vocabulary":
+        tokenizer = _read_tokenizer(files)
+        ids = tokenizer.get_vocab(with_added_tokens=True)
+        base_size = max(ids.values(), default=-1) + 1
+        try:
+            added = _add_missing(tokenizer, files.read_json(_SETTINGS), special_tokens(files))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise files.unreadable(_SETTINGS, f"an added token is malformed: {error!r}") from error
+        size = max([base_size, *(token_id + 1 for token_id, *_ in added)])
+        parts = {ADDED_TOKENS: digest(added)} if added else {}
+        return Vocabulary(tokenizer, size, base_size, digest(ids), parts)
+
+
+def special_tokens(files: ModelFiles) -> dict[str, str]:
+    """Returns the bos_token, eos_token and the like that the model's files name."""
+    return {
+        name: content
+        for filename in ("special_tokens_map.json", _SETTINGS)
+        for name, value in files.read_json(filename).items()
+        if name.endswith("_token") and isinstance(content := _content(value), str)
+    }
+
+
+def _content(token: object) -> Any:
+    """Returns a token's text. It is stored as a string, or as an object."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _read_tokenizer(files: ModelFiles) -> Tokenizer:
+    text = files.read_text("tokenizer.json")
+    if text is None:
+        raise StartupError(
+            f"model {files.name!r} has no tokenizer.json; "
+            "transformers' AutoTokenizer writes one with save_pretrained"
+        )
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise files.unreadable("tokenizer.json", error) from error
+    # Some files were saved with these on, which would change prompts silently.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _add_missing(
+    tokenizer: Tokenizer, settings: Mapping[str, Any], named: Mapping[str, str]
+) -> list[tuple[Any, ...]]:
+    """Adds the declared tokens that it lacks, and returns each one's id, text and flags."""
+    held = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    missing: dict[str, AddedToken] = {}
+    for token in _declared(settings, named):
+        if token.content and token.content not in held:
+            missing.setdefault(token.content, token)
+    tokenizer.add_tokens([*missing.values()])
+    return [
+        (tokenizer.token_to_id(text), text, *(getattr(token, flag) for flag in _FLAGS))
+        for text, token in missing.items()
+    ]
+
+
+def _declared(settings: Mapping[str, Any], named: Mapping[str, str]) -> Iterator[AddedToken]:
+    """Yields the tokens that the settings declare, in the order in which transformers adds them."""
+    listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    extra = [*map(_content, listed.values() if isinstance(listed, dict) else listed)]
+    special = [*(named[name] for name in _STANDARD if name in named), *named.values(), *extra]
+    by_id = settings.get("added_tokens_decoder") or {}
+    for token in (by_id[key] for key in sorted(by_id, key=int)):
+        flags = {flag: token[flag] for flag in _FLAGS if flag in token}
+        if token["content"] in special:
+            flags["special"] = True
+        yield AddedToken(token["content"], **flags)
+    yield from (AddedToken(text, special=True, normalized=False) for text in special)

@@ -1,0 +1,1 @@
+"""Carries calls between processes: gRPC channels and servers, encodings, and trace context."""

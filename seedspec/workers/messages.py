@@ -1,0 +1,308 @@
+"""What the gateway and the workers say to each other, as plain values, to and from protobuf.
+
+worker.proto documents each field. Some classes that are made for each sequence in each round are
+not frozen, which would triple their cost.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from enum import Enum
+
+from seedspec.transport.api_messages import decode_logprobs, encode_logprobs
+from seedspec.types import TokenLogprobs
+from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
+from seedspec.workers.processors import Processors
+from seedspec.workers.sampling import Constraints, Proposal, Sampling
+
+_UNCONSTRAINED = Constraints()
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceSetup:
+    prompt_length: int
+    sampling: Sampling
+    constraints: Constraints = _UNCONSTRAINED
+    cache_salt: str = ""
+
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes, what the parts that can be long take to send."""
+        masks = self.constraints
+        listed = len(self.sampling.logit_bias) + len(masks.end_token_ids)
+        return len((masks.grammar or "").encode()) + 16 * listed + 4 * self.prompt_length
+
+    def encode(self) -> worker_pb2.SequenceSetup:
+        parts = (self.sampling, self.constraints)
+        flat = {field.name: getattr(part, field.name) for part in parts for field in fields(part)}
+        flat["logit_bias"] = dict(self.sampling.logit_bias)
+        return worker_pb2.SequenceSetup(
+            prompt_length=self.prompt_length, cache_salt=self.cache_salt, **flat
+        )
+
+    @staticmethod
+    def decode(setup: worker_pb2.SequenceSetup) -> "SequenceSetup":
+        flat = {field.name: getattr(setup, field.name) for field in fields(Sampling)}
+        flat["logprobs"] = setup.logprobs if setup.HasField("logprobs") else None
+        flat["logit_bias"] = tuple(sorted(setup.logit_bias.items()))
+        grammar = setup.grammar if setup.HasField("grammar") else None
+        constraints = Constraints(tuple(setup.end_token_ids), setup.min_tokens, grammar)
+        return SequenceSetup(setup.prompt_length, Sampling(**flat), constraints, setup.cache_salt)
+
+
+@dataclass(slots=True)
+class SequenceUpdate:
+    sequence_id: str
+    offset: int
+    prefix_hash: int
+    tokens: Sequence[int]
+    setup: SequenceSetup | None
+    reusable: Sequence[int] = ()
+    traceparent: str = ""
+
+    def encode(self) -> worker_pb2.SequenceUpdate:
+        return worker_pb2.SequenceUpdate(
+            sequence_id=self.sequence_id,
+            offset=self.offset,
+            prefix_hash=self.prefix_hash,
+            tokens=self.tokens,
+            setup=self.setup.encode() if self.setup else None,
+            reusable=self.reusable,
+            traceparent=self.traceparent,
+        )
+
+    @staticmethod
+    def decode(update: worker_pb2.SequenceUpdate) -> "SequenceUpdate":
+        setup = SequenceSetup.decode(update.setup) if update.HasField("setup") else None
+        return SequenceUpdate(
+            update.sequence_id,
+            update.offset,
+            update.prefix_hash,
+            list(update.tokens),
+            setup,
+            list(update.reusable),
+            update.traceparent,
+        )
+
+
+class RefusalReason(Enum):
+    UNKNOWN_SEQUENCE = worker_pb2.REFUSAL_REASON_UNKNOWN_SEQUENCE
+    NO_ROOM = worker_pb2.REFUSAL_REASON_NO_ROOM
+    FAILED = worker_pb2.REFUSAL_REASON_FAILED
+    NOT_READY = worker_pb2.REFUSAL_REASON_NOT_READY
+    GRAMMAR = worker_pb2.REFUSAL_REASON_GRAMMAR
+    PREFIX_HELD = worker_pb2.REFUSAL_REASON_PREFIX_HELD
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: RefusalReason
+    message: str
+    num_held_tokens: int = 0
+
+    def encode(self) -> worker_pb2.Refusal:
+        return worker_pb2.Refusal(
+            reason=self.reason.value, message=self.message, num_held_tokens=self.num_held_tokens
+        )
+
+    @staticmethod
+    def decode(refusal: worker_pb2.Refusal) -> "Refusal":
+        return Refusal(RefusalReason(refusal.reason), refusal.message, refusal.num_held_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class ProposeEntry:
+    update: SequenceUpdate
+    num_draft_tokens: int
+    min_confidence: float = 0.0
+    with_proposals: bool = False
+    hidden_state: bytes = b""
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the drafter may choose the draft's length and source, and add leaves."""
+        return self.min_confidence > 0 and not self.with_proposals
+
+    is_free = is_adaptive  # its released name
+
+    def encode(self) -> draft_pb2.ProposeEntry:
+        return draft_pb2.ProposeEntry(
+            update=self.update.encode(),
+            num_draft_tokens=self.num_draft_tokens,
+            min_confidence=self.min_confidence,
+            with_proposals=self.with_proposals,
+            hidden_state=self.hidden_state,
+        )
+
+    @staticmethod
+    def decode(entry: draft_pb2.ProposeEntry) -> "ProposeEntry":
+        update = SequenceUpdate.decode(entry.update)
+        return ProposeEntry(
+            update,
+            entry.num_draft_tokens,
+            entry.min_confidence,
+            entry.with_proposals,
+            entry.hidden_state,
+        )
+
+
+@dataclass(slots=True)
+class Leaf:
+    index: int
+    token: int
+    chance: float = 0.0
+
+    def encode(self) -> worker_pb2.Leaf:
+        return worker_pb2.Leaf(index=self.index, token=self.token, chance=self.chance)
+
+    @staticmethod
+    def decode(leaf: worker_pb2.Leaf) -> "Leaf":
+        return Leaf(leaf.index, leaf.token, leaf.chance)
+
+
+def _encode_proposal(proposal: Proposal) -> worker_pb2.Proposal:
+    return worker_pb2.Proposal(
+        token=proposal.token, support=proposal.support, logprobs=proposal.logprobs
+    )
+
+
+def _decode_proposal(proposal: worker_pb2.Proposal) -> Proposal:
+    return Proposal(proposal.token, list(proposal.support), list(proposal.logprobs))
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    tokens: Sequence[int] = ()
+    chances: Sequence[float] = ()
+    leaves: Sequence[Leaf] = ()
+    proposals: Sequence[Proposal] = ()
+
+    def cut(self, length: int, min_leaf_chance: float = 0.0) -> "Draft":
+        tokens = self.tokens[:length]
+        leaves = [
+            leaf
+            for leaf in self.leaves
+            if leaf.index < len(tokens) and leaf.chance >= min_leaf_chance
+        ]
+        return Draft(
+            tokens, self.chances[: len(tokens)], leaves[: len(tokens)], self.proposals[:length]
+        )
+
+    def encode(self) -> draft_pb2.Draft:
+        return draft_pb2.Draft(
+            tokens=self.tokens,
+            chances=self.chances,
+            leaves=map(Leaf.encode, self.leaves),
+            proposals=map(_encode_proposal, self.proposals),
+        )
+
+    @staticmethod
+    def decode(draft: draft_pb2.Draft) -> "Draft":
+        return Draft(
+            list(draft.tokens),
+            list(draft.chances),
+            list(map(Leaf.decode, draft.leaves)),
+            list(map(_decode_proposal, draft.proposals)),
+        )
+
+
+@dataclass(slots=True)
+class VerifyEntry:
+    update: SequenceUpdate
+    draft: Sequence[int] = ()
+    prefill_only: bool = False
+    scored_tokens: Sequence[int] = ()
+    leaves: Sequence[Leaf] = ()
+    proposals: Sequence[Proposal] = ()
+    wants_hidden_state: bool = False
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.update.tokens) + len(self.draft) + len(self.leaves)
+
+    def encode(self) -> verify_pb2.VerifyEntry:
+        return verify_pb2.VerifyEntry(
+            update=self.update.encode(),
+            draft=self.draft,
+            prefill_only=self.prefill_only,
+            scored_tokens=self.scored_tokens,
+            leaves=map(Leaf.encode, self.leaves),
+            proposals=map(_encode_proposal, self.proposals),
+            wants_hidden_state=self.wants_hidden_state,
+        )
+
+    @staticmethod
+    def decode(entry: verify_pb2.VerifyEntry) -> "VerifyEntry":
+        return VerifyEntry(
+            SequenceUpdate.decode(entry.update),
+            list(entry.draft),
+            entry.prefill_only,
+            list(entry.scored_tokens),
+            list(map(Leaf.decode, entry.leaves)),
+            list(map(_decode_proposal, entry.proposals)),
+            entry.wants_hidden_state,
+        )
+
+
+@dataclass(slots=True)
+class Verdict:
+    """The accepted part of a draft, then one token that was not drafted."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    hidden_state: bytes = b""
+
+    @property
+    def num_accepted(self) -> int:
+        return max(len(self.tokens) - 1, 0)
+
+    def encode(self) -> verify_pb2.Verdict:
+        return verify_pb2.Verdict(
+            tokens=self.tokens,
+            logprobs=map(encode_logprobs, self.logprobs),
+            prompt_logprobs=map(encode_logprobs, self.prompt_logprobs),
+            hidden_state=self.hidden_state,
+        )
+
+    @staticmethod
+    def decode(verdict: verify_pb2.Verdict) -> "Verdict":
+        return Verdict(
+            list(verdict.tokens),
+            list(map(decode_logprobs, verdict.logprobs)),
+            list(map(decode_logprobs, verdict.prompt_logprobs)),
+            verdict.hidden_state,
+        )
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    worker_id: str
+    model: str
+    fingerprint_parts: Mapping[str, str]
+    tokenizer_hash: str
+    vocab_size: int
+    context_length: int
+    page_size: int
+    num_pages: int
+    processors: Processors
+    hidden_size: int = 0
+    embedding_rows: int = 0
+    wants_hidden_state: bool = False
+    max_draft_tokens: int = 0
+    streams_rounds: bool = True
+    expert_share: float = 0.0
+    routed_share: float = 0.0
+
+    def encode(self, load: worker_pb2.WorkerLoad) -> worker_pb2.WorkerInfo:
+        flat = {**vars(self)}
+        flat["seat"] = worker_pb2.Seat(**vars(flat.pop("processors")))  # the proto's name for them
+        return worker_pb2.WorkerInfo(**flat, load=load)
+
+    @staticmethod
+    def decode(info: worker_pb2.WorkerInfo) -> "WorkerInfo":
+        flat = {
+            it.name: getattr(info, it.name) for it in fields(WorkerInfo) if it.name != "processors"
+        }
+        flat["fingerprint_parts"], seat = dict(info.fingerprint_parts), info.seat
+        processors = Processors(seat.machine, list(seat.cpus), seat.cores, seat.threads, seat.gpu)
+        return WorkerInfo(**flat, processors=processors)
