@@ -22,7 +22,10 @@ from seedspec_cli.stack import Stack
 def accepted_by_round(
     client: Client, temperature: float, max_tokens: int, text: str, seed: int
 ) -> list[int]:
-    """A stream has a piece for each round. The first has no draft, and the last may be cut."""
+    """Returns how many drafted tokens each round accepted.
+
+    A stream has a piece for each round. The first has no draft, and the last may be cut.
+    """
     pieces = client.stream(
         [Message(role="user", content=text)],
         seed=seed,
@@ -33,7 +36,7 @@ def accepted_by_round(
 
 
 def ratio(pairs: Sequence[tuple[int, int]]) -> str:
-    """Of the sums of (part, whole) over replies, with its standard error."""
+    """Formats the ratio of the sums of (part, whole) over replies, with its standard error."""
     parts, wholes = map(sum, zip(*pairs, strict=True))
     mean = parts / wholes
     return (

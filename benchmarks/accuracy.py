@@ -38,7 +38,7 @@ Le train pour Lyon part à huit heures.
 
 
 def our_logprobs(engine: Engine, tokens: Sequence[int]) -> Tensor:
-    """[tokens, vocab]: the logprobs that a request would get, after each token."""
+    """Returns the logprobs that a request would get after each token, as [tokens, vocab]."""
     vocab_size = engine.info.vocab_size
     sampling = Sampling(seed=0, temperature=0, logprobs=vocab_size)
     table = range(pages_for(len(tokens), engine.info.page_size))
@@ -66,14 +66,17 @@ def their_logprobs(model: str, tokens: Sequence[int], dtype: torch.dtype) -> Ten
 
 
 def gguf_logprobs(path: Path, tokens: Sequence[int]) -> Tensor:
-    """From llama.cpp, if llama-cpp-python is installed."""
+    """Returns llama.cpp's logprobs. It needs llama-cpp-python."""
     loaded = importlib.import_module("llama_cpp").Llama(str(path), logits_all=True, verbose=False)
     loaded.eval(tokens)
     return torch.tensor(loaded.scores[: len(tokens)]).log_softmax(-1)
 
 
 def mean_kl(truth: Tensor, other: Tensor) -> float:
-    """In nats. Normalising again in fp64 keeps fp32's rounding from swamping a small divergence."""
+    """Returns the mean KL divergence, in nats.
+
+    Normalising again in fp64 keeps fp32's rounding from swamping a small divergence.
+    """
     return float((truth.exp() * (truth - other.double().log_softmax(-1))).sum(-1).mean())
 
 

@@ -26,7 +26,9 @@ class Probe:
         self._buffers = [np.ones(share, np.uint8) for _ in range(threads)]
 
     def bytes_per_second(self) -> float:
-        """With the best pattern, each taken as the median of five passes."""
+        """Measures memory bandwidth: that of the best pattern, each as the median of five
+        passes.
+        """
         return max(float(np.median([self._pass(runs) for _ in range(5)])) for runs in _PATTERNS)
 
     def _pass(self, runs: int) -> float:

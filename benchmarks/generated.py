@@ -15,7 +15,7 @@ from seedspec_engine.models.speculator import Speculator, SpeculatorShape
 
 
 class MadeUp(Checkpoint):
-    """Its tensors come from a function of their names and shapes."""
+    """A checkpoint whose tensors come from a function of their names and shapes."""
 
     def __init__(self, dtype: torch.dtype, make: Callable[[str, tuple[int, ...]], Tensor]) -> None:
         self.name, self.dtype, self._make = "generated", dtype, make

@@ -60,7 +60,10 @@ CASES = [
 
 
 def forward(module: Any, tokens: Tensor, past: transformers.DynamicCache, **options: int) -> Any:
-    """transformers has renamed the argument, and ignores one that it does not know."""
+    """Runs a transformers model, with logits for its last row alone.
+
+    transformers has renamed the argument, and ignores one that it does not know.
+    """
     name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
     return module(tokens.to(module.device), **{name: past}, **options)
 
@@ -98,7 +101,7 @@ def our_step(backend: Backend, page_size: int, case: Case) -> Callable[[], objec
 
 
 def take_turns(steps: Sequence[Callable[[], object]], repeats: int) -> list[str]:
-    """Each one's milliseconds, after a turn to warm up: the median, and the range."""
+    """Times steps in turns, after one to warm up. Returns each one's median and range, in ms."""
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(1 + repeats):
         for step, own in zip(steps, times, strict=True):
@@ -111,7 +114,7 @@ def take_turns(steps: Sequence[Callable[[], object]], repeats: int) -> list[str]
 
 
 def compare_bits(stock: Any, backend: Backend, page_size: int, tokens: list[int]) -> bool:
-    """The last token's hidden state, from a prefill and from a step of its own."""
+    """Compares the last token's hidden state from a prefill with that from a step of its own."""
     table = range(pages_for(len(tokens), page_size))
 
     def ours(start: int) -> Tensor:

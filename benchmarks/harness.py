@@ -29,7 +29,7 @@ OPPOSITES = {
 
 
 def questions() -> list[dict[str, object]]:
-    """Forty of them, each with four choices."""
+    """Returns forty questions, each with four choices."""
     rng = random.Random(0)
     drafts = [
         (f"What is the opposite of {word}?", answer, [*OPPOSITES.values()])
@@ -66,7 +66,7 @@ def write_task(folder: Path) -> None:
 
 
 def evaluate(lm_eval: str, folder: Path, backend: str, settings: str) -> tuple[float, list[float]]:
-    """The accuracy, and each choice's log-likelihood."""
+    """Returns the accuracy, and each choice's log-likelihood."""
     output = Path(tempfile.mkdtemp(dir=folder))
     flags = {"model": backend, "model_args": settings, "tasks": "quiz", "device": "cpu"}
     flags |= {"include_path": str(folder), "output_path": str(output)}

@@ -60,7 +60,7 @@ CASES = [
 
 
 def write_model(folder: Path) -> str:
-    """One narrow layer with a short window, so that no context makes its step cost anything."""
+    """Writes a model of one narrow layer with a short window, whose step costs next to nothing."""
     config = transformers.MistralConfig(
         vocab_size=_VOCAB_SIZE,
         hidden_size=16,
@@ -89,7 +89,7 @@ class Install:
         self._fronts = {drafted: self._stack.gateway(drafted, **flags) for drafted in (False, True)}
 
     def microseconds_a_token(self, case: Case, over_http: bool, seconds: float) -> float:
-        """Of CPU time, once every stream has its first token."""
+        """Measures the CPU time of a token, once every stream has its first."""
         stack, front = self._stack, self._fronts[case.drafted]
         children = [front, stack.verifier, *([stack.drafter] if case.drafted else [])]
         processes = [psutil.Process(child.process.pid) for child in children if child]

@@ -42,7 +42,7 @@ class Clocked:
         self._gateway = psutil.Process(fronts[1].process.pid)
 
     def clocks(self) -> list[float]:
-        """The time, that of each model's steps, and the drafting gateway's CPU time."""
+        """Returns the time, that of each model's steps, and the drafting gateway's CPU time."""
         verifier = self._verifier.Handshake(verify_pb2.VerifyServiceHandshakeRequest()).info
         drafter = self._drafter.Handshake(draft_pb2.DraftServiceHandshakeRequest()).info
         steps = [verifier.load.model_seconds, drafter.load.model_seconds]
@@ -52,7 +52,10 @@ class Clocked:
 def shares(
     stack: Clocked, prompts: Sequence[BenchPrompt], streams: int, tokens: int
 ) -> list[float]:
-    """The prompts are cached first, or long rounds of prefill would hide the overhead."""
+    """Measures the shares of the time that go to each model and to the gateway.
+
+    The prompts are cached first, or long rounds of prefill would hide the overhead.
+    """
     settings = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     asked = list(islice(cycle(prompts), streams))
     for prompt in set(asked):

@@ -13,7 +13,10 @@ NO_ROOM = Refusal(RefusalReason.NO_ROOM, "the whole draft does not fit")
 
 
 def sampling_for(entry: ProposeEntry, request: Sampling) -> Sampling:
-    """Under the ratio rule, a pick's logprobs are the whole distribution that it is drawn from."""
+    """Returns the sampling that the drafter picks with.
+
+    Under the ratio rule, a pick's logprobs are the whole distribution that it is drawn from.
+    """
     if not entry.with_proposals:
         return request if request.logprobs is None else replace(request, logprobs=None)
     top_k = min(request.top_k or MAX_SUPPORT, MAX_SUPPORT)
@@ -21,7 +24,10 @@ def sampling_for(entry: ProposeEntry, request: Sampling) -> Sampling:
 
 
 def stream_for(entry: ProposeEntry) -> Stream:
-    """Sharing the target's noise is the coupled rule, and would bias the ratio rule."""
+    """Returns the stream of noise that the drafter picks with.
+
+    Sharing the target's noise is the coupled rule, and would bias the ratio rule.
+    """
     return Stream.DRAFT if entry.with_proposals else Stream.PICK
 
 
@@ -34,7 +40,7 @@ class DraftBuilder:
 
     @property
     def chance(self) -> float:
-        """That all of it is right, if its picks came with confidences."""
+        """The chance that all of it is right, if its picks came with confidences."""
         return self.chances[-1] if self.chances else 1.0
 
     def add(self, pick: Pick, with_leaf: bool) -> None:

@@ -60,7 +60,9 @@ class _Growing:
 
 
 class ModelDrafter:
-    """It samples as the request asks, and with the request's masks, as the target will."""
+    """Drafts with a small model, which samples with the request's settings and masks, as the target
+    will.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -63,15 +63,14 @@ def _describe(entry: ProposeEntry, draft: Draft) -> dict[str, int]:
 
 
 def load(config: EngineConfig) -> Engine | DrafterWithoutKv:
-    """Whichever `config.model` names."""
+    """Loads the draft model, speculator or lookup drafter that `config.model` names."""
     if config.model == "suffix":
         return SuffixDrafter()
     if is_speculator(ModelFiles.locate(config.model)):
         return SpeculatorDrafter(load_speculator(config))
     engine = load_engine(config, KV_MEMORY_SHARE)
-    if (
-        config.self_check and engine.info.processors.gpu
-    ):  # or the first request would capture its graphs
+    if config.self_check and engine.info.processors.gpu:
+        # Otherwise the first request would capture its graphs.
         engine.backend.roll_out([Rollout(Segment([0], 0, [0], 1, Sampling(seed=0)), steps=2)])
     return engine
 

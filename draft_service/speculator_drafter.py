@@ -22,7 +22,10 @@ class _Job:
 
 
 class SpeculatorDrafter(DrafterWithoutKv):
-    """All of a batch's stages are one call to the backend. With no tokenizer, it masks nothing."""
+    """Drafts with an MLP speculator.
+
+    All of a batch's stages are one call to the backend. With no tokenizer, it masks nothing.
+    """
 
     def __init__(self, speculator: LoadedSpeculator) -> None:
         shape = speculator.shape
@@ -81,7 +84,10 @@ class SpeculatorDrafter(DrafterWithoutKv):
 
 
 def _finish(job: _Job, picks: Sequence[Pick]) -> Draft:
-    """Its stages have all run, so it is for the gateway to drop those that are not worth a row."""
+    """Turns a job's picks into its draft, whole.
+
+    Its stages have all run, so it is for the gateway to drop those that are not worth a row.
+    """
     draft = DraftBuilder()
     for pick in takewhile(lambda pick: pick.token != NO_TOKEN, picks[: job.length]):
         draft.add(pick, with_leaf=True)

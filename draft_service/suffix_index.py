@@ -56,7 +56,10 @@ class SuffixLookup:
         self._indices: WeakKeyDictionary[CachedSequence, SuffixIndex] = WeakKeyDictionary()
 
     def draft(self, sequence: CachedSequence, entry: ProposeEntry, limit: int) -> Draft:
-        """For a sequence that has been opened for the entry, and not yet extended."""
+        """Returns what followed the longest earlier match of the sequence's end.
+
+        The sequence has been opened for the entry, and not yet extended.
+        """
         index = self._indices.get(sequence)
         if index is None or len(index.tokens) > len(sequence.tokens):
             index = self._indices[sequence] = SuffixIndex()

@@ -38,9 +38,9 @@ class DrafterWithoutKv(ABC):
         """Afterwards each sequence holds its entry's tokens, and all of its draft but the last."""
 
     def return_spare_memory(self) -> None:  # noqa: B027 - it is not for subclasses
-        """Its pages have none."""
+        """Does nothing: its pages only count tokens, and have no memory behind them."""
 
     def _reserve(self, entry: ProposeEntry, sequence: CachedSequence, wanted: int) -> int:
-        """How many of the `wanted` drafted tokens there is room for."""
+        """Returns how many of the `wanted` drafted tokens there is room for."""
         length = entry.update.offset + len(entry.update.tokens)
         return self.cache.reserve_lookahead(sequence, length, wanted)

@@ -28,7 +28,10 @@ class Admission:
 
     @contextmanager
     def in_progress(self) -> Iterator[None]:
-        """A request is refused here, if it can be, before any work is spent on it."""
+        """Counts a request for as long as it lasts, or refuses it.
+
+        A request is refused here, if it can be, before any work is spent on it.
+        """
         if self.draining:
             raise RequestError(grpc.StatusCode.UNAVAILABLE, "the gateway is shutting down")
         self._require_room(1, 0)

@@ -18,7 +18,10 @@ class BatchLimits:
     prefill_chunk_tokens: int | None = None  # prompt tokens in one round, beside the decoding rows
 
     def chunk_tokens(self, on_gpu: bool) -> int:
-        """By default, about the fewest that keep the device's arithmetic busy."""
+        """Returns the most prompt tokens for one round.
+
+        By default, about the fewest that keep the device's arithmetic busy.
+        """
         return self.prefill_chunk_tokens or (GPU_CHUNK_TOKENS if on_gpu else CPU_CHUNK_TOKENS)
 
 
@@ -31,7 +34,10 @@ class DraftSettings:
 
     @property
     def fixed_length(self) -> int | None:
-        """Under the ratio rule the length decides the reply, so it may not follow the load."""
+        """The length of every draft, or None if the planner chooses.
+
+        Under the ratio rule the length decides the reply, so it may not follow the load.
+        """
         if self.acceptance is Acceptance.ratio and self.num_draft_tokens is None:
             return _RATIO_DRAFT_TOKENS
         return self.num_draft_tokens

@@ -32,7 +32,10 @@ from seedspec.types import Audit, Chat, Completion, ModelInfo
 
 
 class Gateway:
-    """A front calls `receive`, and within that `validate` and then `generate`, or else `replay`."""
+    """Serves requests for both fronts.
+
+    A front calls `receive`, and within that `validate` and then `generate`, or else `replay`.
+    """
 
     def __init__(self, config: GatewayConfig, codec: TextCodec) -> None:
         config.draft.check(has_drafter=bool(config.drafters))
@@ -61,7 +64,7 @@ class Gateway:
 
     @property
     def is_idle(self) -> bool:
-        """It has no request, and its workers have been told so."""
+        """Whether it has no request, and its workers have been told so."""
         is_owing = any(link.info and link.has_releases for link in self._fleet.links)
         return self.admission.is_idle and not is_owing and not any(self._router)
 
@@ -91,7 +94,10 @@ class Gateway:
     async def validate(
         self, watch: RequestWatch, prompts: list[DecodedPrompt], parameters: Parameters
     ) -> ValidRequest:
-        """Tokenising and compiling take a while, so they run beside the other streams."""
+        """Checks a request, and returns it with its prompts tokenised.
+
+        Tokenising and compiling take a while, so they run beside the other streams.
+        """
         if any(isinstance(prompt, Chat) for prompt in prompts):
             watch.name_operation("chat")
         with self.admission.holding(1, 0):
@@ -127,7 +133,7 @@ class Gateway:
                     sequence.cancel()
 
     async def replay(self, watch: RequestWatch, text: str, cache_salt: str) -> Audit:
-        """The receipt's reply is generated again, with its own tokens as one long draft."""
+        """Audits a receipt: generates its reply again, with its own tokens as one long draft."""
         watch.name_operation("replay")
         with self.admission.holding(1, 0):
             receipt, request = await asyncio.to_thread(
@@ -163,7 +169,10 @@ class Gateway:
                 raise InvalidRequestError(grammar.field, str(error)) from error
 
     async def _watch_health(self, report: Callable[[], Awaitable[None]]) -> None:
-        """Requests wait for a lost worker, but the clock is the outage's and not each one's."""
+        """Reports health, and fails the requests that have waited too long for a lost worker.
+
+        Requests wait for a lost worker, but the clock is the outage's and not each one's.
+        """
         router, last_served = self._router, time.monotonic()
         while True:
             await asyncio.sleep(RECONNECT_SECONDS)

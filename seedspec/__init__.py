@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The clients load on first use, so that the kernels' tests run without the gRPC stubs."""
+        """Imports the clients on first use, so that the kernels' tests run without the gRPC
+        stubs.
+        """
         if name not in ("AsyncClient", "Client"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module("seedspec.client"), name)

@@ -36,7 +36,7 @@ def _request(kind: type[_Request], prompts: Sequence[Prompt], parameters: Parame
 
 
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    """With the caller's current span, if it has one, as the parent of the request's."""
+    """Returns a call's metadata: the key, and the caller's current span as the request's parent."""
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     TraceContextTextMapPropagator().inject(headers)
     return tuple(headers.items())
@@ -89,7 +89,7 @@ class Client:
         timeout: float | None = None,
         **parameters: Unpack[Parameters],
     ) -> list[Completion]:
-        """`n` replies for the first prompt, then `n` for the next, and so on."""
+        """Returns `n` replies for the first prompt, then `n` for the next, and so on."""
         request = _request(pb.GenerateRequest, prompts, parameters)
         with _request_errors(self.address):
             response = self._stub.Generate(
@@ -119,7 +119,10 @@ class Client:
         cache_salt: str | None = None,
         timeout: float | None = None,
     ) -> Audit:
-        """A receipt that is malformed, or has another fingerprint, raises RequestError."""
+        """Audits a receipt.
+
+        One that is malformed, or has another fingerprint, raises RequestError.
+        """
         request = api_messages.encode_replay(receipt, cache_salt)
         with _request_errors(self.address):
             response = self._stub.Replay(
@@ -145,7 +148,7 @@ class Client:
 
 
 class AsyncClient:
-    """Client, for asyncio. Create it in the event loop that will use it."""
+    """`Client`, for asyncio. Create it in the event loop that will use it."""
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None

@@ -6,7 +6,7 @@ QUEUE_IS_FULL = "the queue is full"  # it starts the one RESOURCE_EXHAUSTED that
 
 
 class SeedspecError(Exception):
-    """The base of them all."""
+    """The base of all of seedspec's errors."""
 
 
 class StartupError(SeedspecError):
@@ -37,7 +37,9 @@ class UnknownModelError(RequestError):
 
 
 def one_line(error: object, limit: int = 300) -> str:
-    """Another library's message, or one that quotes a user, made safe for a log or a header."""
+    """Returns another library's message, or one that quotes a user, made safe for a log or
+    header.
+    """
     text = " ".join(str(error).split())
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: limit + 1])
     return text if len(text) <= limit else text[:limit] + "..."

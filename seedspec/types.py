@@ -105,7 +105,7 @@ class Completion:
 
     @staticmethod
     def join(pieces: Iterable["Completion"]) -> "Completion":
-        """The reply that its pieces add up to."""
+        """Returns the reply that its pieces add up to."""
         parts = list(pieces)
         return replace(
             parts[0],
@@ -121,7 +121,7 @@ class Completion:
 
     @staticmethod
     def join_all(pieces: Iterable["Completion"]) -> list["Completion"]:
-        """The replies of a stream that has several, in order of index."""
+        """Returns the replies of a stream that has several, in order of index."""
         by_index: dict[int, list[Completion]] = {}
         for piece in pieces:
             by_index.setdefault(piece.index, []).append(piece)

@@ -101,7 +101,10 @@ def _run(client: Client, cases: Sequence[Case], max_tokens: int, at_once: int) -
 
 
 def _bits(reply: Completion) -> str:
-    """The repr of a float round-trips, so equal strings mean equal bits."""
+    """Returns a reply's tokens and logprobs as a string.
+
+    The repr of a float round-trips, so equal strings mean equal bits.
+    """
     return repr(replace(reply, usage=None))
 
 

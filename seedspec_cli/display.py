@@ -48,12 +48,12 @@ def print_stream(pieces: Iterable[Completion]) -> Timed:
 
 
 def _harmless(text: str) -> str:
-    """A terminal is shown control characters, and obeys none."""
+    """Escapes control characters, so that a terminal shows them and obeys none."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def print_summary(timed: Timed) -> None:
-    """To standard error, so that standard output is the reply alone."""
+    """Prints a reply's counts to standard error, so that standard output is the reply alone."""
     reply = timed.reply
     facts = [f"{len(reply.token_ids)} tokens ({reply.finish_reason})"]
     if timed.decode_rate:

@@ -73,7 +73,7 @@ def opening_messages(system: str | None) -> list[Message]:
 
 
 def _read_standard_input() -> str:
-    """As it is, but for a byte order mark, which is the file's and not the prompt's."""
+    """Returns standard input, less a byte order mark, which is the file's and not the prompt's."""
     try:
         return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:

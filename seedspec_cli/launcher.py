@@ -25,7 +25,10 @@ _STEADY_SECONDS = 60.0  # a child that served for this long starts its backoff a
 
 class Child:
     def __init__(self, command: str, flags: Mapping[str, object], python: str) -> None:
-        """A flag that is None or False is left out, True has no value, and a list is repeated."""
+        """Starts `seedspec COMMAND` with the flags.
+
+        A flag that is None or False is left out, True has no value, and a list is repeated.
+        """
         self.command = command
         self.address: str | None = None
         self.url = ""  # of its HTTP front, if it has one

@@ -16,7 +16,10 @@ _OUR_PACKAGES = (
 
 
 def start_logging(service: str, as_json: bool) -> None:
-    """An event's values are passed as `extra={"fields": {...}}`."""
+    """Sends the log to standard error, as text or JSON.
+
+    An event's values are passed as `extra={"fields": {...}}`.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(_Json(service) if as_json else _Text(service))
     logging.basicConfig(handlers=[handler])
@@ -54,7 +57,7 @@ class _Json(logging.Formatter):
 
 
 def _quoted(value: object) -> str:
-    """So that a user's text can't forge a field or a line."""
+    """Quotes a value if need be, so that a user's text can't forge a field or a line."""
     return (
         value
         if isinstance(value, str) and re.fullmatch(r"[\w.]+", value, re.A)

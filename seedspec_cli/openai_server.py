@@ -69,7 +69,7 @@ class Server:
         return self._owner in ("llamacpp", *_SALTED)
 
     def forget_its_make(self) -> None:
-        """For a version that refuses `own_fields`."""
+        """Treats it as an unknown server from now on, for a version that refuses `own_fields`."""
         self._owner = None
 
     def own_fields(self, cold: bool, salt: str | None = None) -> dict[str, Any]:

@@ -230,7 +230,7 @@ ExtraBody = Annotated[str, flag("extra-body", "More fields for each request, as 
 
 
 def parse_num_draft_tokens(value: str) -> int | None:
-    """None is "auto"."""
+    """Returns --num-draft-tokens as a number, or None for "auto"."""
     if value == "auto":
         return None
     if not value.isdecimal() or int(value) > MAX_DRAFT_TOKENS:
@@ -262,7 +262,7 @@ def connect(host: str, port: int, api_key: str | None, authority: Path | None) -
 
 
 def draft_for(model: str, draft: str | None) -> str | None:
-    """The draft model that --model and --draft come to, if any."""
+    """Returns the draft model that --model and --draft come to, if any."""
     if draft is None:
         return DEFAULT_DRAFT if model == DEFAULT_MODEL else None
     return None if draft == "none" else draft

@@ -16,8 +16,9 @@ class Parent:
 
     @staticmethod
     def attach() -> "Parent | None":
-        """None if no launcher started this process. Otherwise, it now ends when the launcher
-        does, even one that was killed outright.
+        """Returns the launcher that started this process, if one did.
+
+        The process then ends when the launcher does, even one that was killed outright.
         """
         if (descriptor := os.environ.pop(PARENT_FD_VARIABLE, None)) is None:
             return None
@@ -26,7 +27,7 @@ class Parent:
         return parent
 
     def report(self, **status: str) -> None:
-        """Either `address` and `url`, once the service is ready, or `error`."""
+        """Tells the launcher either `address` and `url`, once the service is ready, or `error`."""
         with contextlib.suppress(OSError):
             self._connection.sendall(json.dumps(status).encode() + b"\n")
 

@@ -8,7 +8,7 @@ from seedspec import Completion, TokenLogprobs
 
 
 def reply_json(reply: Completion) -> dict[str, Any]:
-    """Without the fields that were not asked for."""
+    """Returns a reply as JSON, without the fields that were not asked for."""
     asked_for = {
         "tool_calls": list(map(asdict, reply.tool_calls)),
         "logprobs_mode": reply.logprobs_mode,

@@ -26,5 +26,8 @@ def retry_while_full(send: Callable[[], _Result]) -> _Result:
 
 
 def is_about_the_request(error: RequestError) -> bool:
-    """After `retry_while_full`: it is invalid or too large, and that says nothing of the others."""
+    """Returns whether the request is invalid or too large, which says nothing of the others.
+
+    Use it after `retry_while_full`, since a full queue has the same status.
+    """
     return error.code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)

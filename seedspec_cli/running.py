@@ -35,7 +35,7 @@ def run(
     drain: Drain,
     parent: Parent | None,
 ) -> None:
-    """SIGTERM drains the service. SIGINT, or a second SIGTERM, ends it at once."""
+    """Runs a service. SIGTERM drains it, and SIGINT, or a second SIGTERM, ends it at once."""
 
     def on_ready(address: str, url: str = "") -> None:
         logger.info("listening on %s", f"{address} (gRPC) and {url}" if url else address)

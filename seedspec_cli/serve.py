@@ -73,7 +73,7 @@ def serve(
         ReceiptLog(receipts)
 
     def flags_for(command: Callable[..., None], **own: object) -> dict[str, object]:
-        """Each child gets those of these flags that its command has."""
+        """Returns those of `serve`'s flags that a child's command has."""
         names = inspect.signature(command).parameters
         return {name: value for name, value in given.items() if name in names} | own
 
@@ -106,5 +106,5 @@ def serve(
 
 
 def _may_use_gpu(device: str) -> bool:
-    """A guess that does not import torch."""
+    """Guesses whether a device is a GPU, without importing torch."""
     return device.startswith("cuda") or (device == "auto" and bool(shutil.which("nvidia-smi")))

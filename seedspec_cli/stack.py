@@ -8,7 +8,7 @@ class Stack:
     """One verifier and perhaps a drafter, which any number of gateways share."""
 
     def __init__(self, launcher: Launcher, model: str, draft: str | None, **flags: object) -> None:
-        """The flags are both workers'. It waits until they are ready."""
+        """Starts both workers with the flags, and waits until they are ready."""
         self._launcher, self._model = launcher, model
         self.verifier = launcher.start("verify", model=model, port=0, **flags)
         self.drafter = launcher.start("draft", draft=draft, port=0, **flags) if draft else None
@@ -16,7 +16,7 @@ class Stack:
         self.drafter_address = launcher.address_of(self.drafter) if self.drafter else ""
 
     def gateway(self, drafted: bool = True, **flags: object) -> Child:
-        """A new one, once it is ready."""
+        """Starts a gateway, and returns it once it is ready."""
         front = self._launcher.start(
             "gateway",
             model=self._model,
@@ -31,5 +31,5 @@ class Stack:
         return front
 
     def client(self, drafted: bool = True, **flags: object) -> Client:
-        """Of a new gateway."""
+        """Returns a client of a new gateway."""
         return Client(self._launcher.address_of(self.gateway(drafted, **flags)))

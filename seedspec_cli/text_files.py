@@ -29,8 +29,9 @@ def read_text_file(path: Path, flag: str) -> str:
 
 
 def read_lines(path: Path, flag: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, stripped, with their numbers. A byte that is not UTF-8 comes as a
-    lone surrogate, so that it spoils its own line and no other.
+    """Yields the lines that are not blank, stripped, with their numbers.
+
+    A byte that is not UTF-8 comes as a lone surrogate, so that it spoils its own line and no other.
     """
     is_empty = True
     with _reading(path, flag, "surrogateescape") as file:
@@ -43,7 +44,7 @@ def read_lines(path: Path, flag: str) -> Iterator[tuple[int, str]]:
 
 
 def check_destination(path: Path | None) -> None:
-    """Now, and not after an hour of measuring."""
+    """Raises if the file can't be written: now, and not after an hour of measuring."""
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise SeedspecError(f"cannot write {str(path)!r}: it is not a file in a folder")
 

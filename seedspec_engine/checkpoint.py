@@ -31,7 +31,7 @@ class _Stored:
 
 
 class Checkpoint:
-    """Its files are downloaded and opened when they are first needed."""
+    """A model's tensors. Their files are downloaded and opened when they are first needed."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.name, self._files = files.name, files

@@ -14,7 +14,10 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def default_threads() -> int:
-    """One for each physical core. A core's second thread adds no bandwidth or FMA units."""
+    """Returns the number of physical cores.
+
+    A core's second thread adds no bandwidth or FMA units.
+    """
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, len(_cpus())]
     match _words(_CGROUP / "cpu.max"):
         case [quota, period] if quota != "max":
@@ -28,7 +31,7 @@ def processors(threads: int, gpu: str) -> Processors:
 
 
 def available_memory() -> int:
-    """In bytes, counting file cache that the kernel can drop."""
+    """Returns the bytes that are free, counting file cache that the kernel can drop."""
     available: int = psutil.virtual_memory().available
     match _words(_CGROUP / "memory.max"), _words(_CGROUP / "memory.stat"):
         case [limit], stat if limit != "max" and "anon" in stat:

@@ -13,7 +13,10 @@ from seedspec_engine.backends.interface import Masks
 
 
 class Masker:
-    """A mask is a function of the reply before it, whether that is committed or only drafted."""
+    """Makes one sequence's masks, from its grammar and its `min_tokens`.
+
+    A mask is a function of the reply before it, whether that is committed or only drafted.
+    """
 
     def __init__(
         self, constraints: Constraints, vocab_size: int, grammars: GrammarCompiler | None
@@ -35,11 +38,11 @@ class Masker:
     def masks(
         self, start: int, tail: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
     ) -> Masks:
-        """For the pick after the reply, and after each drafted token up to the first that is masked
-        or would end the reply, or until `seconds` have passed. Raises GrammarError if even the
-        first can't be had.
+        """Returns the mask of the pick after the reply, and of that after each drafted token.
 
-        The reply is the first `start` tokens of the last call's, and then `tail`.
+        It stops at the first token that is masked or would end the reply, or once `seconds` have
+        passed, and raises GrammarError if even the first mask can't be had. The reply is the first
+        `start` tokens of the last call's, and then `tail`.
         """
         deadline, rows = time.monotonic() + seconds, [self._allowed_after(start, tail)]
         for index, token in enumerate(draft, start + len(tail)):

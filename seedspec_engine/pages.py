@@ -14,13 +14,18 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 
 def root_key(salt: str) -> bytes:
-    """The parent of a first page. It is longer than a page's key, so no salt can pose as one."""
+    """Returns the parent of a first page.
+
+    It is longer than a page's key, so no salt can pose as one.
+    """
     return b"root" + hashlib.sha256(salt.encode()).digest()
 
 
 class PageAllocator:
-    """A published page is never written again, so any number of sequences may hold it. When none
-    does, it counts as free, but is kept until its room is needed.
+    """Hands out KV pages, and finds published ones by their keys.
+
+    A published page is never written again, so any number of sequences may hold it. When none does,
+    it counts as free, but is kept until its room is needed.
     """
 
     def __init__(self, num_pages: int) -> None:
@@ -63,7 +68,7 @@ class PageAllocator:
             self._key_of[page] = key
 
     def share(self, key: bytes) -> int | None:
-        """The page with that key, if there is one, with one more holder."""
+        """Returns the page with that key, if there is one, with one more holder."""
         if (page := self._by_key.get(key)) is not None:
             self._kept.pop(page, None)
             self._holders[page] += 1

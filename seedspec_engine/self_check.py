@@ -166,7 +166,10 @@ def check_kernels(platform: Platform, model: Model) -> float:
 
 
 def check_backend(platform: Platform, backend: Backend, model: Model, num_pages: int) -> None:
-    """A few rows through the whole model, in the pool that will serve. It must still be unused."""
+    """Tests a few rows through the whole model, in the pool that will serve.
+
+    That must be unused.
+    """
     tokens = _some_tokens(model, min(_PICKS + 1, model.context_length))
     _check_invariance(platform, backend, tokens, num_pages)
     backend.discard_pages(range(min(num_pages, 1 + len(_NEIGHBOURS))))
@@ -175,7 +178,9 @@ def check_backend(platform: Platform, backend: Backend, model: Model, num_pages:
 def check_speculator(
     platform: Platform, backend: SpeculatorBackend, speculator: Speculator
 ) -> float:
-    """The reference runs only the first stage. Returns the error."""
+    """Tests a speculator, and returns its error against the reference, which runs the first
+    stage.
+    """
     shape, generator = speculator.shape, torch.Generator().manual_seed(0)
     anchors = [
         Anchor(state, shape.vocab_size * index // _PICKS, 9 + index, _TRUNCATING)
@@ -199,7 +204,9 @@ def check_speculator(
 def _check_invariance(
     platform: Platform, backend: Backend, tokens: Sequence[int], num_pages: int
 ) -> None:
-    """The last rows of `tokens`: alone; behind neighbours, in other pages; and in chunks."""
+    """Compares the last rows of `tokens`: alone; behind neighbours, in other pages; and in
+    chunks.
+    """
     length, picks = len(tokens), min(_PICKS, len(tokens))
     own = range(pages_for(length, platform.page_size))
     whole = Segment(tokens, 0, own, picks, _TRUNCATING)
@@ -277,7 +284,7 @@ def _check_anchor_counts(
     boundaries: Boundaries,
     num_stages: int,
 ) -> None:
-    """One anchor, alone and in more copies than each boundary of rows."""
+    """Compares one anchor's picks alone, and in more copies than each boundary of rows."""
     anchor, num_stages = replace(anchor, sampling=_GREEDY), min(num_stages, 2)  # the rest are alike
     alone = backend.speculate([anchor], num_stages)
     for count in (rows + 1 for rows in boundaries.rows):
@@ -290,7 +297,7 @@ def _some_tokens(model: Model, count: int) -> list[int]:
 
 
 def _bits(outputs: Sequence[SegmentOutput]) -> str:
-    """A float's repr round-trips, and a NaN's equals itself."""
+    """Returns the outputs as a string. A float's repr round-trips, and a NaN's equals itself."""
     picks = [pick for output in outputs for pick in output.picks]
     states = [it.hidden_states for it in outputs if it.hidden_states is not None]
     return repr((picks, b"".join(each.double().numpy().tobytes() for each in states)))

@@ -37,7 +37,10 @@ class CachedSequence:
         return self.page_keys[-1] if self.page_keys else root_key(self.setup.cache_salt)
 
     def segment(self, tokens: Sequence[int], num_picks: int, sampling: Sampling) -> Segment:
-        """The segment that adds `tokens`. It refers to what is long, and copies none of it."""
+        """Returns the segment that adds `tokens`.
+
+        It refers to what is long, and copies none of it.
+        """
         held = self.tokens
         context = PickContext(held, self.setup.prompt_length)
         return Segment(
@@ -47,7 +50,7 @@ class CachedSequence:
     def masks_after(
         self, new_tokens: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
     ) -> Masks | None:
-        """Masker.masks once `new_tokens` are added, or None if nothing is masked there."""
+        """Returns Masker.masks once `new_tokens` are added, or None if nothing is masked there."""
         held, prompt_length = len(self.tokens), self.setup.prompt_length
         if not self.masker.is_active(held + len(new_tokens) - prompt_length):
             return None

@@ -25,7 +25,10 @@ def traced(
     run: Callable[[Sequence[_E]], list[_Outcome | Refusal]],
     describe: Callable[[_E, _Outcome], dict[str, int]],
 ) -> Callable[[Sequence[_E]], list[_Outcome | Refusal]]:
-    """`run`, with spans. They are made afterwards, so they add nothing to the time they report."""
+    """Wraps `run` in spans.
+
+    They are made afterwards, so they add nothing to the time they report.
+    """
 
     def run_traced(entries: Sequence[_E]) -> list[_Outcome | Refusal]:
         start = time.time_ns()

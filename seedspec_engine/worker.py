@@ -64,7 +64,9 @@ class Endpoint:
 
 
 class Worker:
-    """Each call has a thread, and runs its batches on it, taking turns at the engine.
+    """Serves an engine over gRPC: the part that the verifier and the draft service share.
+
+    Each call has a thread, and runs its batches on it, taking turns at the engine.
 
     Handing a batch to another thread would cost more than a small model's step. Health checks and
     handshakes take no turn, so they are answered during one.

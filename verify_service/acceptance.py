@@ -15,7 +15,10 @@ from seedspec.workers.sampling import Proposal
 
 
 def count_accepted(draft: Sequence[int], target_picks: Sequence[int]) -> int:
-    """`target_picks[i]` is the target's token after `draft[:i]`."""
+    """Returns how many of the draft's first tokens are the target's picks.
+
+    `target_picks[i]` is the target's token after `draft[:i]`.
+    """
     for index, token in enumerate(draft):
         if token != target_picks[index]:
             return index
@@ -23,7 +26,7 @@ def count_accepted(draft: Sequence[int], target_picks: Sequence[int]) -> int:
 
 
 def clip_to_vocabulary(proposal: Proposal, vocab_size: int) -> Proposal:
-    """Without the padding ids that a speculator may draw. The target gives them no probability."""
+    """Drops the padding ids that a speculator may draw. The target gives them no probability."""
     if max(proposal.support) < vocab_size:
         return proposal
     kept = [index for index, token in enumerate(proposal.support) if token < vocab_size]

@@ -58,7 +58,10 @@ class Verifier:
     def _add_draft(
         self, entry: VerifyEntry, sequence: CachedSequence, segment: Segment
     ) -> Refusal | None:
-        """No drafter may fail a request: what is invalid, masked, or doesn't fit is left out."""
+        """Adds the entry's draft, masks and leaves to its segment.
+
+        No drafter may fail a request: what is invalid, masked, or doesn't fit is left out.
+        """
         cache, vocab_size = self._engine.cache, self._engine.info.vocab_size
         draft, length = entry.draft, segment.start + len(segment.tokens)
         if draft:

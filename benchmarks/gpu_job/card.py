@@ -21,7 +21,7 @@ def describe() -> dict[str, object]:
 
 
 def measure_bandwidth() -> float:
-    """The bytes a second that a copy reads and writes, at the best of three tries."""
+    """Returns the bytes a second that a copy reads and writes, at the best of three tries."""
     is_gpu = torch.cuda.is_available()
     size = 1 << 30 if is_gpu else 1 << 22  # far more than a card's cache
     buffers = torch.ones(2, size // 4, device="cuda" if is_gpu else "cpu")

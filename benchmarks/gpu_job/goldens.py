@@ -18,13 +18,13 @@ GOLDENS = Path(__file__).resolve().parents[2] / "tests/golden"
 
 
 def golden_path(folder: Path, bits: Mapping[str, Any]) -> Path:
-    """The file for the family, numerics version and model that gave `bits`."""
+    """Returns the file for the family, numerics version and model that gave `bits`."""
     name = f"gpu-{bits['numerics']}-{bits['family']}-{bits['model']}"
     return folder / (re.sub(r"[^\w.]+", "-", name.lower()) + ".json")
 
 
 def differences(bits: Mapping[str, Any], pinned: Mapping[str, Any]) -> list[str]:
-    """A line for each reply that is not the pinned one."""
+    """Returns a line for each reply that is not the pinned one."""
     if bits["weights"] != pinned["weights"]:
         return ["this is another model than the one that was pinned"]
     ours, theirs = bits["replies"], pinned["replies"]

@@ -41,7 +41,7 @@ class Plan:
 
 
 def _llama(name: str, noise: float, context: int, **sizes: int) -> Recipe:
-    """A Llama-3.1 of other sizes."""
+    """Returns a Llama-3.1 of other sizes."""
     rope = {**LLAMA_31_8B["rope_parameters"], "original_max_position_embeddings": context // 2}
     config = {**LLAMA_31_8B, **sizes, "max_position_embeddings": context, "rope_parameters": rope}
     return Recipe(name, config, code_size=16, noise=noise)

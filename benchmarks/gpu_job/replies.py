@@ -16,7 +16,7 @@ Request = tuple[Prompt, Parameters]
 
 
 def random_prompt(model: Recipe, key: str, length: int) -> list[int]:
-    """Token ids that depend only on the key and the size of the vocabulary."""
+    """Returns token ids that depend only on the key and the size of the vocabulary."""
     stream = memoryview(hashlib.shake_256(key.encode()).digest(4 * length)).cast("I")
     return [FIRST_WORD + value % (model.config["vocab_size"] - FIRST_WORD) for value in stream]
 
@@ -27,7 +27,9 @@ def together(client: Client, requests: Sequence[Request]) -> list[Completion]:
 
 
 def spelt(reply: Completion) -> list[str]:
-    """Each token as `id:logprob`, then the likeliest there, with logprobs in exact hexadecimal."""
+    """Returns each token as `id:logprob`, then the likeliest there, with logprobs in exact
+    hexadecimal.
+    """
     return [
         f"{entry.token_id}:{entry.logprob.hex()}"
         + "".join(f" {top.token_id}:{top.logprob.hex()}" for top in entry.top)
@@ -36,7 +38,7 @@ def spelt(reply: Completion) -> list[str]:
 
 
 def difference(reply: Completion, reference: Completion) -> str | None:
-    """Where two replies with logprobs first differ, if they do."""
+    """Returns where two replies with logprobs first differ, if they do."""
     ours, theirs = spelt(reply), spelt(reference)
     for position, (own, other) in enumerate(zip(ours, theirs, strict=False)):
         if own != other:
@@ -45,7 +47,9 @@ def difference(reply: Completion, reference: Completion) -> str | None:
 
 
 def defect(reply: Completion, max_tokens: int) -> str | None:
-    """What shows that no sound kernels gave this reply of a generated model, if anything."""
+    """Returns what shows that no sound kernels gave this reply of a generated model, if
+    anything.
+    """
     tokens = reply.token_ids
     if len(tokens) != max_tokens:
         return f"it has {len(tokens)} of {max_tokens} tokens"
@@ -65,7 +69,7 @@ def count_drafts(replies: Iterable[Completion]) -> dict[str, Any]:
 
 
 def untested_outcomes(drafts: dict[str, Any]) -> list[str]:
-    """A problem for each outcome that no draft had: equal replies then prove too little."""
+    """Returns a problem for each outcome that no draft had: equal replies then prove too little."""
     return [
         f"no draft was {outcome}" for outcome in ("accepted", "rejected") if not drafts[outcome]
     ]

@@ -30,7 +30,7 @@ class Record:
 
 
 class Results:
-    """A part that runs again replaces its own record, and leaves the others."""
+    """The results file. A part that runs again replaces its own record, and leaves the others."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -21,7 +21,10 @@ class Gateway:
 
 
 class Services:
-    """Its processes log to `log`. They end on `close`, or when this process does."""
+    """The workers of one setup, and their gateways.
+
+    Its processes log to `log`. They end on `close`, or when this process does.
+    """
 
     def __init__(self, setup: Setup, log: Path) -> None:
         self.setup = setup
@@ -52,7 +55,7 @@ class Services:
         self._drafter = drafter and self._launcher.address_of(drafter)
 
     def gateway(self, num_draft_tokens: int | str) -> Gateway:
-        """The gateway that drafts so many tokens, or `auto`. With 0 it has no drafter."""
+        """Returns the gateway that drafts so many tokens, or `auto`. With 0 it has no drafter."""
         if num_draft_tokens not in self._gateways:
             child = self._start(
                 "gateway",
@@ -69,7 +72,7 @@ class Services:
         return self._gateways[num_draft_tokens]
 
     def ended(self) -> list[str]:
-        """A line for each process that has ended, which none should have."""
+        """Returns a line for each process that has ended, which none should have."""
         return [
             f"`seedspec {child.command}` ended with status {status}"
             for child in self._children

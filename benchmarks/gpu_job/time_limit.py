@@ -8,7 +8,10 @@ from typing import NoReturn
 
 
 class OutOfTime(KeyboardInterrupt):
-    """It is a KeyboardInterrupt so that neither asyncio nor an `except Exception` swallows it."""
+    """A part has used up its time.
+
+    It is a KeyboardInterrupt so that neither asyncio nor an `except Exception` swallows it.
+    """
 
 
 @contextmanager

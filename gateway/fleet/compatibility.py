@@ -11,8 +11,10 @@ from seedspec.workers.sampling import Acceptance
 
 
 class Compatibility:
-    """The first verifier to pass settles what is being served, and under the ratio rule so does
-    the first drafter. Drafters are checked only once a verifier has passed.
+    """Checks that each worker suits the gateway and the other workers.
+
+    The first verifier to pass settles what is being served, and under the ratio rule so does the
+    first drafter. Drafters are checked only once a verifier has passed.
     """
 
     def __init__(self, codec: TextCodec, served_name: str, draft: DraftSettings) -> None:

@@ -24,7 +24,9 @@ class Target:
 
 
 def look_up(host: str) -> list[str]:
-    """IPv4 if it has any, since one worker with both kinds of address is not two."""
+    """Returns a name's addresses: the IPv4 ones if it has any, since a worker with both kinds is
+    not two.
+    """
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     ipv4 = [each for each in found if each[0] == socket.AF_INET]
     return sorted({str(each[4][0]) for each in ipv4 or found})
@@ -37,7 +39,10 @@ class Discovery:
         }
 
     async def targets(self) -> list[Target]:
-        """A name that fails to resolve keeps its last addresses: DNS may fail while they live."""
+        """Resolves the names, and returns the workers behind them.
+
+        A name that fails to resolve keeps its last addresses: DNS may fail while they live.
+        """
         await asyncio.gather(*(self._resolve(*name) for name in self._found))
         targets = (
             Target(join_address(ip, port), host)

@@ -44,7 +44,10 @@ class WorkerError(SeedspecError):
 
 
 class WorkerLink(ABC):
-    """A link is up from a handshake that passed `check` until a call fails."""
+    """The gateway's connection to one worker.
+
+    A link is up from a handshake that passed `check` until a call fails.
+    """
 
     role: ClassVar[str]
 
@@ -77,7 +80,7 @@ class WorkerLink(ABC):
 
     @property
     def is_open(self) -> bool:
-        """To new sequences."""
+        """Whether it takes new sequences."""
         return self.info is not None and not self.draining
 
     async def connect(self) -> WorkerInfo:
@@ -94,7 +97,9 @@ class WorkerLink(ABC):
         return info
 
     async def try_connect(self) -> WorkerInfo | None:
-        """`connect` for a gateway that is already serving, which no worker may bring down."""
+        """Connects, and logs a refusal without raising: no worker may bring a serving
+        gateway down.
+        """
         try:
             return await self.connect()
         except WorkerError:
@@ -106,7 +111,7 @@ class WorkerLink(ABC):
             return None
 
     def release(self, sequence_id: str) -> None:
-        """The worker hears of it with the next call that it answers."""
+        """Tells the worker to drop a sequence, with the next call that it answers."""
         self._released.append(sequence_id)
 
     @property
@@ -114,7 +119,10 @@ class WorkerLink(ABC):
         return bool(self._released)
 
     async def close(self) -> None:
-        """It waits for calls in progress: closing would cancel them, and so the lanes that wait."""
+        """Closes the channel once its calls have ended.
+
+        Closing it sooner would cancel them, and so the lanes that wait for them.
+        """
         info, self.info = self.info, None
         if info and self._released:
             with suppress(WorkerError):

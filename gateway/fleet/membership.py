@@ -164,6 +164,9 @@ def _new(listed: list[Target], links: Iterable[WorkerLink]) -> list[Target]:
 
 
 def _is_retired(link: WorkerLink, listed: list[Target], links: Iterable[WorkerLink]) -> bool:
-    """One that has left its name is still used while it lives, if no listed one can take over."""
+    """Returns whether a worker should be dropped.
+
+    One that has left its name is still used while it lives, if no listed one can take over.
+    """
     has_successor = any(other.is_open and other.target in listed for other in links)
     return link.target not in listed and (link.info is None or has_successor)

@@ -47,7 +47,9 @@ class Router:
         return any(lane.verifier.is_open for lane in self.lanes)
 
     def place(self, sequences: Iterable[Sequence]) -> None:
-        """Each goes where it should cost least: by the streams there, less the prefill it saves."""
+        """Gives each sequence to the lane where it should cost least: by the streams there, less
+        the prefill that it saves.
+        """
         lanes = [lane for lane in self.lanes if lane.verifier.is_open]
         lanes = [lane for lane in lanes if lane.shunned_until <= time.monotonic()] or lanes
         for sequence in sequences:
@@ -66,7 +68,7 @@ class Router:
             lane.submit(sequence)
 
     def rebalance(self) -> None:
-        """For a verifier that has just connected: all that are not running are placed afresh."""
+        """Places afresh all the sequences that are not running, as when a verifier connects."""
         queued, self.stranded = self.stranded, []
         for lane in self.lanes:
             queued += lane.scheduler.take_waiting()

@@ -10,7 +10,7 @@ from seedspec.errors import RequestError, StartupError
 
 
 class ApiKeys:
-    """With no keys, anyone may call."""
+    """The keys that clients may use. With none, anyone may call."""
 
     def __init__(self, keys: Sequence[str]) -> None:
         if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
@@ -18,7 +18,10 @@ class ApiKeys:
         self._digests = list(map(_digest, keys))
 
     def check(self, headers: Mapping[str, str]) -> None:
-        """Its time depends on no key: digests have one length, and all are compared."""
+        """Raises RequestError unless the headers hold a valid key.
+
+        Its time depends on no key: digests have one length, and all are compared.
+        """
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = _digest(token.strip())
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)

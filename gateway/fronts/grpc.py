@@ -42,7 +42,10 @@ def _decode(
 
 
 class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
-    """When a client leaves, gRPC cancels its handler, and that cancels the request."""
+    """The public gRPC service.
+
+    When a client leaves, gRPC cancels its handler, and that cancels the request.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway

@@ -82,7 +82,7 @@ class _Drafts(Collector):
 
 
 class _Workers(Collector):
-    """By what each last reported, for all of its gateways."""
+    """Collects the workers' metrics from what each last reported, for all of its gateways."""
 
     def __init__(self, links: Callable[[], Iterable[WorkerLink]]) -> None:
         self._links = links

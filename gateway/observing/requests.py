@@ -61,7 +61,10 @@ class RequestWatch:
         return self._replies[-1]
 
     def end(self, error_type: str) -> None:
-        """`error_type` is a gRPC status's name, or empty."""
+        """Ends the request's span, and records it.
+
+        `error_type` is a gRPC status's name, or empty.
+        """
         seconds = time.monotonic() - self.started_at
         self.metrics.duration.labels(*self.labels, error_type).observe(seconds)
         for reply in self._replies:
@@ -88,8 +91,10 @@ class RequestWatch:
 
 
 class ReplyWatch:
-    """A reply is in one phase at a time: queue, prefill or decode. Each is a span, and the parent
-    of the workers' spans. A preemption or a failover sends it back to the first.
+    """Times and traces one reply.
+
+    A reply is in one phase at a time: queue, prefill or decode. Each is a span, and the parent of
+    the workers' spans. A preemption or a failover sends it back to the first.
     """
 
     def __init__(self, request: RequestWatch, index: int) -> None:

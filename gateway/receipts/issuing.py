@@ -27,7 +27,10 @@ MAX_BYTES = 32 << 20  # of the parameters in one request's receipts
 
 
 def check_size(request: ValidRequest) -> None:
-    """Each receipt repeats the parameters, so a small request could have gigabytes written."""
+    """Refuses a request whose receipts would be too large.
+
+    Each receipt repeats the parameters, so a small request could have gigabytes written.
+    """
     size = 0
     for prompt in request.prompts:
         size += request.n * len(json.dumps(_parameters(request, prompt).model_dump()))
@@ -42,7 +45,10 @@ async def with_receipts(
     model: ModelInfo,
     log: ReceiptLog | None,
 ) -> AsyncIterator[Completion]:
-    """A receipt is in the log before its client is told that the reply has ended."""
+    """Passes the pieces on, and adds each reply's receipt to its last one, to the log, or both.
+
+    A receipt is in the log before its client is told that the reply has ended.
+    """
     earlier: defaultdict[int, list[Completion]] = defaultdict(list)
     async for piece in pieces:
         # The likeliest tokens are most of a piece's memory, and no part of a receipt.

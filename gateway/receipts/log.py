@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class ReceiptLog:
-    """It is opened for each line, so it may be renamed away, and gateways may share it."""
+    """A file of receipts. It is opened for each line, so it may be renamed away, or shared."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -26,7 +26,9 @@ class ReceiptLog:
         raise StartupError(f"cannot append to --receipts {str(path)!r}: {cause}")
 
     def append(self, line: str) -> None:
-        """Raises RequestError: a reply must not pass for recorded when it was not."""
+        """Stores a receipt, or raises RequestError: a reply must not pass for recorded when it was
+        not.
+        """
         try:
             with os.fdopen(self._open(), "ab") as file:
                 size = os.fstat(file.fileno()).st_size

@@ -24,7 +24,10 @@ from seedspec.workers.messages import Verdict
 
 
 def origins_of(tokens: Sequence[int], draft: Sequence[int]) -> list[Origin]:
-    """Of a verdict's tokens. After a leaf, which leaves the draft, nothing had been guessed."""
+    """Returns the origin of each of a verdict's tokens.
+
+    After a leaf, which leaves the draft, nothing had been guessed.
+    """
     *accepted, last = tokens
     guess = draft[len(accepted) :][:1] if accepted == list(draft[: len(accepted)]) else ()
     origins: list[Origin] = ["draft"] * len(accepted)
@@ -34,8 +37,10 @@ def origins_of(tokens: Sequence[int], draft: Sequence[int]) -> list[Origin]:
 
 
 class ReplyBuilder:
-    """Tokens go in one at a time, so a run of accepted drafts ends just where plain decoding
-    would have: text, ids, logprobs and usage are cut together.
+    """Turns verified tokens into a reply's pieces.
+
+    Tokens go in one at a time, so a run of accepted drafts ends just where plain decoding would
+    have: text, ids, logprobs and usage are cut together.
     """
 
     def __init__(
@@ -77,7 +82,9 @@ class ReplyBuilder:
         return position if position < len(self._prompt.token_ids) - 1 else None
 
     def unscored(self, start: int, end: int) -> Sequence[int]:
-        """Of the prompt tokens that follow positions [start, end), those in want of logprobs."""
+        """Returns those of the prompt tokens after positions [start, end) that still need
+        logprobs.
+        """
         if (first := self.first_unscored) is None:
             return ()
         return self._prompt.token_ids[max(start, first) + 1 : end + 1]
@@ -131,7 +138,7 @@ class ReplyBuilder:
         return self._with_prompt(piece) if is_first else piece
 
     def _with_prompt(self, piece: Completion) -> Completion:
-        """The first piece, with what it says of the prompt."""
+        """Returns the first piece, with what it says of the prompt."""
         request, ids, text = self._request, self._prompt.token_ids, self._prompt.text
         if not request.echo:
             text = ""

@@ -11,7 +11,7 @@ from seedspec.types import Completion
 
 
 def _size(piece: Completion) -> int:
-    """About the bytes that it takes here. The prompt's part is bounded by the prompt."""
+    """Estimates a piece's bytes in memory. The prompt's part is left out: the prompt bounds it."""
     logprobs = sum(200 + 130 * len(it.top) for it in piece.logprobs)
     return 400 + 40 * len(piece.token_ids) + 120 * len(piece.origins) + logprobs
 

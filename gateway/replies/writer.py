@@ -14,7 +14,10 @@ _FEW = 4  # replies: up to so many get a piece for each round, however fast the 
 
 
 class Writer:
-    """It runs only when a lane waits, and a lane next waits once it has sent its next round."""
+    """Makes replies' text while the workers are busy.
+
+    It runs only when a lane waits, and a lane next waits once it has sent its next round.
+    """
 
     def __init__(self) -> None:
         self._urgent: list[Sequence] = []
@@ -23,7 +26,7 @@ class Writer:
         self._wanted = asyncio.Event()
 
     def add(self, sequence: Sequence) -> None:
-        """For a sequence that has committed tokens."""
+        """Queues a sequence whose newly committed tokens need their text."""
         if sequence.finished or not sequence.reply.num_tokens:
             self._urgent.append(sequence)
             self._wanted.set()

@@ -49,7 +49,9 @@ class Placement:
 
 
 class Drafting:
-    """A reply's first token never waits for the drafter's prefill.
+    """Places one lane's sequences on drafters, and gets their drafts.
+
+    A reply's first token never waits for the drafter's prefill.
 
     A drafter with processors of its own reads the prompt while the verifier does. One that shares
     them reads it after the first token, and only if the rest of the reply can repay that.
@@ -77,14 +79,14 @@ class Drafting:
         return self.planner.plan(streams, self._may_overlap(verifier), most)
 
     def verifiable(self, batch: list[Work[Sequence]]) -> list[Work[Sequence]]:
-        """The batch, less those that may not pick their next token yet."""
+        """Returns the batch, less those that may not pick their next token yet."""
         return batch
 
     def end_round(self, scheduler: Scheduler[Sequence]) -> None:
         """Lets what the drafters did bear on what runs next."""
 
     def undrafted(self, decoding: list[Sequence], plan: DraftPlan) -> list[Sequence]:
-        """Those that could gain from a draft, and have not been asked for one."""
+        """Returns those that could gain from a draft, and have not been asked for one."""
         placed = ((it, self._place(it)) for it in decoding if it.tokens_left > 1)
         waiting = [
             (sequence, at)
@@ -115,7 +117,9 @@ class Drafting:
     def prefill_beside(
         self, batch: list[Work[Sequence]], verifier: Processors
     ) -> Callable[[], Awaitable[None]] | None:
-        """What the drafters can read of the batch's prompts while it is verified, if anything."""
+        """Returns what the drafters can read of the batch's prompts while it is verified, if
+        anything.
+        """
         prompts = [it.sequence for it in batch if not it.sequence.num_generated]
         if not (prompts and self._may_overlap(verifier)):
             return None
@@ -165,7 +169,7 @@ class Drafting:
         return self._settings.overlap and all(map(verifier.is_apart_from, processors))
 
     def _place(self, sequence: Sequence) -> Placement | None:
-        """The sequence's drafter, if there is one that can draft for it now."""
+        """Returns the sequence's drafter, if there is one that can draft for it now."""
         placement = self._placements.get(sequence)
         if placement is None or not placement.link.is_open:
             if open_links := [link for link in self._links if link.is_open]:
@@ -231,7 +235,11 @@ class Drafting:
 
 
 def _repays_prefill(sequence: Sequence, placement: Placement, plan: DraftPlan) -> bool:
-    """A prefix that the verifier had cached costs nothing: the drafter too reads it only once."""
+    """Returns whether drafts for the rest of the reply would save more than the drafter's prefill
+    costs.
+
+    A prefix that the verifier had cached costs nothing: the drafter too reads it only once.
+    """
     known = max(placement.num_cached_tokens, sequence.reply.cached_tokens or 0)
     return (
         len(sequence.tokens) - known <= _USUAL_UPDATE + plan.catch_up_ratio * sequence.tokens_left
@@ -239,5 +247,8 @@ def _repays_prefill(sequence: Sequence, placement: Placement, plan: DraftPlan) -
 
 
 def _has_right_proposals(draft: Draft, entry: ProposeEntry) -> bool:
-    """They choose the verifier's rule, which is not for a drafter to do."""
+    """Returns whether the draft has proposals exactly if it was asked for them.
+
+    Proposals select the verifier's acceptance rule, which a drafter must not choose.
+    """
     return len(draft.proposals) == (len(draft.tokens) if entry.with_proposals else 0)

@@ -31,7 +31,10 @@ _SLOW_ROUND_SECONDS = 0.05
 
 
 class Lane:
-    """What is running changes only between calls to workers."""
+    """Runs one verifier's rounds.
+
+    The set of running sequences changes only between calls to workers.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Lane:
 
     @property
     def load(self) -> int:
-        """Its sequences, and those that other gateways have on its verifier."""
+        """The number of its sequences, and of those that other gateways have on its verifier."""
         return len(self.scheduler) + self._num_others
 
     def submit(self, sequence: Sequence) -> None:
@@ -66,7 +69,10 @@ class Lane:
         self._arrived.set()
 
     async def run_round(self) -> None:
-        """Raises WorkerError if the verifier is lost. No sequence is then half-way through."""
+        """Schedules, drafts, verifies and commits one round.
+
+        It raises WorkerError if the verifier is lost. No sequence is then half-way through.
+        """
         info = self.verifier.info
         assert info is not None
         self.scheduler.observe(info.page_size, self.verifier.free_pages, bool(info.processors.gpu))
@@ -145,8 +151,10 @@ class Lane:
             self._metrics.batch_size.observe(len(entries))
 
     def _blame(self, batch: list[Sequence], error: WorkerError) -> None:
-        """A verifier that fails every batch is always the least loaded, and a request that ends
-        every verifier would be taken to them all.
+        """Counts a failed round against the verifier and against each sequence in it.
+
+        A verifier that fails every batch is always the least loaded, and a request that ends every
+        verifier would be taken to them all.
         """
         if not error.retryable:
             self.shunned_until = time.monotonic() + self._shun_seconds

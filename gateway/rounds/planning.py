@@ -68,12 +68,14 @@ class StepCost:
         return _overlapped(self._reading * self._weights_read(rows), self._per_row * rows)
 
     def row_seconds(self, rows: float) -> float:
-        """What one more row adds."""
+        """Returns the time that one more row adds."""
         return self.seconds(rows + 1) - self.seconds(rows)
 
     def observe(self, seconds: float, rows: int) -> None:
-        """Each term takes its share of the blame for the error. The first few steps move them far,
-        and after those one slow step moves them little.
+        """Corrects the estimate with a measured step.
+
+        Each term takes its share of the blame for the error. The first few steps move them far, and
+        after those one slow step moves them little.
         """
         expected, weight = self.seconds(rows), 1 / min(max(self._num_observed, 1), 4)
         self._num_observed += 1
@@ -101,7 +103,9 @@ class Planner:
         self._draft.observe(seconds, rows)
 
     def observe_draft_prefill(self, seconds: float, tokens: int, steps: int, rows: int) -> None:
-        """For a call that read `tokens`, and then drafted for `steps` more steps of `rows`."""
+        """Learns from a call that read `tokens`, and then drafted for `steps` more steps of
+        `rows`.
+        """
         if tokens < _SHORTEST_PREFILL:
             return
         drafting = steps * self._draft.seconds(rows) if self._draft else 0.0
@@ -110,12 +114,12 @@ class Planner:
         self._prefill_seconds = min(each, 1.25 * (self._prefill_seconds or each))
 
     def observe_skipped_prefill(self) -> None:
-        """For a round in which a prefill seemed too dear. The estimate fades until it is tested."""
+        """Notes that a prefill seemed too dear, so that the estimate fades until it is tested."""
         if self._prefill_seconds:
             self._prefill_seconds *= 0.998
 
     def prefill_during(self, rows: int) -> int:
-        """How many tokens a drafter should get through while the verifier runs `rows`."""
+        """Returns how many tokens a drafter should get through while the verifier runs `rows`."""
         if not (self._verify and self._prefill_seconds and self._is_drafting):
             return 0
         return int(self._verify.seconds(rows) / self._prefill_seconds / _WORTHWHILE)
@@ -125,7 +129,7 @@ class Planner:
             self._acceptance += 0.02 * ((index < num_accepted) - self._acceptance)
 
     def plan(self, streams: int, may_overlap: bool = False, most: int = 0) -> DraftPlan:
-        """The plan that should commit the most tokens a second. Call it once a round.
+        """Returns the plan that should commit the most tokens a second. Call it once a round.
 
         `most` is the drafter's longest draft, if it has a limit.
         """
@@ -180,7 +184,10 @@ class Planner:
     def _best(
         self, verify: StepCost, streams: int, lengths: Iterable[int], overlapped: bool
     ) -> tuple[float, int]:
-        """The highest rate, and its length. Rates rise to one peak, so it stops when they fall."""
+        """Returns the highest rate, and its length.
+
+        Rates rise to one peak, so it stops when they fall.
+        """
         best = 0.0, 0
         for length in lengths:
             if (rate := self._rate(verify, streams, length, overlapped)) <= best[0]:
@@ -189,7 +196,7 @@ class Planner:
         return best
 
     def _rate(self, verify: StepCost, streams: int, length: int, overlapped: bool) -> float:
-        """Tokens a second."""
+        """Returns the tokens a second that a draft length should commit."""
         batch = streams / 2 if overlapped else streams
         tokens = batch * sum(self._acceptance**count for count in range(length + 1))
         verifying = verify.seconds(batch * (length + 1))
@@ -202,7 +209,10 @@ class Planner:
         return _USUAL_DRAFT_COST * verify.seconds(rows)
 
     def _forget(self, verify: StepCost, streams: int) -> None:
-        """With no drafts there is no news, so old news fades until drafting is tried again."""
+        """Moves the estimates towards their usual values.
+
+        With no drafts there are no measurements, so this is what gets drafting tried again.
+        """
         self._acceptance += 0.005 * (_USUAL_ACCEPTANCE - self._acceptance)
         step = self._draft_step(verify, streams)
         if self._draft and step > _USUAL_DRAFT_COST * verify.seconds(streams):

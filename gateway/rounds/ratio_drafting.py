@@ -31,11 +31,14 @@ class RatioDrafting(Drafting):
 
     @property
     def wants_hidden_state(self) -> bool:
-        """Also while no drafter is there to ask, since the next round can't go on without it."""
+        """Whether verdicts should carry hidden states.
+
+        They do while no drafter is there to ask, since the next round can't go on without one.
+        """
         return super().wants_hidden_state or not any(link.info for link in self._links)
 
     def lookahead(self, sequence: Sequence) -> int:
-        """The rows of a draft that the sequence can't do without."""
+        """Returns the rows of a draft that the sequence can't do without."""
         return max(min(self._length, sequence.tokens_left - 1), 0)
 
     def verifiable(self, batch: list[Work[Sequence]]) -> list[Work[Sequence]]:
@@ -64,7 +67,10 @@ class RatioDrafting(Drafting):
         self._overflowed = False
 
     def _ask(self, sequence: Sequence, update: SequenceUpdate, plan: DraftPlan) -> ProposeEntry:
-        """The reply's last token is drafted too, so that `max_tokens` only cuts a reply short."""
+        """Returns the entry that asks for a sequence's draft.
+
+        The reply's last token is drafted too, so that `max_tokens` only cuts a reply short.
+        """
         wanted = min(self._length, sequence.tokens_left)
         return ProposeEntry(update, wanted, with_proposals=True, hidden_state=sequence.hidden_state)
 

@@ -41,8 +41,10 @@ class Work(Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. When pages run out the youngest sequence gives up its own, so
-    the oldest always makes progress.
+    """Chooses each round's sequences and rows.
+
+    First come, first served. When pages run out the youngest sequence gives up its own, so the
+    oldest always makes progress.
     """
 
     def __init__(
@@ -85,25 +87,30 @@ class Scheduler(Generic[S]):
         self._most_running = min(eased, most) if self.waiting else most
 
     def take_waiting(self) -> list[S]:
-        """They hold nothing, so they can be taken even in the middle of a round."""
+        """Removes and returns the waiting sequences.
+
+        They hold nothing, so it is safe during a round.
+        """
         taken, self.waiting = list(self.waiting), deque()
         return taken
 
     def take_all(self) -> list[S]:
-        """Oldest first."""
+        """Removes and returns all the sequences, oldest first."""
         running = list(self.running)
         for sequence in running:
             self._evict(sequence)
         return running + self.take_waiting()
 
     def preempt(self, sequence: S) -> None:
-        """It will be prefilled again, ahead of those that have not started."""
+        """Frees a sequence's pages, and queues it ahead of those that have not started."""
         self._evict(sequence)
         self.waiting.appendleft(sequence)
         self.on_preempt(sequence)
 
     def shed(self) -> None:
-        """For a drafter that they all need and that is out of room: fewer run, until some end."""
+        """Runs fewer sequences until some end, for a drafter that they all need and that is out of
+        room.
+        """
         self.preempt(self.running[-1])
         self._most_running = max(len(self.running), 1)
 
@@ -140,7 +147,7 @@ class Scheduler(Generic[S]):
             self.running.append(self.waiting.popleft())
 
     def _pages_owed(self, sequence: S) -> int:
-        """The further pages that it needs for its next round."""
+        """Returns the further pages that it needs for its next round."""
         length = len(sequence.tokens) + (self._lookahead(sequence) if self._lookahead else 0)
         size = self._page_size
         return pages_for(length, size) - pages_for(sequence.num_cached_tokens, size)

@@ -56,7 +56,10 @@ class Sequence:
 
     @property
     def ended(self) -> bool:
-        """Finished, cancelled or failed. One reply's failure is its whole request's."""
+        """Whether it has finished, been cancelled or failed.
+
+        One reply's failure is its whole request's.
+        """
         return self.finished or self._outbox.error is not None
 
     def cancel(self) -> None:
@@ -68,7 +71,7 @@ class Sequence:
         return self._parked_until > 0 and time.monotonic() < self._parked_until
 
     def park(self, seconds: float = RETRY_SECONDS) -> None:
-        """It sits out the rounds meanwhile."""
+        """Keeps it out of the rounds for a while."""
         self._parked_until = time.monotonic() + seconds
 
     @property
@@ -80,7 +83,7 @@ class Sequence:
         return self._recorded[self.num_generated : self.num_generated + count]
 
     def update(self, offset: int, count: int) -> SequenceUpdate:
-        """For a worker that holds `offset` tokens: the next `count`."""
+        """Returns the update with the next `count` tokens, for a worker that holds `offset`."""
         tokens = self.tokens
         update = SequenceUpdate(
             self.id, offset, tokens.prefix_hash(offset), tokens[offset : offset + count], None

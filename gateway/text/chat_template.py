@@ -32,7 +32,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """The `tojson` filter as transformers has it. Jinja's own escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -45,7 +45,7 @@ def _tool(tool: Tool) -> dict[str, object]:
 
 
 def _message(message: Message) -> Mapping[str, object]:
-    """Templates take a call's arguments as an object, not as text."""
+    """Returns a message as templates take it: with a call's arguments as an object, not as text."""
     if "tool_calls" not in message:
         return message
     calls = [

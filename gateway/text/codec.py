@@ -84,7 +84,7 @@ class TextCodec:
 
 
 def _templates(files: ModelFiles, settings: Mapping[str, Any]) -> dict[str, str]:
-    """The sources of "default" and "tool_use", wherever the model keeps them."""
+    """Returns the sources of "default" and "tool_use", wherever the model keeps them."""
     stored = settings.get("chat_template")
     named = {"default": stored}
     if isinstance(stored, list):

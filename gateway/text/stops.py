@@ -32,6 +32,6 @@ class StopMatcher:
         return text
 
     def flush(self) -> str:
-        """The text that was still held when the reply ended for another reason."""
+        """Returns the text that was still held when the reply ended for another reason."""
         held, self._held = self._held, ""
         return held

@@ -25,9 +25,11 @@ class _Unfinished(Exception):
 
 
 class CallParser:
-    """Text that may be a call is held until it is one. If it turns out not to be a well-formed
-    call of an offered tool, it is released as text, so nothing that the model wrote is lost but
-    the space around calls.
+    """Takes tool calls out of a reply's text as it streams.
+
+    Text that may be a call is held until it is one. If it turns out not to be a well-formed call of
+    an offered tool, it is released as text, so nothing that the model wrote is lost but the space
+    around calls.
     """
 
     def __init__(self, offer: ToolOffer, identity: object) -> None:
@@ -78,7 +80,9 @@ class CallParser:
         return " \t\r\n;" if self.num_calls and not self._style.opener else " \t\r\n"
 
     def _num_safe(self) -> int:
-        """How much of the held text can't be the start of an opener, or the space before one."""
+        """Returns how much of the held text can't be the start of an opener, or the space before
+        one.
+        """
         held, opener = self._held, self._style.opener
         if not opener:
             return len(held) if self._after_text or held.strip(self._separators) else 0
@@ -130,7 +134,9 @@ def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 def _members(text: str, start: int) -> Iterator[tuple[str, str]]:
-    """The keys of a valid JSON object, each with its value as it was written, digit for digit."""
+    """Yields the keys of a valid JSON object, each with its value as it was written, digit for
+    digit.
+    """
     at = _skip(_BETWEEN_MEMBERS, text, start + 1)
     while text[at] != "}":
         key, at = _DECODER.raw_decode(text, at)

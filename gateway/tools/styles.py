@@ -18,7 +18,10 @@ STYLES = {style.name: style for style in (TAGGED, LLAMA_3, BARE)}
 
 
 def style_of(template_source: str) -> CallStyle | None:
-    """A template spells out the style, to teach it or to render earlier calls."""
+    """Returns the style in which a template's model writes calls, if it is a known one.
+
+    A template spells out the style, to teach it or to render earlier calls.
+    """
     if TAGGED.opener in template_source:
         return TAGGED
     if '"parameters": ' in template_source and "ipython" in template_source:

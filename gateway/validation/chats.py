@@ -71,7 +71,10 @@ def _check_tool_choice(chat: Chat) -> None:
 
 
 def _check_nothing_is_dropped(chat: Chat, template: ChatTemplate, text: str) -> None:
-    """A template has no place for a thing if changing the thing leaves its text the same."""
+    """Refuses a chat with a part that the template would leave out.
+
+    A template has no place for a thing if changing the thing leaves its text the same.
+    """
 
     def with_other_calls(message: Message) -> Message:
         if "tool_calls" not in message:

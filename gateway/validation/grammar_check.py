@@ -32,7 +32,7 @@ class GrammarChecker:
         self._passed: dict[str, None] = {}  # oldest first
 
     async def check(self, grammar: str) -> None:
-        """Raises GrammarError."""
+        """Compiles a grammar in the helper process, and raises GrammarError if that fails."""
         if grammar in self._passed:
             return
         await asyncio.wrap_future(self._threads.submit(self._ask_a_helper, grammar))

@@ -52,7 +52,9 @@ FORMATS: dict[str, Callable[[Any], str]] = {
 
 
 def answer_format(parameters: Parameters) -> Grammar | None:
-    """The right-hand side of the rule that the reply's text must follow, if there is one."""
+    """Returns the right-hand side of the rule that the reply's text must follow, if there
+    is one.
+    """
     asked = [
         Grammar(name, write(value))
         for name, write in FORMATS.items()
@@ -66,7 +68,7 @@ def answer_format(parameters: Parameters) -> Grammar | None:
 def reply_grammar(
     answer: Grammar | None, offer: ToolOffer | None, tools_field: str
 ) -> Grammar | None:
-    """None if the model is free to write anything."""
+    """Returns the grammar of a whole reply, or None if the model is free to write anything."""
     if offer is None:
         return answer and Grammar(answer.field, f"start: {answer.source}")
     if offer.required:
@@ -93,7 +95,7 @@ def reply_grammar(
 
 
 def _call_rules(offer: ToolOffer) -> str:
-    """`calls`, and `opened_calls`, which is the same less its first opener."""
+    """Returns the rules `calls`, and `opened_calls`, which is the same less its first opener."""
     style = offer.style
     opener, closer = _literal(style.opener), _literal(style.closer)
     bodies = [

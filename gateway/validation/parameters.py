@@ -69,7 +69,7 @@ def check_listed_tokens(field: str, ids: Collection[int], vocab_size: int) -> No
 
 
 def check_bias_keys(bias: Mapping[str, float]) -> dict[int, float]:
-    """A JSON object's keys are strings."""
+    """Returns a JSON object's logit_bias with token ids for keys, in place of strings."""
     if not all(re.fullmatch(r"[0-9]{1,10}", token) for token in bias):
         raise InvalidRequestError("logit_bias", "its keys must be token ids")
     return {int(token): amount for token, amount in bias.items()}

@@ -80,7 +80,10 @@ class ValidRequest:
 def validate(
     prompts: Sequence[DecodedPrompt], parameters: Parameters, codec: TextCodec, model: ModelInfo
 ) -> ValidRequest:
-    """Raises InvalidRequestError, which names the field. Grammars are yet to be compiled."""
+    """Checks a request, and renders and tokenises its prompts. Grammars are yet to be compiled.
+
+    It raises InvalidRequestError, which names the field.
+    """
     n = checked(parameters, "n")
     rule = f"1 to {MAX_REPLIES // n} prompts where n is {n}"
     require(0 < len(prompts) * n <= MAX_REPLIES, "prompts", rule, len(prompts))
@@ -133,7 +136,10 @@ def _limit_tokens(prompts: Iterable[ValidPrompt], n: int) -> list[ValidPrompt]:
 
 
 def _check_endings(parameters: Parameters, must_be_whole: bool) -> None:
-    """A constrained reply that stops is valid, so only its grammar may stop it."""
+    """Refuses the parameters that would end a constrained reply in some other way.
+
+    A constrained reply that stops is valid, so only its grammar may stop it.
+    """
     for name in ("ignore_eos", "stop", "stop_token_ids") if must_be_whole else ("ignore_eos",):
         if parameters.get(name):
             raise InvalidRequestError(

@@ -10,7 +10,7 @@ _Shape = TypeVar("_Shape", bound=BaseModel)
 
 
 def read_as(schema: type[_Shape], data: dict[str, Any]) -> _Shape:
-    """Raises InvalidRequestError."""
+    """Returns the data as the schema's model, or raises InvalidRequestError."""
     try:
         return schema.model_validate(data)
     except ValidationError as failure:
@@ -29,7 +29,7 @@ def read_as(schema: type[_Shape], data: dict[str, Any]) -> _Shape:
 
 
 def _path(data: Any, location: tuple[int | str, ...], is_missing: bool) -> list[str]:
-    """Pydantic's location, less the names of union members, which are not in the data."""
+    """Returns pydantic's location, less the names of union members, which are not in the data."""
     steps = []
     for index, step in enumerate(location, 1):
         if isinstance(step, int):

@@ -52,7 +52,7 @@ class ModelFiles:
         return files
 
     def read_text(self, filename: str) -> str | None:
-        """None if the model has no such file."""
+        """Returns a file's text, or None if the model has no such file."""
         try:
             return (self.folder / filename).read_text(encoding="utf-8-sig")
         except FileNotFoundError:
@@ -61,7 +61,7 @@ class ModelFiles:
             raise self.unreadable(filename, error) from error
 
     def read_json(self, filename: str) -> dict[str, Any]:
-        """Empty if the model has no such file."""
+        """Returns a file's JSON object, which is empty if the model has no such file."""
         text = self.read_text(filename)
         try:
             content = {} if text is None else json.loads(text)
@@ -72,7 +72,7 @@ class ModelFiles:
         return content
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, downloaded if need be. Pickled weights are never read."""
+        """Returns the safetensors files, downloaded if need be. Pickled weights are never read."""
         shards = self.read_json(_SHARD_INDEX).get("weight_map", {})
         names = sorted(set(shards.values())) or ["model.safetensors"]
         missing = [name for name in names if not (self.folder / name).is_file()]
@@ -115,7 +115,7 @@ def _download(name: str, revision: str | None, filenames: Iterable[str]) -> Path
 
 
 class _NoProgress(tqdm):
-    """The small files come in a moment, or from the cache."""
+    """A progress bar that shows nothing: the small files come in a moment, or from the cache."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options["disable"] = True

@@ -10,7 +10,7 @@ _BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "
 
 
 def digest(value: object) -> str:
-    """128 bits of the SHA-256 of a JSON value, whatever its key order and spacing."""
+    """Returns 128 bits of the SHA-256 of a JSON value, whatever its key order and spacing."""
     canonical = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()[:32]
 

@@ -52,7 +52,7 @@ class GrammarCompiler:
         self._cached = functools.lru_cache(64)(functools.partial(_compile, self._tokenizer))
 
     def compile(self, grammar: str) -> "Future[GrammarCursor]":
-        """The future raises GrammarError."""
+        """Starts to compile a grammar. The future raises GrammarError if that fails."""
         return self._threads.submit(lambda: GrammarCursor(self._cached(grammar), self._vocab_size))
 
 
@@ -90,7 +90,8 @@ class GrammarCursor:
         self._num_consumed = 0
 
     def allowed_after(self, tail: Sequence[int], start: int = 0) -> tuple[NDArray[np.bool_], bool]:
-        """Which tokens may follow, by id, and whether the reply may end. Raises GrammarError.
+        """Returns which tokens may follow, by id, and whether the reply may end. Raises
+        GrammarError.
 
         The reply is the first `start` tokens of the last call's, and then `tail`.
         """
@@ -103,7 +104,9 @@ class GrammarCursor:
             return self._allowed(0)
 
     def _allowed(self, shared: int) -> tuple[NDArray[np.bool_], bool]:
-        """`shared` tokens of those that the matcher has consumed are still the reply's."""
+        """Does the work of `allowed_after`, where the matcher's first `shared` tokens are still the
+        reply's.
+        """
         if shared < self._num_consumed:
             self._matcher.rollback(self._num_consumed - shared)
             # llguidance keeps its last mask by parser row number, even through a rollback, and

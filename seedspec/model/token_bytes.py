@@ -13,7 +13,10 @@ _ALWAYS_TEXT = {"<tool_call>", "</tool_call>"}
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest from U+0100 on."""
+    """Returns the byte that each character of a byte-level vocabulary stands for.
+
+    Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest from U+0100 on.
+    """
     hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
     alphabet = {chr(byte): byte for byte in range(256) if byte not in hidden}
     return alphabet | {chr(0x100 + index): byte for index, byte in enumerate(hidden)}
@@ -27,7 +30,10 @@ def _decoder_types(decoder: Mapping[str, Any]) -> set[str]:
 
 
 class TokenBytes:
-    """A token may be part of a character, so text is decoded from these, never token by token."""
+    """The bytes of each token, by id.
+
+    A token may be part of a character, so text is decoded from these, never token by token.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -47,7 +53,7 @@ class TokenBytes:
         }
 
     def is_special(self, token_id: int) -> bool:
-        """A special token adds nothing to a reply's text."""
+        """Returns whether a token is special, and so adds nothing to a reply's text."""
         return token_id in self._special
 
     def __getitem__(self, token_id: int) -> bytes:

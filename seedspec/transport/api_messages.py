@@ -72,7 +72,10 @@ def _name_of(table: Mapping[_Name, int], number: int) -> _Name:
 
 @contextmanager
 def _naming(field: str) -> Iterator[None]:
-    """Protobuf rejects a value of the wrong type or range without saying whose it is."""
+    """Turns protobuf's errors into one that names the field.
+
+    Protobuf rejects a value of the wrong type or range without saying whose it is.
+    """
     try:
         yield
     except (TypeError, ValueError, OverflowError) as error:
@@ -179,7 +182,7 @@ def _encode_parameter(name: str, value: Any) -> Any:
 
 
 def decode_parameters(parameters: pb.Parameters) -> Parameters:
-    """Only the fields that were set, so that 0 and "left out" stay apart."""
+    """Returns only the fields that were set, so that 0 and "left out" stay apart."""
     decoded = cast(Parameters, {field.name: value for field, value in parameters.ListFields()})
     with _naming("logprobs_mode"):
         decoded["logprobs_mode"] = _name_of(_LOGPROBS_MODES, parameters.logprobs_mode)

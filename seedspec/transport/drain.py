@@ -20,11 +20,13 @@ class Drain:
 
     @property
     def seconds_left(self) -> float:
-        """For what has been written to reach its clients. It is 0 unless the work was finished."""
+        """The time left for what has been written to reach its clients: 0 unless the work was
+        finished.
+        """
         return max(self._ends_at - time.monotonic(), 0)
 
     async def wait_until(self, is_done: Callable[[], bool]) -> None:
-        """Or until its time is up."""
+        """Waits until `is_done`, or until the drain's time is up."""
         logger.info("draining, for up to %g seconds", self._seconds)
         ends_at = time.monotonic() + self._seconds
         with contextlib.suppress(TimeoutError):

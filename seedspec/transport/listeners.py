@@ -23,7 +23,7 @@ _STATUSES = {
 
 
 class Listener:
-    """Its handlers are coroutines."""
+    """A gRPC server whose handlers are coroutines."""
 
     def __init__(
         self, host: str, port: int, service_name: str, tls: Tls | None, max_request_bytes: int
@@ -51,7 +51,7 @@ class Listener:
 
 
 class ThreadedListener:
-    """Its handlers run on `threads`."""
+    """A gRPC server whose handlers run on `threads`."""
 
     def __init__(
         self, host: str, port: int, service_name: str, tls: Tls | None, threads: ThreadPoolExecutor

@@ -34,7 +34,10 @@ def is_loopback(host: str) -> bool:
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A listening socket. Raises StartupError with the cause, which gRPC's own error leaves out."""
+    """Returns a listening socket.
+
+    Raises StartupError with the cause, which gRPC's own error leaves out.
+    """
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listening = socket.create_server(address[:2], family=family)
@@ -51,8 +54,10 @@ def check_port(host: str, port: int) -> None:
 
 
 def keepalive(every_seconds: float, patience_seconds: float) -> list[Option]:
-    """A paused process or a cut network leaves a connection open. gRPC's own threads answer pings
-    even during a long step, so one that goes unanswered fails the channel's calls.
+    """Returns the options that make a channel ping its peer.
+
+    A paused process or a cut network leaves a connection open. gRPC's own threads answer pings even
+    during a long step, so one that goes unanswered fails the channel's calls.
     """
     patience = round(1000 * patience_seconds)
     return [

@@ -11,7 +11,10 @@ _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
 
 
 def parse_object(text: str | bytes, field: str) -> dict[str, Any]:
-    """Raises InvalidRequestError. Python's parser alone lets NaN and lone surrogates through."""
+    """Parses a JSON object, or raises InvalidRequestError.
+
+    Python's parser alone lets NaN and lone surrogates through.
+    """
     try:
         value = json.loads(text)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()

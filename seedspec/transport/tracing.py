@@ -24,12 +24,12 @@ _FLUSH_SECONDS = 2.0
 
 
 def context_of(headers: Mapping[str, str]) -> Context:
-    """From `traceparent` and `tracestate`. One that is malformed counts as absent."""
+    """Returns the context in `traceparent` and `tracestate`. A malformed one counts as absent."""
     return _PROPAGATOR.extract(headers, Context())
 
 
 def traceparent_of(span: trace.Span) -> str:
-    """Empty unless the span is sampled."""
+    """Returns a span's `traceparent`, which is empty unless the span is sampled."""
     headers: dict[str, str] = {}
     if span.is_recording():
         _PROPAGATOR.inject(headers, trace.set_span_in_context(span))

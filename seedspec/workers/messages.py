@@ -26,7 +26,7 @@ class SequenceSetup:
 
     @property
     def size(self) -> int:
-        """Roughly, in bytes, what the parts that can be long take to send."""
+        """Roughly the bytes that it takes to send the parts that can be long."""
         masks = self.constraints
         listed = len(self.sampling.logit_bias) + len(masks.end_token_ids)
         return len((masks.grammar or "").encode()) + 16 * listed + 4 * self.prompt_length

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Processors:
-    """worker.proto documents each field. The default is that of a worker with no model."""
+    """The CPUs or the GPU that a worker computes on. The default is that of a worker with no model.
+
+    worker.proto documents each field, under `Seat`.
+    """
 
     machine: str = ""
     cpus: Sequence[int] = ()

@@ -9,7 +9,10 @@ _MASK = 2**64 - 1
 
 
 class TokenLog:
-    """It holds arrays, which the garbage collector need not walk as it would long lists."""
+    """A list of tokens, with a hash of each of its prefixes.
+
+    It holds arrays, which the garbage collector need not walk as it would long lists.
+    """
 
     __slots__ = ("_hashes", "_tokens")
 

@@ -29,8 +29,10 @@ class Job:
 
 
 def read_jobs(path: Path, defaults: Parameters, opening: list[Message] | None) -> list[Job]:
-    """With `opening`, each `prompt` is a user's message after those. Nothing runs unless every
-    line can be read.
+    """Reads the input file's requests.
+
+    With `opening`, each `prompt` is a user's message after those. Nothing runs unless every line
+    can be read.
     """
     _check_ranges(defaults)  # or every line would be blamed for a flag
     jobs, problems = [], []

@@ -23,7 +23,9 @@ class RowFile:
         self._length = 0  # of its whole rows
 
     def stored(self) -> Iterator[dict[str, Any]]:
-        """A last row that an interruption cut short is left out. Any other stray text is an error,
+        """Yields the rows that the file already has.
+
+        A last row that an interruption cut short is left out. Any other stray text is an error,
         since the file may be something else.
         """
         self._file.seek(0)
@@ -35,7 +37,10 @@ class RowFile:
             self._length += len(line)
 
     def cut_torn_row(self) -> None:
-        """Once all that are stored have been read."""
+        """Removes a last row that was cut short.
+
+        Call it once all the stored ones have been read.
+        """
         self._file.truncate(self._length)
 
     def append(self, row: Mapping[str, Any]) -> None:

@@ -36,7 +36,7 @@ class _Tally:
 
 
 def seed_of(run_seed: int, index: int) -> int:
-    """A published format. It has 53 bits, as a gateway's fresh seeds do."""
+    """Returns a line's seed, by a published rule. It has 53 bits, as a gateway's fresh seeds do."""
     return int.from_bytes(hashlib.sha256(f"{run_seed}:{index}".encode()).digest()[:8]) >> 11
 
 
@@ -80,7 +80,9 @@ def run_batch(
 def _check_stored(
     stored: Iterable[dict[str, Any]], jobs: Sequence[Job], run_seed: int | None, model: ModelInfo
 ) -> _Tally:
-    """A run resumes only if it would have written the same rows."""
+    """Tallies the stored rows, and refuses to resume unless this run would have written the
+    same.
+    """
     tally = _Tally()
     for index, row in enumerate(stored):
         if index == len(jobs):
@@ -127,7 +129,9 @@ def _row_of(client: Client, run_seed: int, model: ModelInfo, job: Job) -> dict[s
 
 
 def _choice_of(reply: Completion) -> dict[str, Any]:
-    """Without what the row has already, or the counts that vary with load."""
+    """Returns a reply's entry, without what the row has already or the counts that vary
+    with load.
+    """
     choice = reply_json(reply)
     del choice["seed"], choice["fingerprint"]
     choice["usage"] = {it: choice["usage"][it] for it in ("prompt_tokens", "completion_tokens")}

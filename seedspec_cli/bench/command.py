@@ -118,7 +118,7 @@ def _send_all(
     cold: bool,
     on_done: Callable[[], None],
 ) -> list[Sample]:
-    """Each prompt, and some again with other seeds if there are more streams than prompts."""
+    """Times each prompt, and some again with other seeds if there are more streams than prompts."""
 
     def send(index: int) -> Sample:
         sample = time_request(

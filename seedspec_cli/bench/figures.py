@@ -23,14 +23,19 @@ class Run:
 
 
 def decode_rate(samples: Sequence[Sample]) -> float | None:
-    """Tokens a second for one stream, after its first. None if no reply had a second token."""
+    """Returns one stream's tokens a second after its first, or None if no reply had a
+    second token.
+    """
     longer = [sample for sample in samples if sample.completion_tokens > 1]
     seconds = sum(sample.later_seconds for sample in longer)
     return sum(sample.completion_tokens - 1 for sample in longer) / seconds if seconds else None
 
 
 def summarize(runs: Sequence[Run], baseline: Sequence[Run]) -> dict[str, object]:
-    """Of one server's turns at one concurrency. Ratios are to the baseline's turn beside each."""
+    """Sums up one server's turns at one concurrency.
+
+    Ratios are to the baseline's turn beside each.
+    """
     samples = [sample for run in runs for sample in run.samples]
     accepted = sum(sample.accepted_drafts for sample in samples)
     drafted = accepted + sum(sample.rejected_drafts for sample in samples)

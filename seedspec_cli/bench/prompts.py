@@ -42,8 +42,10 @@ DEFAULT_PROMPTS = [
 
 
 def read_prompts(path: Path, per_task: int | None) -> list[BenchPrompt]:
-    """One prompt a line. If the first is a JSON object, all are: with `prompt`, or with
-    Spec-Bench's `turns` and `category`.
+    """Reads a file of prompts.
+
+    One prompt a line. If the first is a JSON object, all are: with `prompt`, or with Spec-Bench's
+    `turns` and `category`.
     """
     numbered = list(read_lines(path, "--prompts"))
     is_json = path.suffix == ".jsonl" or numbered[0][1].startswith('{"')

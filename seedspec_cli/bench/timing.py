@@ -54,5 +54,8 @@ def time_request(
 
 
 def _has_token(choice: Mapping[str, Any]) -> bool:
-    """A first chunk may have only the role, and come before the prompt has been read."""
+    """Returns whether a chunk shows that a token was generated.
+
+    A first chunk may have only the role, and come before the prompt has been read.
+    """
     return bool(choice["delta"].get("content") or choice.get("finish_reason"))

@@ -69,8 +69,10 @@ PIZZA = "How to make pizza"
 
 
 def waves(half: int, temperatures: Sequence[float]) -> dict[str, list[Case]]:
-    """Those of vLLM issue 9441, where an unseeded request that was batched with seeded ones under
-    speculation came out as gibberish. Each has `2 * half` requests.
+    """Returns those of vLLM issue 9441, where an unseeded request that was batched with seeded ones
+    under speculation came out as gibberish.
+
+    Each has `2 * half` requests.
     """
 
     def cases(prompt: str, seed: int | None, count: int) -> list[Case]:

@@ -30,11 +30,14 @@ class Trial:
         return self.subject.askable(REFERENCES)
 
     def enough(self, cases: Sequence[Case], count: int) -> list[Case]:
-        """All of them, and some again if they are fewer than `count`."""
+        """Returns all the cases, and some again if they are fewer than `count`."""
         return list(islice(cycle(cases), max(count, len(cases))))
 
     def attempt(self, cases: Sequence[Case]) -> list[Reply | ServerError]:
-        """All at once. It waits for them all, so that none runs beside a later reference."""
+        """Sends the cases all at once.
+
+        It waits for them all, so that none runs beside a later reference.
+        """
 
         def send(case: Case) -> Reply | ServerError:
             try:
@@ -61,7 +64,7 @@ def _reply(outcome: Reply | ServerError) -> Reply:
 
 
 def repeats(trial: Trial) -> Result:
-    """Again, alone."""
+    """Sends each request again, alone."""
     subject = trial.subject
     references = list(map(subject.reference, trial.references))
     again = map(subject.ask, trial.references)
@@ -69,14 +72,14 @@ def repeats(trial: Trial) -> Result:
 
 
 def load(trial: Trial) -> Result:
-    """All at once."""
+    """Sends the requests all at once."""
     cases = trial.enough(trial.references, trial.concurrency)
     references = list(map(trial.subject.reference, cases))
     return compared(zip(cases, references, trial.together(cases), strict=True))
 
 
 def neighbours(trial: Trial) -> Result:
-    """Beside unseeded and differently configured requests. Not every server takes every one."""
+    """Sends them beside unseeded and differently configured ones, which not every server takes."""
     references = {case: trial.subject.reference(case) for case in trial.references}
     others = trial.enough(trial.subject.askable(NEIGHBOURS), trial.concurrency - len(references))
     mixed = sorted([*others, *references], key=lambda case: case.prompt)
@@ -95,7 +98,7 @@ def neighbours(trial: Trial) -> Result:
 
 
 def vllm_9441(trial: Trial) -> Result:
-    """At temperature 0, where a seed can make no difference."""
+    """Sends the waves of vLLM issue 9441, at temperature 0, where a seed can make no difference."""
     if trial.subject.no_seeds:
         return Result("skipped", "it takes no seed")
     sent = waves(trial.concurrency // 2, [0]).values()
@@ -106,7 +109,9 @@ def vllm_9441(trial: Trial) -> Result:
 
 
 def unseeded(trial: Trial) -> Result:
-    """Unseeded replies from among seeded ones, against replays of the seeds that they report."""
+    """Compares unseeded replies from among seeded ones with replays of the seeds that they
+    report.
+    """
     subject, cases = trial.subject, [Case(STORY, 0.8), Case(STORY, 1)]
     if subject.no_seeds:
         return Result("skipped", "it takes no seed")
@@ -118,7 +123,7 @@ def unseeded(trial: Trial) -> Result:
 
 
 def cache(trial: Trial) -> Result:
-    """A prompt that no server has seen, twice."""
+    """Sends a prompt that no server has seen, twice."""
     subject, pairs = trial.subject, []
     for case in subject.askable([Case(LONG_PROMPT, 0), Case(LONG_PROMPT, 0.8, 7)]):
         salt = uuid.uuid4().hex
@@ -137,7 +142,7 @@ def cache(trial: Trial) -> Result:
 
 
 def streaming(trial: Trial) -> Result:
-    """A stream's chunks, joined."""
+    """Compares a stream's chunks, joined, with the whole reply."""
     subject, cases = trial.subject, trial.references[::2]
     for logprobs in dict.fromkeys([subject.settings.logprobs, False]):
         try:
@@ -152,7 +157,9 @@ def streaming(trial: Trial) -> Result:
 
 
 def seeds(trial: Trial) -> Result:
-    """A server that always gave one reply would pass all the rest."""
+    """Checks that other seeds give other replies: a server with one reply would pass all
+    the rest.
+    """
     if trial.subject.no_seeds:
         return Result("skipped", "it takes no seed")
     replies = {seed: trial.subject.ask(Case(STORY, 1, seed)) for seed in SEEDS[:-1]}
@@ -178,7 +185,7 @@ def _is_unlikely(reply: Reply, times: int) -> bool:
 
 
 def against(trial: Trial) -> Result:
-    """The other server's replies alone."""
+    """Compares the replies with the other server's, each alone."""
     if not (other := trial.other):
         return Result("skipped", "no --against was given")
     cases = other.askable(trial.references)
@@ -188,7 +195,7 @@ def against(trial: Trial) -> Result:
 
 
 def degenerate(trial: Trial) -> Result:
-    """In all the replies that the other checks have had."""
+    """Looks for gibberish in all the replies that the other checks have had."""
     if trial.subject.settings.max_tokens < LONGEST_RUN:
         return Result("skipped", f"it needs --max-tokens of at least {LONGEST_RUN}")
     for case in trial.references:

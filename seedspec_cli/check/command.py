@@ -106,7 +106,10 @@ def _describe(subject: Subject) -> dict[str, Any]:
 
 
 def _run(names: Sequence[str], trial: Trial) -> Iterator[tuple[str, Result]]:
-    """What every check has had to leave out comes first, so that no pass seems to cover it."""
+    """Runs the checks, and yields each one's name and result.
+
+    What every check has had to leave out comes first, so that no pass seems to cover it.
+    """
     subject, other = trial.subject, trial.other
     if cause := subject.no_seeds:
         yield "seeded", Result("skipped", f"only greedy replies are compared: {cause}")

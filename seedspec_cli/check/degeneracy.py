@@ -14,7 +14,7 @@ _RUN = re.compile(rf"(.{{1,10}}?)\1{{{LONGEST_RUN - 1},}}", re.S)
 
 
 def degeneracy(reply: Reply) -> str | None:
-    """What is wrong with it, if anything."""
+    """Returns what makes a reply look like gibberish, if anything does."""
     for position, token in enumerate(reply.tokens):
         if not math.isfinite(token.logprob):
             return f"token {position} has the logprob {token.logprob}"

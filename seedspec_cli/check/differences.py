@@ -82,7 +82,10 @@ def _token_fork(expected: Sequence[Token], got: Sequence[Token]) -> Fork | None:
 
 
 def _gap(one: Token, other: Token) -> float | None:
-    """If neither lists the other among its likeliest, their own logprobs are all there is."""
+    """Returns how far apart in logprob the two tokens at a fork were.
+
+    If neither lists the other among its likeliest, their own logprobs are all there is.
+    """
     for chosen, rival in [(one, other), (other, one)]:
         if (listed := dict(chosen.top).get(rival.text)) is not None:
             return _finite(abs(chosen.logprob - listed))

@@ -26,7 +26,10 @@ class Reply:
 
 
 def read_reply(chunks: Iterable[Mapping[str, Any]]) -> Reply:
-    """Call it within `Server.post`, which explains the errors of another shape."""
+    """Joins a response's chunks into a reply.
+
+    Call it within `Server.post`, which explains the errors of another shape.
+    """
     texts, tokens, finish_reason = [], list[Token](), None
     envelope: dict[str, Any] = {}
     for chunk in chunks:
@@ -57,7 +60,9 @@ def _text(content: Any) -> Any:
 
 
 def _tokens(logprobs: Mapping[str, Any]) -> Iterator[Token]:
-    """In the chat route's shape, which llama.cpp uses on both, or in that of /v1/completions."""
+    """Yields the tokens of logprobs in the chat route's shape, which llama.cpp uses on both, or in
+    that of /v1/completions.
+    """
     for entry in logprobs.get("content") or ():
         top = [(_spelling(it), _number(it["logprob"])) for it in entry.get("top_logprobs") or ()]
         yield Token(_spelling(entry), _number(entry["logprob"]), tuple(sorted(top)))

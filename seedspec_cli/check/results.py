@@ -28,7 +28,7 @@ class Result:
 
 
 def compared(triples: Iterable[tuple[Case, Reply, Reply]], text_only: bool = False) -> Result:
-    """Each is a request, its reference, and the reply that must equal it."""
+    """Compares each request's reference with the reply that must equal it."""
     changed: list[Finding] = []
     drifted: list[Finding] = []
     count = num_empty = num_scored = 0

@@ -32,10 +32,10 @@ class Settings:
 
 
 class Subject:
-    """Threads may share it."""
+    """A server under test, and what it has been found to support. Threads may share it."""
 
     def __init__(self, server: Server, settings: Settings, on_reply: Callable[[], None]) -> None:
-        """Raises ServerError if the server won't generate at all."""
+        """Probes the server. It raises ServerError if the server won't generate at all."""
         self.server, self._on_reply = server, on_reply
         self.answered: list[tuple[Case, Reply]] = []  # but for those that were cut short
         self._references: dict[Case, Reply] = {}
@@ -56,7 +56,10 @@ class Subject:
         return self._send(case, settings, {**self.server.own_fields(cold=True), "stream": True})
 
     def reference(self, case: Case) -> Reply:
-        """Its reply alone, asked for once. Call it while nothing else runs."""
+        """Returns a case's reply alone, which is asked for once.
+
+        Call it while nothing else runs.
+        """
         if case not in self._references:
             if not self.server.can_be_cold:  # then let it be warm, as it will be from now on
                 self.ask(case.shortened())
@@ -101,7 +104,10 @@ class Subject:
         return self._find_route(route)
 
     def _find_route(self, route: Route) -> Reply:
-        """A model with no chat template has only the other route."""
+        """Settles the route, and returns its first reply.
+
+        A model with no chat template has only one.
+        """
         self.settings = replace(self.settings, route=Route.chat if route is Route.auto else route)
         try:
             return self.ask(_PROBE)
@@ -121,7 +127,7 @@ class Subject:
         return ""
 
     def _find_logprobs(self) -> str:
-        """Some servers answer 500 where they have none."""
+        """Returns why the server gives no logprobs, if it gives none. Some answer 500 for that."""
         settings = replace(self.settings, logprobs=True)
         try:
             if not self._send(_PROBE, settings, self.server.own_fields(cold=True)).tokens:

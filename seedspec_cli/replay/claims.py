@@ -23,13 +23,13 @@ class Claim:
 
 
 def read_claims(path: Path) -> Iterator[Claim]:
-    """The file is read as it is needed, since a gateway's may be long."""
+    """Yields a file's claims. It is read as they are needed, since a gateway's may be long."""
     for number, text in _records(read_lines(path, "the file of receipts")):
         yield from _claims_in(f"line {number}", text)
 
 
 def _records(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Each is a line, or an object that is indented over many, as jq prints it."""
+    """Yields each record: a line, or an object that is indented over many, as jq prints it."""
     first, held = 0, list[str]()
     for number, text in lines:
         if held and text.startswith('{"'):  # what is held was torn
@@ -55,7 +55,10 @@ def _is_json(text: str) -> bool:
 
 
 def _claims_in(place: str, text: str) -> Iterator[Claim]:
-    """A record is a receipt, a reply with one, or an object whose `choices` are such replies."""
+    """Yields a record's claims.
+
+    A record is a receipt, a reply with one, or an object whose `choices` are such replies.
+    """
     try:
         record = parse_object(text, "")
     except InvalidRequestError as error:
@@ -73,7 +76,10 @@ def _claims_in(place: str, text: str) -> Iterator[Claim]:
 
 
 def _claim_of(place: str, record: dict[str, Any], reply: Any) -> Claim:
-    """Proving a receipt must not seem to prove other words beside it."""
+    """Returns a reply's receipt, with any field in which the reply differs from it.
+
+    Proving a receipt must not seem to prove other words beside it.
+    """
     if not (isinstance(reply, dict) and isinstance(receipt := reply.get("receipt"), dict)):
         return Claim(place, problem="it has no receipt")
     is_completion = record.get("object") == "text_completion"
@@ -99,7 +105,7 @@ def _ends(whole: Any, part: Any) -> bool:
 
 
 def _shown(record: dict[str, Any], reply: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What an HTTP response or `seedspec generate` says, under the receipt's names."""
+    """Yields what an HTTP response or `seedspec generate` says, under the receipt's names."""
     for holder in (record, reply):
         for name in ("seed", "fingerprint", "system_fingerprint", "prompt_token_ids"):
             if name in holder:

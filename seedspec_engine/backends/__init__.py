@@ -18,7 +18,10 @@ _GPU_BACKENDS = ("triton", "flash")
 def select_platforms(
     backend: str, device: str, threads: int, attention: bool = True
 ) -> list[Platform]:
-    """For --backend and --device: those to try, best first. A speculator has no `attention`."""
+    """Returns the platforms to try for --backend and --device, best first.
+
+    A speculator has no `attention`.
+    """
     if device.startswith("cuda") and backend in _CPU_BACKENDS:
         raise StartupError(f"--backend {backend} runs on the CPU, not on --device {device}")
     if device.startswith("cuda") or backend in _GPU_BACKENDS:

@@ -126,9 +126,11 @@ class Rollout:
 
 
 class Backend(ABC):
-    """A row's outputs may depend only on its sequence's tokens, its position and its sampling:
-    never on the other rows, on how the sequence was cut into segments, on which pages or slot it
-    has, or on the thread count.
+    """Runs one model's programs, and picks its tokens.
+
+    A row's outputs may depend only on its sequence's tokens, its position and its sampling: never
+    on the other rows, on how the sequence was cut into segments, on which pages or slot it has, or
+    on the thread count.
     """
 
     @abstractmethod
@@ -186,11 +188,11 @@ class Anchor:
 
 
 class SpeculatorBackend(ABC):
-    """An anchor's picks depend on that anchor alone."""
+    """Runs a speculator's stages. An anchor's picks depend on that anchor alone."""
 
     @abstractmethod
     def speculate(self, anchors: Sequence[Anchor], num_stages: int) -> list[list[Pick]]:
-        """One pick for each anchor and stage. Those after a NO_TOKEN mean nothing."""
+        """Returns one pick for each anchor and stage. Those after a NO_TOKEN mean nothing."""
 
 
 class Platform(ABC):

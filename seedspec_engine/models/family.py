@@ -102,7 +102,7 @@ class Family(ABC):
 
     @cached_property
     def context_length(self) -> int:
-        """The longest that the model allows."""
+        """The longest context that the model allows."""
         return self.size("max_position_embeddings")
 
     @property

@@ -16,8 +16,10 @@ from seedspec_engine.program.weights import Matrix, Weight
 
 @dataclass(eq=False)
 class Model(Network):
-    """`body` runs on every row of a step. `head` runs on the rows that pick or score a token, a
-    few at a time, so that logits take bounded memory.
+    """A checkpoint, and its family's forward pass as two programs.
+
+    `body` runs on every row of a step. `head` runs on the rows that pick or score a token, a few at
+    a time, so that logits take bounded memory.
     """
 
     family_class: type[Family]

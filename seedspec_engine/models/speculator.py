@@ -63,7 +63,10 @@ class SpeculatorShape:
 
     @property
     def state_weight(self) -> float:
-        """In fp32, where every libm agrees on it."""
+        """The weight of the state beside a token's embedding.
+
+        It is in fp32, where every libm agrees.
+        """
         return float(torch.tensor(0.5 ** (0.5 / self.num_stages), dtype=torch.float32))
 
     @property

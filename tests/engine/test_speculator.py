@@ -39,7 +39,7 @@ def test_a_anchor_gets_the_portable_paths_lone_bits_in_any_batch(tmp_path, kind,
     [
         ({"emb_dim": None}, "emb_dim is None"),
         ({"n_predict": 0}, "n_predict is 0"),
-        ({"n_predict": 5}, "lacks the tensor emb.4.weight"),
+        ({"n_predict": 5}, "lacks the tensor proj.4.weight"),
         ({"tie_weights": "yes"}, "tie_weights is 'yes'"),
         ({"inner_dim": 0}, "but config.json implies"),
         ({"quantization_config": {}}, "quantization_config"),

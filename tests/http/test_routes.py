@@ -168,8 +168,8 @@ def test_bytes_and_offsets_of_split_characters(services, tmp_path, kind):
     (choice,) = http.post(CHAT, messages=HELLO, logprobs=True)["choices"]
     *entries, _ = choice["logprobs"]["content"]
     spelt = bytes(itertools.chain.from_iterable(entry["bytes"] for entry in entries))
-    assert spelt.decode() == choice["message"]["content"]
-    assert spelt.decode().endswith("世 END")
+    assert spelt.decode() == ("世 END" if tokenizer.decoder.decode(["▁"]) else " 世 END")
+    assert choice["message"]["content"] == "世 END"
     assert entries[-2]["token"] == "bytes:\\x96"
 
     for sent in ("the é", prompt):

@@ -42,7 +42,7 @@ def ensure_checkpoint(recipe: Recipe, parent: Path) -> Path:
 
 
 def _write_shards(recipe: Recipe, folder: Path) -> None:
-    """One file for the embedding, one for each layer, and one for the head."""
+    """Writes one file for the embedding, one for each layer, and one for the head."""
     shards: list[Callable[[Recipe], dict[str, Tensor]]] = [
         weights.embedding,
         *(partial(weights.layer, index=it) for it in range(recipe.config["num_hidden_layers"])),

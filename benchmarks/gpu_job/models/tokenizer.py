@@ -21,7 +21,7 @@ FIRST_WORD = len(_SPECIAL) + 256  # the special tokens and the bytes come first
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
-    """A word is one token if the vocabulary has it, and otherwise a token for each byte."""
+    """Writes a tokenizer in which a known word is one token, and any other one for each byte."""
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
     known = [word for word, _ in splitter.pre_tokenize_str(_known_text())]
     vocabulary: dict[str, int] = {}
@@ -44,7 +44,7 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
 
 
 def _known_text() -> str:
-    """The checks' prompts, so that they take about as many tokens as with a real model."""
+    """Returns the checks' prompts, so that they take about as many tokens as with a real model."""
     prompts = [case.prompt for case in (*cases.REFERENCES, *cases.NEIGHBOURS)]
     return "\n".join(["user", "assistant", cases.PHRASE, cases.PIZZA, *prompts, cases.LONG_PROMPT])
 

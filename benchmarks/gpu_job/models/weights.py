@@ -53,7 +53,10 @@ def layer(recipe: Recipe, index: int) -> dict[str, Tensor]:
 
 
 def head(recipe: Recipe) -> dict[str, Tensor]:
-    """The final norm and the head. Only words get high logits, so a reply runs to its limit."""
+    """Returns the final norm and the head.
+
+    Only words get high logits, so a reply runs to its limit.
+    """
     added = _added_spread(recipe)
     undo_norm = math.sqrt(1 + added * added)
     scale = _LOGIT_SPREAD * undo_norm * math.sqrt(recipe.code_size) / recipe.config["hidden_size"]
@@ -63,12 +66,15 @@ def head(recipe: Recipe) -> dict[str, Tensor]:
 
 
 def _added_spread(recipe: Recipe) -> float:
-    """The standard deviation of all that the layers add, where the embedding's is 1."""
+    """Returns the standard deviation of all that the layers add, where the embedding's is 1."""
     return recipe.noise * math.sqrt(recipe.config["hidden_size"] // recipe.code_size)
 
 
 def _codes(recipe: Recipe, kind: str) -> NDArray[np.float64]:
-    """[vocabulary, code]. Each row has a mean square of 1, so that no token is a favourite."""
+    """Returns each token's code.
+
+    [vocabulary, code]. Each row has a mean square of 1, so that no token is a favourite.
+    """
     values = _random_bytes(kind, recipe.config["vocab_size"], recipe.code_size).astype(np.int64)
     squares = (values * values).sum(axis=1, keepdims=True)
     codes: NDArray[np.float64] = values / np.sqrt(squares / recipe.code_size)
@@ -76,7 +82,10 @@ def _codes(recipe: Recipe, kind: str) -> NDArray[np.float64]:
 
 
 def _repeated(recipe: Recipe, codes: NDArray[np.float64]) -> Tensor:
-    """[vocabulary, hidden]. Columns have random signs, or a kernel could confuse two repeats."""
+    """Returns the codes, repeated to the model's width.
+
+    [vocabulary, hidden]. Columns have random signs, or a kernel could confuse two repeats.
+    """
     hidden = recipe.config["hidden_size"]
     signs = torch.from_numpy(np.where(_random_bytes(recipe.name, hidden) < 0, -1, 1))
     repeats = torch.from_numpy(codes).float().bfloat16().repeat(1, hidden // recipe.code_size)

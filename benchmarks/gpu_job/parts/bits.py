@@ -30,7 +30,10 @@ _SAMPLINGS: dict[str, Parameters] = {
 
 
 def compare_bits(job: Job, record: Record) -> None:
-    """A family with nothing pinned passes if its replies are the same alone and together."""
+    """Records seeded replies, and compares them with the pinned ones.
+
+    A family with nothing pinned passes if its replies are the same alone and together.
+    """
     recorded: list[dict[str, Any]] = []
     verdicts: dict[str, str] = {}
     for setup in job.plan.pinned_setups:

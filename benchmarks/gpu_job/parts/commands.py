@@ -25,7 +25,7 @@ def time_steps(job: Job, record: Record) -> None:
 
 
 def run_check(job: Job, record: Record) -> None:
-    """`seedspec check` on a gateway that always drafts, and against one that never does."""
+    """Runs `seedspec check` on a gateway that always drafts, and against one that never does."""
     services = job.services(job.plan.setup, record)
     drafted = services.gateway(job.plan.draft_tokens)
     output = job.options.folder / "check.json"

@@ -26,12 +26,15 @@ class Run:
 
 
 def floor_seconds(model: Recipe, streams: int, context: int, bandwidth: float) -> float:
-    """The time that a step takes only to read the weights, and each stream's KV."""
+    """Returns the time that a step takes only to read the weights, and each stream's KV."""
     return (model.step_weight_bytes + streams * context * model.kv_bytes_per_token) / bandwidth
 
 
 def time_streams(job: Job, record: Record) -> None:
-    """With no drafter, a fixed draft length and `auto`, in turns. All must give the same tokens."""
+    """Times streams with no drafter, a fixed draft length and `auto`, in turns.
+
+    All must give the same tokens.
+    """
     plan, target = job.plan, job.plan.setup.target
     services = job.services(plan.setup, record)
     clients = {count: services.gateway(count).client for count in (0, plan.draft_tokens, "auto")}
@@ -101,7 +104,7 @@ async def _run(address: str, prompts: Sequence[list[int]], max_tokens: int) -> R
 
 
 def _problems(runs: Sequence[Run], expected: dict[int, tuple[int, ...]], length: int) -> list[str]:
-    """What is wrong with the replies. A stream that `expected` lacks is added to it."""
+    """Returns what is wrong with the replies. A stream that `expected` lacks is added to it."""
     problems = {}
     for run in runs:
         for index, reply in enumerate(run.replies):

@@ -21,7 +21,7 @@ def send_waves(job: Job, record: Record) -> None:
         return {**sampling, "max_tokens": plan.wave_tokens, "logprobs": 1}
 
     def reference(case: Case) -> Completion:
-        """The reply alone. Its salt keeps it from using KV that a wave computed."""
+        """Returns the reply alone. Its salt keeps it from using KV that a wave computed."""
         if case not in references:
             apart: Parameters = {**parameters(case), "cache_salt": "alone"}
             references[case] = plain.generate(case.prompt, **apart)

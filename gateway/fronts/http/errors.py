@@ -29,7 +29,7 @@ class TooLargeError(RequestError):
 
 
 def describe(error: Exception) -> tuple[int, dict[str, object]]:
-    """Its status and its body."""
+    """Returns an error's HTTP status and body."""
     param = code = None
     message = str(error)
     match error:

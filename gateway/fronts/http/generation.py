@@ -38,7 +38,10 @@ class _ClientLeftError(RequestError):
 
 
 class Generation(Response):
-    """All that can be wrong with a request is found before the first byte of its response."""
+    """Answers one request to either generation route.
+
+    All that can be wrong with a request is found before the first byte of its response.
+    """
 
     def __init__(
         self,
@@ -129,5 +132,7 @@ async def _event(send: Send, data: bytes, more: bool = True) -> None:
 
 
 def _encode(value: Json) -> bytes:
-    """ASCII, because some clients split events at Unicode's other line breaks too."""
+    """Returns a value as JSON, in ASCII: some clients split events at Unicode's other line breaks
+    too.
+    """
     return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()

@@ -10,7 +10,10 @@ from seedspec.types import Completion, TokenLogprobs, TopLogprob
 
 
 def token_text(data: bytes) -> str:
-    """Part of a character is spelt out as OpenAI does, so that such tokens stay distinct."""
+    """Returns a token as text.
+
+    Part of a character is spelt out as OpenAI does, so that such tokens stay distinct.
+    """
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -27,7 +30,10 @@ def chat_logprobs(entries: Sequence[TokenLogprobs]) -> dict[str, Any]:
 
 
 class CompletionLogprobs:
-    """For the pieces of one reply, in order, since text offsets run on from piece to piece."""
+    """Formats one reply's logprobs for /v1/completions.
+
+    Give it the pieces in order, since text offsets run on from piece to piece.
+    """
 
     def __init__(self, prompt: ValidPrompt, token_bytes: TokenBytes) -> None:
         self._prompt = prompt
@@ -67,8 +73,8 @@ class CompletionLogprobs:
         return offsets
 
     def _prompt_spans(self) -> list[bytes]:
-        """What each prompt token covers of the echoed text, which lacks a BOS or a first space
-        that the tokenizer added.
+        """Returns what each prompt token covers of the echoed text, which lacks a BOS or a first
+        space that the tokenizer added.
         """
         spans = [self._token_bytes[token] for token in self._prompt.token_ids]
         if self._prompt.text is None:
@@ -82,7 +88,10 @@ class CompletionLogprobs:
 
 
 def _top(entry: TokenLogprobs) -> dict[str, float]:
-    """The likeliest tokens, and the chosen one. Of two that read the same, the likelier stays."""
+    """Returns the likeliest tokens, and the chosen one.
+
+    Of two that read the same, the likelier stays.
+    """
     top: dict[str, float] = {}
     for each in (*entry.top, TopLogprob(entry.token_id, entry.logprob, entry.token_bytes)):
         top.setdefault(token_text(each.token_bytes), each.logprob)

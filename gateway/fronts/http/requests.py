@@ -115,7 +115,9 @@ def _shared(body: GenerationBody) -> tuple[Parameters, dict[str, str]]:
 
 
 def _formats(body: GenerationBody) -> list[tuple[str, str, Any]]:
-    """Each way to ask for structured output: its field, the gateway's parameter, and its value."""
+    """Returns each way to ask for structured output: its field, the gateway's parameter, and its
+    value.
+    """
     asked, outputs = body.response_format, body.structured_outputs
     if asked and (asked.type == "json_schema") != (asked.json_schema is not None):
         raise InvalidRequestError(

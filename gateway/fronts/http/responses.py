@@ -18,7 +18,7 @@ _ASSISTANT = {"role": "assistant", "refusal": None}
 
 
 class Renderer(ABC):
-    """One for each request. Give it the pieces in order, or else the whole replies."""
+    """Writes one request's response. Give it the pieces in order, or else the whole replies."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -45,7 +45,9 @@ class Renderer(ABC):
         return []
 
     def chunk(self, piece: Completion) -> Json | None:
-        """None if the piece has nothing to show, as when all of its text is held back."""
+        """Returns a piece's chunk, or None if it has nothing to show, as when its text is held
+        back.
+        """
         shown = (
             piece.text or piece.tool_calls or piece.logprobs or piece.origins or piece.finish_reason
         )
@@ -58,7 +60,7 @@ class Renderer(ABC):
 
     @abstractmethod
     def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
-        """The fields of a choice in which the two routes differ."""
+        """Returns the fields of a choice in which the two routes differ."""
 
     def _choice(self, piece: Completion, streamed: bool) -> Json:
         is_first = piece.index not in self._started
@@ -132,7 +134,10 @@ class ChatRenderer(Renderer):
         self._prompt_ids = request.prompts[0].token_ids if request.return_token_ids else None
 
     def opening_chunks(self) -> list[Json]:
-        """OpenAI's client must meet the choices in order, and their first tokens come in any."""
+        """Returns a chunk with the role for each choice.
+
+        OpenAI's client must meet the choices in order, and their first tokens come in any.
+        """
         delta = {**_ASSISTANT, "content": None if self._request.prompts[0].tools else ""}
         logprobs = None if self._request.sampling.logprobs is None else chat_logprobs([])
         opening = {"delta": delta, "logprobs": logprobs, "finish_reason": None}

@@ -36,7 +36,7 @@ class ResponseFormat(_Object):
 
 
 class StructuredOutputs(_Object):
-    """As vLLM names them."""
+    """The output formats, as vLLM names them."""
 
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False

@@ -13,12 +13,12 @@ PATHS = ("avx512", "avx2", "generic")
 
 
 def paths_of(isa: str) -> list[str]:
-    """Those that this CPU can run with one of PATHS, fastest first."""
+    """Returns the paths that this CPU can run with one of PATHS, fastest first."""
     return [path for path in _native.supported_paths() if path.partition("+")[0] == isa]
 
 
 def choose_path() -> str:
-    """The fastest path, or the fastest of the instruction set that SEEDSPEC_CPU_ISA forces.
+    """Returns the fastest path, or the fastest of the instruction set that SEEDSPEC_CPU_ISA forces.
 
     All paths share one fingerprint, so a path is used only after it has given the portable path's
     bits on this very CPU, as this compiler built it.

@@ -22,8 +22,10 @@ from seedspec_engine.models.model import Model
 
 
 class CudaBackend(Backend):
-    """The layers are a graph. In a step, the head's few kernels are not: the host prepares and
-    queues them while the layers run.
+    """Runs a model on Triton kernels.
+
+    The layers are a graph. In a step, the head's few kernels are not: the host prepares and queues
+    them while the layers run.
     """
 
     def __init__(
@@ -74,11 +76,14 @@ class CudaBackend(Backend):
         return [by_number.get(number, []) for number in range(len(rollouts))]
 
     def discard_pages(self, pages: Sequence[int]) -> None:
-        """The graphs hold the pool's address, so it keeps its memory."""
+        """Does nothing: the graphs hold the pool's address, so it keeps its memory."""
 
     @cached_property
     def _rollout_graphs(self) -> RolloutGraphs:
-        """They are captured on first use, as a verifier has none."""
+        """The graphs that feed picks back.
+
+        They are captured on first use, as a verifier has none.
+        """
         return RolloutGraphs(self._decoder, self._counts, self._device)
 
     def _queue(

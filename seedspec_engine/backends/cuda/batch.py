@@ -23,7 +23,10 @@ def buffer_size(bucket: int) -> int:
 
 @dataclass(frozen=True)
 class Batch:
-    """All but the last two have a bucket's length. A tile is a few adjacent rows of one segment."""
+    """One pass's rows and tiles, on the device.
+
+    All but the last two have a bucket's length. A tile is a few adjacent rows of one segment.
+    """
 
     tokens: Tensor
     positions: Tensor

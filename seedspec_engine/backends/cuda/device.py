@@ -17,7 +17,7 @@ Program: TypeAlias = Callable[[], Result]
 
 
 class Device(ABC):
-    """Work is queued in order, and only `wait` and a mark make the host wait for it."""
+    """A GPU, or its stand-in. Work is queued in order, and only `wait` and a mark wait for it."""
 
     location: torch.device
     name: str
@@ -48,7 +48,7 @@ class Device(ABC):
 
     @abstractmethod
     def download(self, tensor: Tensor) -> Tensor:
-        """A tensor on the host, which may be read after `wait`."""
+        """Starts to copy a tensor to the host. The copy may be read after `wait`."""
 
     @abstractmethod
     def wait(self) -> None: ...

@@ -23,7 +23,10 @@ _prepared_modules: set[str] = set()  # in this launch
 
 
 class Interpreter(Device):
-    """It runs one program at a time, in NumPy, and only one thread may use it."""
+    """Stands in for a GPU, with Triton's interpreter.
+
+    It runs one kernel at a time, in NumPy, and only one thread may use it.
+    """
 
     location = torch.device("cpu")
     name = "Triton's interpreter"
@@ -51,13 +54,13 @@ class Interpreter(Device):
         return tensor.clone()
 
     def wait(self) -> None:
-        """Its work is done when it is queued."""
+        """Does nothing: its work is done when it is queued."""
 
     def mark(self) -> Callable[[], None]:
         return lambda: None
 
     def new_graph_pool(self) -> None:
-        """It captures nothing."""
+        """Does nothing: it captures no graphs."""
 
     def capture(self, programs: Sequence[Program[Result]], pool: Any) -> list[Program[Result]]:
         return list(programs)
@@ -79,7 +82,10 @@ def _call(function: Any, *arguments: object, **options: object) -> Any:
 
 
 def _values(handle: TensorHandle) -> Any:
-    """The interpreter holds a bf16 as its bits, and would compute with those."""
+    """Returns a tensor's values as numbers.
+
+    The interpreter holds a bf16 as its bits, and would compute with those.
+    """
     if handle.dtype.scalar == tl.bfloat16:
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
     return handle.data
@@ -101,6 +107,6 @@ def _dot(
     total: TensorHandle,
     *_: object,
 ) -> TensorHandle:
-    """In fp64, because NumPy's BLAS adds in another order for some of a tile's rows."""
+    """Multiplies two tiles in fp64, because NumPy's BLAS adds in another order for some rows."""
     product = np.matmul(_values(left), _values(right), dtype=np.float64)
     return TensorHandle((product + total.data).astype(np.float32), tl.float32)

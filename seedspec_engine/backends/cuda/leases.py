@@ -12,7 +12,9 @@ class Lease:
 
 
 class Lender:
-    """When no row is free, the lease that was renewed longest ago loses its row. So a row is safe
+    """Lends a table's rows to sequences.
+
+    When no row is free, the lease that was renewed longest ago loses its row. So a row is safe
     until `num_rows` other leases have been renewed.
     """
 

@@ -54,7 +54,7 @@ class CudaPlatform(Platform):
 
 
 def open_device(name: str) -> Device:
-    """For --device."""
+    """Returns the GPU that --device names."""
     if triton.knobs.runtime.interpret:
         if name.startswith("cuda"):
             raise StartupError(f"TRITON_INTERPRET is set, so no kernel would run on {name}")

@@ -117,7 +117,10 @@ class RolloutGraphs:
         array[: len(values)] = self._device.upload(np.array(values, dtype))
 
     def _step(self, batch: Batch) -> Picked:
-        """It is captured, so only tensors' contents may differ from one step to the next."""
+        """Queues one step, and its picks.
+
+        It is captured, so only tensors' contents may differ from one step to the next.
+        """
         decoder, counts = self._decoder, self._counts
         last, tables = (self._tokens, self._confidences), (self._settings, self._edits, self._lists)
         advance.advance(batch, last, self._plans, self._chances, tables, decoder.layout.page_size)

@@ -62,7 +62,7 @@ class Sampled:
 
 
 class Sampler:
-    """For up to HEAD_ROWS rows."""
+    """Picks or scores the tokens of up to HEAD_ROWS rows."""
 
     def __init__(self, rows: Sequence[Row], counts: Counts, device: Device) -> None:
         self._rows, self._device, self._vocab_size = rows, device, counts.replied.shape[1]
@@ -72,7 +72,9 @@ class Sampler:
         self._top_width = max(min(max(asked), self._vocab_size), 1) if asked else 0
 
     def sample(self, raw: Tensor, ahead: int = 0) -> Sampled:
-        """From fp32 logits, which may be padded, at `ahead` positions past the rows' own."""
+        """Queues the picks from fp32 logits, which may be padded, at `ahead` positions past the
+        rows' own.
+        """
         logits = raw, self._edits.apply(raw), self._draft_logprobs(raw)
         picked = queue_picks(logits, self._table, self._vocab_size, self._top_width, ahead)
         return Sampled(self._rows, picked, self._device)
@@ -120,7 +122,10 @@ def queue_picks(
     top_width: int,
     ahead: int = 0,
 ) -> Picked:
-    """From the raw logits, the edited ones and the drafts' logprobs. A graph can hold it."""
+    """Queues the picks from the raw logits, the edited ones and the drafts' logprobs.
+
+    A graph can hold it.
+    """
     raw, edited, _ = logits
     count, width = raw.shape
     sizes = width, vocab_size, min(max(triton.next_power_of_2(vocab_size), 512), 4096)

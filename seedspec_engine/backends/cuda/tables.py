@@ -12,7 +12,7 @@ from seedspec_engine.backends.cuda.leases import Lender
 
 
 class BlockTables:
-    """It has a row for each sequence that a pass can hold."""
+    """The block tables on the device, with a row for each sequence that a pass can hold."""
 
     def __init__(self, layout: Layout, num_pages: int, device: Device) -> None:
         self._layout, self._num_pages, self._device = layout, num_pages, device

@@ -20,7 +20,9 @@ BLOCK_ELEMENTS = 1 << 19  # weights or products held at once; it has no effect o
 
 
 def total(x: Tensor) -> Tensor:
-    """The sum over the last dimension, by a tree that depends only on that dimension's size."""
+    """Returns the sum over the last dimension, by a tree that depends only on that dimension's
+    size.
+    """
     while (size := x.shape[-1]) > 1:
         half = size // 2
         folded = x[..., :half] + x[..., half : 2 * half]
@@ -31,13 +33,13 @@ def total(x: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """[rows, inputs] times [outputs, inputs], to [rows, outputs]."""
+    """Multiplies [rows, inputs] by [outputs, inputs], to [rows, outputs]."""
     groups = x.split(max(1, BLOCK_ELEMENTS // weight.numel()))
     return torch.cat([total(rows[:, None, :] * weight) for rows in groups])
 
 
 def apply(layer: Matrix, x: Tensor, matmul: Matmul) -> Tensor:
-    """Only a block of the weights is widened to fp32 at once."""
+    """Applies a linear layer. Only a block of its weights is widened to fp32 at once."""
     outputs, inputs = layer.weight.shape
     step = max(1, BLOCK_ELEMENTS // inputs)
     blocks = (layer.rows(slice(first, first + step)) for first in range(0, outputs, step))
@@ -46,7 +48,7 @@ def apply(layer: Matrix, x: Tensor, matmul: Matmul) -> Tensor:
 
 
 def exp(x: Tensor) -> Tensor:
-    """In fp64. It is 0 below -700, and saturates above 700."""
+    """Returns e^x in fp64. It is 0 below -700, and saturates above 700."""
     clamped = x.double().clamp(-700.0, 700.0)
     n = (clamped * (1 / _LN2)).round()
     rest = clamped - n * _LN2
@@ -58,7 +60,10 @@ def exp(x: Tensor) -> Tensor:
 
 
 def log(x: Tensor) -> Tensor:
-    """In fp64, for positive x. With x = m 2^e and m near 1, ln m = 2 atanh((m - 1) / (m + 1))."""
+    """Returns ln x in fp64, for positive x.
+
+    With x = m 2^e and m near 1, ln m = 2 atanh((m - 1) / (m + 1)).
+    """
     mantissa, exponent = torch.frexp(x.double())
     low = mantissa < 0.7071067811865476
     mantissa = torch.where(low, 2 * mantissa, mantissa)
@@ -74,7 +79,7 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor) -> Tensor:
-    """The exact one, with erf to within 2e-7: Abramowitz and Stegun's formula 7.1.26."""
+    """Returns the exact GELU, with erf to within 2e-7: Abramowitz and Stegun's formula 7.1.26."""
     z = x.abs().double() * math.sqrt(0.5)
     t, series = 1 / (1 + 0.3275911 * z), torch.zeros_like(z)
     for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
@@ -93,7 +98,7 @@ def unit_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def cos_sin(turns: Tensor) -> tuple[Tensor, Tensor]:
-    """Of 2 pi `turns`, from fp64 to fp32."""
+    """Returns the cosine and sine of 2 pi `turns`, from fp64 to fp32."""
     x = (turns - turns.round()) * math.tau
     square, cosine, sine = x * x, torch.zeros_like(x), torch.zeros_like(x)
     for k in range(26, -1, -2):

@@ -21,7 +21,10 @@ Store: TypeAlias = Callable[[int, Tensor], list[Tensor]]
 
 
 class Interpreter:
-    """It reads its weights when it is made. `read` must give one `Matrix` for one weight."""
+    """Runs a program in elementwise PyTorch.
+
+    It reads its weights when it is made. `read` must give one `Matrix` for one weight.
+    """
 
     def __init__(
         self, program: Program, read: Callable[[Weight], Matrix], matmul: exact.Matmul

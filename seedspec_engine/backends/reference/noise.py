@@ -11,7 +11,10 @@ _WORD = 0xFFFFFFFF
 
 
 def philox(counter: Sequence[Tensor], key0: int, key1: int) -> list[Tensor]:
-    """Philox4x32-10, on int64 tensors of 32-bit words. Products wrap, which keeps their bits."""
+    """Returns Philox4x32-10's four words.
+
+    Philox4x32-10, on int64 tensors of 32-bit words. Products wrap, which keeps their bits.
+    """
     c0, c1, c2, c3 = counter
     for _ in range(10):
         a, b = 0xD2511F53 * c0, 0xCD9E8D57 * c2
@@ -22,7 +25,7 @@ def philox(counter: Sequence[Tensor], key0: int, key1: int) -> list[Tensor]:
 
 
 def uniform(words: Tensor) -> Tensor:
-    """It is exact in fp64, and strictly inside (0, 1)."""
+    """Returns each word's uniform draw, which is exact in fp64 and strictly inside (0, 1)."""
     return (words.double() + 0.5) * 2.0**-32
 
 
@@ -31,7 +34,7 @@ def gumbel(words: Tensor) -> Tensor:
 
 
 def words(seed: int, choice: int, stream: int, position: int, vocab_size: int) -> Tensor:
-    """[vocab_size]: the word of each token id."""
+    """Returns the noise word of each token id, as [vocab_size]."""
     groups = torch.arange((vocab_size + 3) // 4)
     counter = [groups, *(torch.full_like(groups, word) for word in (position, choice, stream))]
     blocks = philox(counter, seed & _WORD, seed >> 32 & _WORD)

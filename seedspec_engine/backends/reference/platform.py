@@ -30,7 +30,9 @@ class ReferencePlatform(Platform):
 
 
 class QuickReference(ReferencePlatform):
-    """With PyTorch's matmul: as accurate and far faster, but its bits depend on the batch."""
+    """The reference with PyTorch's matmul: as accurate and far faster, but its bits depend on the
+    batch.
+    """
 
     def __init__(self) -> None:
         self._matmul = torch.nn.functional.linear

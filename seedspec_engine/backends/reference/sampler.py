@@ -49,7 +49,7 @@ def score(raw: Tensor, token: int, sampling: Sampling) -> Pick:
 
 
 def _judge(proposal: Proposal, weights: Tensor, sampling: Sampling, position: int) -> int:
-    """The ratio rule: the proposed token, or else one from the residual distribution."""
+    """Applies the ratio rule: returns the proposed token, or else one from the residual."""
     seed, choice, token = sampling.seed, sampling.choice, proposal.token
     target_probs, draft_probs = weights / exact.total(weights), torch.zeros_like(weights)
     draft_probs[list(proposal.support)] = exact.exp(torch.tensor(proposal.logprobs))
@@ -84,7 +84,7 @@ def _edit(
 
 
 def _rank(logits: Tensor) -> Tensor:
-    """Token ids, best first. Of equals, the lowest id is first."""
+    """Returns the token ids, best first. Of equals, the lowest id is first."""
     return logits.argsort(descending=True, stable=True)
 
 
@@ -101,7 +101,7 @@ def _report(logits: Tensor, temperature: float, token: int, sampling: Sampling) 
 
 
 def _truncate(ranking: Tensor, scaled: Tensor, sampling: Sampling) -> Tensor:
-    """The ids that top_k, top_p and min_p let through."""
+    """Returns the ids that top_k, top_p and min_p let through."""
     kept = ranking[: sampling.top_k or None]
     weights = exact.exp(scaled)  # each token's probability over the likeliest token's
     if sampling.top_p < 1:

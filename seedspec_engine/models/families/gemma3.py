@@ -12,7 +12,7 @@ from seedspec_engine.program.ops import Activation, Nonlinearity, Norm, Op
 
 
 class Gemma3(Llama):
-    """It has norms on both sides of each block, and a rope for each type of layer."""
+    """Llama with norms on both sides of each block, and a rope for each type of layer."""
 
     supported = (
         ("hidden_activation", "gelu_pytorch_tanh", "gelu_new"),

@@ -13,7 +13,10 @@ MOST_EXPERTS = 1024
 
 
 class Mixture(Llama):
-    """Checkpoints store a layer's experts one by one, or stacked as transformers holds them."""
+    """Llama with the methods that build a mixture of experts.
+
+    Checkpoints store a layer's experts one by one, or stacked as transformers holds them.
+    """
 
     expert_modules = ("gate_proj", "up_proj", "down_proj")  # as they are named one by one
 

@@ -5,7 +5,7 @@ from seedspec_engine.program.ops import Op
 
 
 class Olmo2(Llama):
-    """Its norms act on each block's output, and on all heads' queries or keys at once."""
+    """Llama with norms on each block's output, and on all heads' queries or keys at once."""
 
     def layer(self, x: Op, index: int) -> Op:
         at = f"model.layers.{index}"

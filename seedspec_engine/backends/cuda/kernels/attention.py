@@ -31,7 +31,7 @@ _NO_PEAK = tl.constexpr(-1e30)  # finite, for a row that has seen nothing yet
 
 
 def tile_rows(group: int, dtype: torch.dtype, tuning: Tuning) -> int:
-    """For `group` query heads to each KV head."""
+    """Returns the rows of a tile, for `group` query heads to each KV head."""
     return max(_query_block(dtype, tuning) // group, 1)
 
 
@@ -88,7 +88,7 @@ def _query_block(dtype: torch.dtype, tuning: Tuning) -> int:
 
 @triton.jit
 def _first_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    """The first that a row can see."""
+    """Returns the position of the first key that a row can see."""
     first = tl.zeros_like(position)
     if WINDOW > 0:
         first = tl.maximum(position + 1 - WINDOW, 0)
@@ -97,7 +97,7 @@ def _first_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _no_sums(QUERIES: tl.constexpr, DIM_BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For each query: its highest score, its weights' total, and its weighted values."""
+    """Returns each query's sums before any key: highest score, total weight and weighted values."""
     peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
     return peak, tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, DIM_BLOCK], tl.float32)
 
@@ -110,8 +110,9 @@ def _sums_at(
     QUERIES: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The addresses of `count` adjacent queries' sums, and their mask. Being adjacent, they need
-    few registers.
+    """Returns the addresses of `count` adjacent queries' sums, and their mask.
+
+    Being adjacent, they need few registers.
     """
     own, columns = tl.arange(0, QUERIES), tl.arange(0, DIM_BLOCK)[None, :]
     mixes = partials[2] + first * DIM_BLOCK + (own[:, None] * DIM_BLOCK + columns)
@@ -120,7 +121,7 @@ def _sums_at(
 
 @triton.jit
 def _merged(earlier: tl.tuple, later: tl.tuple) -> tuple[tl.tensor, ...]:
-    """The sums over two runs of keys."""
+    """Returns the sums over two runs of keys."""
     peak = tl.maximum(earlier[0], later[0])
     kept, added = tl.exp2(earlier[0] - peak), tl.exp2(later[0] - peak)
     total = earlier[1] * kept + later[1] * added

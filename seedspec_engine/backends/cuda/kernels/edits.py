@@ -28,7 +28,10 @@ def add_biases(raw: Tensor, edited: Tensor, table: Tensor, lists: Tensor) -> Non
 def penalize(
     logits: Tensor, table: Tensor, lists: Tensor, replied: Tensor, prompted: Tensor
 ) -> None:
-    """In place. `replied` and `prompted` are [rows of counts, vocab]."""
+    """Applies penalties to logits in place.
+
+    `replied` and `prompted` are [rows of counts, vocab].
+    """
     vocab_size = replied.shape[1]
     _penalize[len(logits), triton.cdiv(vocab_size, _BLOCK)](
         *(logits, table, lists, replied, prompted, logits.shape[1], vocab_size, _BLOCK),

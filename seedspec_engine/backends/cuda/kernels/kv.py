@@ -17,7 +17,7 @@ _COPIED_TOKENS = 16  # copied at once
 
 
 class KvPages(NamedTuple):
-    """One layer's. Each is [pages, page_size, kv heads, head_dim].
+    """One layer's keys and values. Each is [pages, page_size, kv heads, head_dim].
 
     Attention multiplies the values of tokens that a query can't see by 0, so every value here is
     finite. A token that overflowed has NaN keys in their place, which reach only those who see it.

@@ -10,7 +10,7 @@ _BLOCK = 4096
 
 
 def apply_masks(logits: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
-    """In place. `masks` has one line of bits, as int32, for each of `rows`."""
+    """Masks logits in place. `masks` has one line of bits, as int32, for each of `rows`."""
     _apply_masks[len(rows), triton.cdiv(vocab_size, _BLOCK)](
         logits, rows, masks, logits.shape[1], vocab_size, _BLOCK, **UNFUSED
     )

@@ -163,8 +163,10 @@ def _matmul(
     TILE_OUTPUTS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ) -> None:
-    """The weights are the left operand, which tensor cores take from registers. So int8 weights
-    are widened there, and a tile may have few rows.
+    """Computes one tile of a matmul.
+
+    The weights are the left operand, which tensor cores take from registers. So int8 weights are
+    widened there, and a tile may have few rows.
     """
     rows = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]
     outputs = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]

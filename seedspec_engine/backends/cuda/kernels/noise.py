@@ -9,7 +9,10 @@ ROUGH_ERROR = tl.constexpr(0.02)
 
 @triton.jit
 def words(key: tl.tuple, stream: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Those of the token ids [first, first + COUNT). `key` is the seed, position and choice."""
+    """Returns the noise words of the token ids [first, first + COUNT).
+
+    `key` is the seed, position and choice.
+    """
     seed, position, choice = key
     groups = (first // 4 + tl.arange(0, COUNT // 4)).to(tl.uint32)
     zero = tl.zeros_like(groups)
@@ -25,7 +28,7 @@ def words(key: tl.tuple, stream: tl.tensor, first: tl.tensor, COUNT: tl.constexp
 
 @triton.jit
 def uniform(word: tl.tensor) -> tl.tensor:
-    """It is exact in fp64, and strictly inside (0, 1)."""
+    """Returns a word's uniform draw, which is exact in fp64 and strictly inside (0, 1)."""
     return (word.to(tl.float64) + 0.5) * 2.0**-32
 
 
@@ -36,7 +39,10 @@ def gumbel(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rough_gumbel(word: tl.tensor) -> tl.tensor:
-    """In fp32, since most GPUs are slow at fp64. Near 1, -ln u is 1 - u, which fp32 does hold."""
+    """Returns a word's Gumbel draw, roughly.
+
+    In fp32, since most GPUs are slow at fp64. Near 1, -ln u is 1 - u, which fp32 does hold.
+    """
     rest = ((word ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
     waiting = -tl.log((word.to(tl.float32) + 0.5) * 2.0**-32)
     return -tl.log(tl.where(rest < 0.002, rest, waiting))

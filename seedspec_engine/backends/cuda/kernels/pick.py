@@ -70,7 +70,7 @@ def _truncate(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The floor of what top_k, top_p and min_p let through."""
+    """Returns the floor of what top_k, top_p and min_p let through."""
     floor, top_k = tl.full([], ranking.FINITE_FLOOR, tl.int64), tl.load(line + settings.TOP_K)
     top_p = settings.load_real(line + settings.TOP_P)
     min_p = settings.load_real(line + settings.MIN_P)
@@ -95,9 +95,10 @@ def _race(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The token with the best scaled logit plus noise, and that score. With `drafted`, the race is
-    over the residual. Rough scores show that most blocks can't win; the result is that of trying
-    them all in fp64.
+    """Returns the token with the best scaled logit plus noise, and that score.
+
+    With `drafted`, the race is over the residual. Rough scores show that most blocks can't win; the
+    result is that of trying them all in fp64.
     """
     peak, temperature = scaling
     winner, best = tl.full([], _NO_TOKEN, tl.int32), tl.full([], float("-inf"), tl.float64)
@@ -130,7 +131,10 @@ def _judge(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The ratio rule. It gives no token if the two distributions differ only by rounding."""
+    """Applies the ratio rule.
+
+    It gives no token if the two distributions differ only by rounding.
+    """
     total = ranking.total_weight(row, floor, scaling, VOCAB, BLOCK)
     logit = tl.load(row + proposed, proposed < VOCAB, other=float("-inf"))
     target = tl.where(ranking.rank_of(logit, proposed) >= floor, ranking.weigh(logit, scaling), 0.0)
@@ -154,7 +158,9 @@ def _rate(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The runner-up, its share of the softmax of the scores, and all shares, if the token's is 1.
+    """Returns the runner-up, its share of the softmax of the scores, and all shares, if the token's
+    is 1.
+
     These reach no reply, so rough scores will do.
     """
     peak, temperature = scaling

@@ -37,7 +37,7 @@ def load_block(
 
 @triton.jit
 def find_best(row: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The best rank and its logit, which is not finite if the row holds a NaN."""
+    """Returns the best rank and its logit, which is not finite if the row holds a NaN."""
     best = tl.full([BLOCK], NO_RANK, tl.int64)
     for first in range(0, VOCAB, BLOCK):
         ids, logits, _ = load_block(row, first, VOCAB, BLOCK)
@@ -61,7 +61,7 @@ def total_weight(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """In fp64."""
+    """Sums the weights of the ranks from `floor` up, in fp64."""
     totals = tl.zeros([BLOCK], tl.float32)
     for first in range(0, VOCAB, BLOCK):
         _, logits, ranks = load_block(row, first, VOCAB, BLOCK)
@@ -78,7 +78,9 @@ def _split(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The count or the mass of the ranks from `pivot` up, and the ranks on either side of it.
+    """Returns the count or the mass of the ranks from `pivot` up, and the ranks on either side of
+    it.
+
     Masses are integers, so their sum is exact.
     """
     amounts = tl.zeros([BLOCK], tl.int64)
@@ -106,7 +108,9 @@ def raise_floor(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """To the fewest tokens that make up `wanted`: a count, or a share of the mass above `floor`.
+    """Raises the floor to the fewest tokens that make up `wanted`: a count, or a share of the mass
+    above `floor`.
+
     It bisects, and moves each bound to a rank that exists, so ties cost no more passes.
     """
     needed = wanted.to(tl.float64)

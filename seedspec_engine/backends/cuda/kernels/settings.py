@@ -29,7 +29,7 @@ def columns_of(sampling: Sampling, is_score: bool) -> list[int]:
 
 
 def _bits(value: float) -> int:
-    """A denormal becomes 0."""
+    """Returns a value's bits as an fp32. A denormal becomes 0."""
     bits = int.from_bytes(struct.pack("<f", value), "little")
     return bits if bits & 0x7F800000 else 0
 
