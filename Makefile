@@ -17,7 +17,7 @@ generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	$(PROTOS)
 
-.PHONY: demo test test-sanitized soak check-install check-deploy gpu-check gpu-pin
+.PHONY: demo test test-sanitized soak check-models check-install check-deploy gpu-check gpu-pin
 .PHONY: lint install protos check-protos format clean
 
 demo: $(VENV)/runnable  ## Stream a reply from the default models, then show the promise holding.
@@ -36,6 +36,9 @@ test-sanitized: install  ## The extension's tests under AddressSanitizer and UBS
 
 soak: install  ## 5,000 requests, through workers that are killed and paused.
 	$(BIN)/python -m tests.soak
+
+check-models: install  ## Published checkpoints, against transformers and under `seedspec check`.
+	$(BIN)/python -m tests.published
 
 check-install: install  ## Serve from a wheel, and from a git URL, each in a new environment.
 	$(BIN)/python -m tests.installs
