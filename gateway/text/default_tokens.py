@@ -16,9 +16,12 @@ _DEFAULTS = {
 # By the start of a `model_type`: the class that its tokenizer has if none is named, and whether
 # transformers takes that one even if another is.
 _USUAL_CLASSES = {
-    **{"gemma": ("Gemma", False), "gpt2": ("GPT2", False)},
-    **{"qwen2": ("Qwen2", True), "qwen3": ("Qwen2", False)},
-    **dict.fromkeys(("granite", "ministral", "mistral", "mixtral", "olmo", "phi3"), ("", True)),
+    "gemma": ("Gemma", False),
+    "gpt2": ("GPT2", False),
+    "qwen2": ("Qwen2", True),
+    "qwen3": ("Qwen2", False),
+    **dict.fromkeys(("granite", "ministral", "mistral", "mixtral"), ("", True)),
+    **dict.fromkeys(("olmo2", "olmo3", "phi3"), ("", True)),
 }
 
 

@@ -12,11 +12,14 @@ from seedspec import Chat
 from seedspec.errors import StartupError
 from seedspec.model.files import ModelFiles
 from seedspec.model.fingerprint import differing_parts
-from seedspec_engine.models.families import FAMILIES
 from tests.support import models, tokenizers
 from tests.support.tokenizers import VOCAB_SIZE
 
 CHAT = [{"role": "user", "content": "Hello"}]
+MODEL_TYPES = [
+    *("gemma3", "gemma3_text", "gpt2", "gpt_oss", "granite", "granitemoe", "llama", "ministral"),
+    *("mistral", "mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+]
 THINKING = {
     "added_tokens_decoder": {
         str(VOCAB_SIZE + 1): {"content": "</think>", "special": False, "lstrip": True},
@@ -81,7 +84,7 @@ def test_a_malformed_declaration_is_named(folder, declared):
         codec_of(folder)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.parametrize(
     "settings",
     [
