@@ -87,6 +87,7 @@ SAMPLES = {
         {**_MIXED, "rope_parameters": {"sliding_attention": _ROPE, "full_attention": YARN}},
         {"rope_parameters": {"sliding_attention": YARN, "full_attention": YARN}},
     ),
+    "olmoe": _sample("olmoe", {**_EXPERTS, "head_dim": 12}, {"norm_topk_prob": True}),
     "phi3": _sample(
         "phi3", {**_WINDOW, "rope_parameters": {**_ROPE, "partial_rotary_factor": 0.75}}
     ),

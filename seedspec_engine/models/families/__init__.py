@@ -18,6 +18,7 @@ FAMILIES = {
     "mixtral": "mistral:Mixtral",
     "olmo2": "olmo:Olmo2",
     "olmo3": "olmo:Olmo3",
+    "olmoe": "olmoe:Olmoe",
     "phi3": "phi3:Phi3",
     "qwen2": "qwen:Qwen2",
     "qwen3": "qwen:Qwen3",
