@@ -55,14 +55,17 @@ def our_logprobs(engine: Engine, tokens: Sequence[int]) -> Tensor:
     return logprobs
 
 
-def their_logprobs(model: str, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:
+def their_logprobs(
+    model: str, tokens: Sequence[int], dtype: torch.dtype, vocab_size: int | None = None
+) -> Tensor:
+    """Returns transformers' logprobs, without the rows from `vocab_size` on, which are padding."""
     with torch.inference_mode():
         # Its grouped matmul refuses experts of odd sizes.
         loaded = AutoModelForCausalLM.from_pretrained(
             model, dtype=dtype, experts_implementation="eager"
         )
         logits: Tensor = loaded(torch.tensor([tokens])).logits[0]
-    return logits.double().log_softmax(-1)
+    return logits[:, :vocab_size].double().log_softmax(-1)
 
 
 def gguf_logprobs(path: Path, tokens: Sequence[int]) -> Tensor:
@@ -90,8 +93,12 @@ class Divergence:
 
 
 def measure(model: str, with_int8: bool = False, gguf: Path | None = None) -> Divergence:
-    tokens = Vocabulary.load(ModelFiles.locate(model)).tokenizer.encode(TEXT).ids
-    truth = their_logprobs(model, tokens, torch.float32)
+    vocabulary = Vocabulary.load(ModelFiles.locate(model))
+    tokens = vocabulary.tokenizer.encode(TEXT).ids
+    truth, rounded = (
+        their_logprobs(model, tokens, dtype, vocabulary.size)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
 
     def ours(quantize: str) -> float:
         config = EngineConfig(model, kv_cache_tokens=1024, max_model_len=1024, quantize=quantize)
@@ -101,7 +108,7 @@ def measure(model: str, with_int8: bool = False, gguf: Path | None = None) -> Di
         num_tokens=len(tokens),
         ours=ours("none"),
         ours_int8=ours("int8") if with_int8 else None,
-        transformers_bf16=mean_kl(truth, their_logprobs(model, tokens, torch.bfloat16)),
+        transformers_bf16=mean_kl(truth, rounded),
         gguf=mean_kl(truth, gguf_logprobs(gguf, tokens)) if gguf else None,
     )
 

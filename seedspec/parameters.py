@@ -30,7 +30,7 @@ class Parameter:
     # For a number that goes to the samplers as the field of `Sampling` with its name: the first
     # `receipt_version` that records it.
     sampled_since: int = 0
-    has_own_http_form: bool = False  # gateway/http translates it; the rest pass straight through
+    has_own_http_form: bool = False  # the HTTP front translates it; others pass as they are
     name: str = ""
     type: Any = None  # without None
 

@@ -106,6 +106,8 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         if config.self_check:
             self_check.check_backend(platform, backend, model, num_pages)
 
+    for warning in sorted(model.family.warnings):
+        logger.warning("in config.json of model %r, %s", files.name, warning)
     _warn_of_unserved_weights(files, model)
     logger.info(
         "loaded %s: %s of %s on %s; threads: %d, context: %d tokens, KV pool: %d tokens",

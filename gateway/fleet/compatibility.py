@@ -30,8 +30,8 @@ class Compatibility:
         added = self._codec.fingerprint_parts.get(ADDED_TOKENS)
         if info.fingerprint_parts.get(ADDED_TOKENS) != added:
             raise StartupError(
-                f"refusing {worker}: its model {info.model!r} adds other tokens to its tokenizer "
-                f"than {self._codec.model!r} does"
+                f"refusing {worker}: it adds other tokens from tokenizer_config.json than this "
+                "gateway does; give both the same file, and upgrade both together"
             )
         self._verifier = self._verifier or info
         _check_replica(worker, info, self._verifier)

@@ -14,7 +14,8 @@ _DEFAULTS = {
     "Qwen2": dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END_OF_TEXT),
 }
 # By the start of a `model_type`: the class that its tokenizer has if none is named, and whether
-# transformers takes that one even if another is.
+# transformers takes that one even if another is. Others get defaults only from a named class, and
+# all but the oldest checkpoints name theirs.
 _USUAL_CLASSES = {
     "gemma": ("Gemma", False),
     "gpt2": ("GPT2", False),

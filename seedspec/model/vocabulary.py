@@ -1,5 +1,7 @@
 """A model's tokenizer, and the identity of its vocabulary."""
 
+import logging
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,8 @@ from tokenizers import AddedToken, Tokenizer
 from seedspec.errors import StartupError
 from seedspec.model.files import ModelFiles
 from seedspec.model.fingerprint import digest
+
+logger = logging.getLogger(__name__)
 
 ADDED_TOKENS = "added_tokens"  # the part of the fingerprint
 
@@ -33,7 +37,7 @@ class Vocabulary:
         ids = tokenizer.get_vocab(with_added_tokens=True)
         base_size = max(ids.values(), default=-1) + 1
         try:
-            added = _add_missing(tokenizer, files.read_json(_SETTINGS), special_tokens(files))
+            added = _add_missing(tokenizer, files)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise files.unreadable(_SETTINGS, f"an added token is malformed: {error!r}") from error
         size = max([base_size, *(token_id + 1 for token_id, *_ in added)])
@@ -73,20 +77,40 @@ def _read_tokenizer(files: ModelFiles) -> Tokenizer:
     return tokenizer
 
 
-def _add_missing(
-    tokenizer: Tokenizer, settings: Mapping[str, Any], named: Mapping[str, str]
-) -> list[tuple[Any, ...]]:
-    """Adds the declared tokens that it lacks, and returns each one's id, text and flags."""
+def _add_missing(tokenizer: Tokenizer, files: ModelFiles) -> list[tuple[Any, ...]]:
+    """Adds the declared tokens that it lacks, and returns each one's id, text and flags.
+
+    One that the embedding has no row for stays text, since the model could not read it.
+    """
     held = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     missing: dict[str, AddedToken] = {}
-    for token in _declared(settings, named):
-        if token.content and token.content not in held:
-            missing.setdefault(token.content, token)
+    spare_rows = _embedding_rows(files) - tokenizer.get_vocab_size()
+    for token in _declared(files.read_json(_SETTINGS), special_tokens(files)):
+        if not token.content or token.content in held:
+            continue
+        held.add(token.content)
+        is_new = tokenizer.token_to_id(token.content) is None
+        spare_rows -= is_new
+        if is_new and spare_rows < 0:
+            logger.warning(
+                "%s of model %r declares the token %r, which the embedding has no row for, so it "
+                "is read as plain text",
+                *(_SETTINGS, files.name, token.content),
+            )
+        else:
+            missing[token.content] = token
     tokenizer.add_tokens([*missing.values()])
     return [
         (tokenizer.token_to_id(text), text, *(getattr(token, flag) for flag in _FLAGS))
         for text, token in missing.items()
     ]
+
+
+def _embedding_rows(files: ModelFiles) -> float:
+    config = files.read_json("config.json")
+    text_config = config.get("text_config")
+    rows = (text_config if isinstance(text_config, dict) else config).get("vocab_size")
+    return rows if isinstance(rows, int) else math.inf
 
 
 def _declared(settings: Mapping[str, Any], named: Mapping[str, str]) -> Iterator[AddedToken]:

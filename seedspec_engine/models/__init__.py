@@ -6,7 +6,7 @@ from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.models import speculator
 from seedspec_engine.models.families import FAMILIES, family_named
 from seedspec_engine.models.model import Model
-from seedspec_engine.models.options import blaming_config, require_option
+from seedspec_engine.models.options import blaming_config, require_unquantized
 from seedspec_engine.models.speculator import Speculator, SpeculatorShape
 
 
@@ -28,5 +28,5 @@ def is_speculator(files: ModelFiles) -> bool:
 def open_speculator(files: ModelFiles, int8: bool) -> Speculator:
     config = files.read_json("config.json")
     with blaming_config(files.name):
-        require_option(config, "quantization_config", None)
+        require_unquantized(config)
         return Speculator(SpeculatorShape.describe(config), Checkpoint(files), int8)

@@ -16,6 +16,7 @@ from seedspec_engine.models.options import (
     as_positive,
     as_size,
     require_option,
+    require_unquantized,
 )
 from seedspec_engine.program.ops import Embed, Heads, Linear, Op
 from seedspec_engine.program.weights import Matrix, Vector, Weight
@@ -45,7 +46,10 @@ class Family(ABC):
             raise UnsupportedConfigError("num_attention_heads is 0")
         self.config: Any = self.with_defaults(config)
         self.checkpoint, self._served_context = checkpoint, served_context
+        self.warnings: set[str] = set()  # about its config, for the log
         options = self.config.to_dict()
+        require_unquantized(config)
+        require_unquantized(options)  # a part of that config, for a model that also sees images
         for name, *values in self.supported:
             require_option(options, name, *values)
         self.num_layers = self.size("num_hidden_layers", _MOST_LAYERS)

@@ -8,7 +8,7 @@ from typing import Any
 from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.models.family import Family
 from seedspec_engine.models.network import Network
-from seedspec_engine.models.options import blaming_config, require_option
+from seedspec_engine.models.options import blaming_config
 from seedspec_engine.program.ops import Attend, Embed, Experts, Input
 from seedspec_engine.program.program import Program
 from seedspec_engine.program.weights import Matrix, Weight
@@ -32,7 +32,6 @@ class Model(Network):
 
     def __post_init__(self) -> None:
         with blaming_config(self.checkpoint.name):
-            require_option(self.config, "quantization_config", None)
             self.family = self.family_class(self.config, self.checkpoint, self.served_context)
             layers = range(self.family.num_layers) if self.only_layer is None else [self.only_layer]
             self.body = Program(self.family.body(layers))

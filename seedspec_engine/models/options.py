@@ -30,6 +30,11 @@ def require_option(options: Mapping[str, Any], name: str, *supported: object) ->
         raise UnsupportedConfigError(f"{name} is {value!r}, and only {choices} is implemented")
 
 
+def require_unquantized(options: Mapping[str, Any]) -> None:
+    for name in ("quantization_config", "quantization"):  # the second is MLX's
+        require_option(options, name, None)
+
+
 def as_size(name: str, value: object, most: int = 2**31 - 1) -> int:
     if type(value) is not int or not 0 < value <= most:
         raise UnsupportedConfigError(f"{name} is {value!r}, not a size from 1 to {most}")

@@ -13,7 +13,7 @@ from seedspec_engine.models.options import (
 )
 from seedspec_engine.program.rope import Llama3Scaling, Rope, ln, yarn_multipliers
 
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ class RopeOptions:
         def gain(weight: float) -> float:
             return 1 + 0.1 * weight * ln(max(self._factor, 1.0))
 
+        if plain.theta == 1:  # YaRN divides by its logarithm
+            raise UnsupportedConfigError("rope_theta is 1, which YaRN can't scale")
         options, magnitude = self.options, gain(1.0)
         if options.get("mscale") and options.get("mscale_all_dim"):
             magnitude = gain(self._number("mscale")) / gain(self._number("mscale_all_dim"))
@@ -94,7 +96,7 @@ class RopeOptions:
 
     @property
     def _original_length(self) -> int:
-        return as_size(_ORIGINAL, self.options.get(_ORIGINAL))
+        return as_size(ORIGINAL_LENGTH, self.options.get(ORIGINAL_LENGTH))
 
     @property
     def _factor(self) -> float:

@@ -181,6 +181,30 @@ def test_yarn_that_is_added_as_qwen_says_stretches_the_context(tmp_path):
     assert largest_error(model, "native").max() < LIMIT
 
 
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"type": "yarn", "factor": 4.0},
+        {"type": "longrope", "short_factor": [1.0] * 12, "long_factor": [3.0] * 12},
+    ],
+)
+def test_an_original_context_may_stand_beside_the_rope(tmp_path, scaling):
+    model = models.save(models.llama(), tmp_path, torch.float32)
+    beside = {"rope_theta": 1e4, "original_max_position_embeddings": 32}
+    models.edit_config(model, rope_parameters=None, rope_scaling=scaling, **beside)
+    assert largest_error(model, "native", tokens=SHORT).max() < LIMIT
+
+
+def test_llama_3_keeps_its_ropes_own_original_context_and_says_so(tmp_path, caplog):
+    factors = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    rope = {**YARN, **factors, "rope_type": "llama3"}
+    model = models.save(models.llama(rope_parameters=rope), tmp_path, torch.float32)
+    before = our_logprobs(engine(model), SHORT)
+    models.edit_config(model, original_max_position_embeddings=32)
+    assert torch.equal(our_logprobs(engine(model), SHORT), before)
+    assert "transformers would take the top-level 32" in caplog.text
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_longrope_takes_its_side_from_the_served_context(tmp_path, backend):
     factors = {"short_factor": [1.0, 1.1, 1.3, 1.2, 2, 3], "long_factor": [1.5, 2, 3, 5, 7, 8]}

@@ -105,6 +105,15 @@ def test_a_config_that_cannot_be_run_is_refused_by_name(model, changes, cause):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
+        ({"quantization": {"bits": 4}}, "quantization is"),
+        (
+            {"model_type": "gemma3", "text_config": {"quantization_config": {}}},
+            "quantization_config",
+        ),
+        (
+            {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1}},
+            "rope_theta is 1",
+        ),
         ({"model_type": "qwen2", "dual_chunk_attention_config": {}}, "dual_chunk_attention_config"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional"),

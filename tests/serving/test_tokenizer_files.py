@@ -12,14 +12,11 @@ from seedspec import Chat
 from seedspec.errors import StartupError
 from seedspec.model.files import ModelFiles
 from seedspec.model.fingerprint import differing_parts
+from seedspec_engine.models.families import FAMILIES
 from tests.support import models, tokenizers
 from tests.support.tokenizers import VOCAB_SIZE
 
 CHAT = [{"role": "user", "content": "Hello"}]
-MODEL_TYPES = [
-    *("gemma3", "gemma3_text", "gpt2", "gpt_oss", "granite", "granitemoe", "llama", "ministral"),
-    *("mistral", "mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
-]
 THINKING = {
     "added_tokens_decoder": {
         str(VOCAB_SIZE + 1): {"content": "</think>", "special": False, "lstrip": True},
@@ -68,6 +65,14 @@ def test_tokens_that_only_the_config_declares_are_as_transformers_gives_them(fol
     assert "added_tokens" in differing_parts(before, ours.fingerprint_parts)
 
 
+def test_a_token_with_no_row_in_the_embedding_stays_text(folder, caplog):
+    (folder / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE + 1}))
+    edit_settings(folder, **THINKING)
+    ids = codec_of(folder).encode("<think></think>", add_special_tokens=False)
+    assert ids == [VOCAB_SIZE, *tokenizers.ids("</think>")]
+    assert "'</think>', which the embedding has no row for" in caplog.text
+
+
 def test_declaring_a_token_again_changes_no_fingerprint(folder):
     before = codec_of(folder).fingerprint_parts
     edit_settings(folder, added_tokens_decoder={"2": {"content": "<|end|>", "special": True}})
@@ -84,7 +89,7 @@ def test_a_malformed_declaration_is_named(folder, declared):
         codec_of(folder)
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", FAMILIES)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -97,6 +102,8 @@ def test_a_malformed_declaration_is_named(folder, declared):
     ],
 )
 def test_a_template_sees_the_special_tokens_that_transformers_assumes(folder, model_type, settings):
+    if "tokenizer_class" not in settings and not model_type.startswith(("gemma", "gpt2", "qwen")):
+        settings = {**settings, "tokenizer_class": "GPT2Tokenizer"}  # the rest must name a class
     if settings.get("tokenizer_class") == "LlamaTokenizer":
         tokenizers.save(folder, tokenizers.sentencepiece())
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))

@@ -80,7 +80,7 @@ SAMPLES = {
     "llama": Sample(models.llama),
     "ministral": _sample("ministral", _MIXED, _ALL_FULL),
     "mistral": Sample(models.mistral, [{"sliding_window": None}, {"sliding_window": 22}]),
-    "mixtral": _sample("mixtral", {**_WINDOW, **_EXPERTS}, {"num_experts_per_tok": 4}),
+    "mixtral": _sample("mixtral", {**_MIXED, **_EXPERTS}, {"num_experts_per_tok": 4}),
     "olmo2": _sample("olmo2", {}),
     "olmo3": _sample(
         "olmo3",
@@ -89,7 +89,7 @@ SAMPLES = {
     ),
     "olmoe": _sample("olmoe", {**_EXPERTS, "head_dim": 12}, {"norm_topk_prob": True}),
     "phi3": _sample(
-        "phi3", {**_WINDOW, "rope_parameters": {**_ROPE, "partial_rotary_factor": 0.75}}
+        "phi3", {**_MIXED, "rope_parameters": {**_ROPE, "partial_rotary_factor": 0.75}}
     ),
     "qwen2": Sample(
         partial(models.qwen2, **_WINDOW, use_sliding_window=True, max_window_layers=1), [_ALL_FULL]
@@ -98,7 +98,7 @@ SAMPLES = {
     "qwen3_moe": _sample(
         "qwen3_moe",
         {
-            **_WINDOW,
+            **_MIXED,
             "use_sliding_window": True,
             "num_experts": 19,
             "num_experts_per_tok": 4,

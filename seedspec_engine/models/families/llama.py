@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections.abc import Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from seedspec_engine.models.family import Family, Supported
 from seedspec_engine.models.options import UnsupportedConfigError, require_option
-from seedspec_engine.models.rope_options import RopeOptions
+from seedspec_engine.models.rope_options import ORIGINAL_LENGTH, RopeOptions
 from seedspec_engine.program.ops import (
     Activate,
     Activation,
@@ -31,6 +32,7 @@ class Llama(Family):
     embedding_name = "model.embed_tokens.weight"
     unused_tensors = re.compile(r"\.rotary_emb\.inv_freq$")
     has_windows = False  # whether it heeds `sliding_window`
+    has_layer_types = True  # whether `layer_types` may then exempt a layer
     has_partial_rope = False  # whether it heeds `partial_rotary_factor`
 
     def spellings(self, name: str) -> list[str]:
@@ -109,7 +111,7 @@ class Llama(Family):
         return None
 
     def _layer_type(self, index: int) -> str | None:
-        if not (kinds := getattr(self.config, "layer_types", None)):
+        if not (self.has_layer_types and (kinds := getattr(self.config, "layer_types", None))):
             return None
         if len(kinds) != self.num_layers:
             raise UnsupportedConfigError(
@@ -128,9 +130,24 @@ class Llama(Family):
         options = self.config.rope_parameters
         if "full_attention" in options:  # each type of layer has its own
             options = options[self._layer_type(index)]
+        else:
+            options = self._with_original_length(options)
         if not self.has_partial_rope:
             require_option(options, "partial_rotary_factor", 1)
         return RopeOptions(options, self.size("max_position_embeddings"))
+
+    def _with_original_length(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Applies a top-level original context, which transformers prefers to the rope's own."""
+        length, own = getattr(self.config, ORIGINAL_LENGTH, None), options.get(ORIGINAL_LENGTH)
+        if length is None or length == own:
+            return options
+        if options["rope_type"] == "llama3":  # its released bits are those of its own
+            self.warnings.add(
+                f"rope's {ORIGINAL_LENGTH} of {own} is used, where transformers would take the "
+                f"top-level {length}; make the two agree"
+            )
+            return options
+        return {**options, ORIGINAL_LENGTH: length}
 
     @cached_property
     def context_length(self) -> int:

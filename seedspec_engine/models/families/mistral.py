@@ -10,6 +10,7 @@ class Mistral(Llama):
 
 
 class Mixtral(Mixture, Mistral):
+    has_layer_types = False
     expert_modules = ("w1", "w3", "w2")
 
     def spellings(self, name: str) -> list[str]:

@@ -6,6 +6,7 @@ from seedspec_engine.program.weights import Weight
 
 class Phi3(Llama):
     has_windows = True
+    has_layer_types = False
     has_partial_rope = True
 
     def qkv(self, module: str, sizes: list[int]) -> Weight:

@@ -24,6 +24,8 @@ class Qwen3(Llama):
 
 
 class Qwen3Moe(Mixture, Qwen3):
+    has_layer_types = False
+
     @property
     def num_experts(self) -> int:
         return self.size("num_experts", MOST_EXPERTS)

@@ -45,7 +45,7 @@ Matrix pack(Packer& packer, DType type, Array<uint8_t, 2> weight,
 template <class T>
 T field(nb::handle object, const char* name) {
   T value{};
-  require(nb::try_cast(object.attr(name), value), "a sampling parameter has the wrong type or size");
+  require(nb::try_cast(object.attr(name), value), "a sampling parameter has the wrong type");
   return value;
 }
 

@@ -129,7 +129,8 @@ void Decoder::sample(const Row& row, float* logits, Sampler& sampler, Pick& out)
   const int pick = row.position - (run.end() - run.num_picks);  // < 0 if it scores
   if (pick < 0) return sampler.score(logits, segment.scored_tokens.end()[pick], out);
 
-  RowEdits edits{segment.slot->edits(), run.tokens.data(), row.position + 1 - segment.start, nullptr};
+  RowEdits edits{segment.slot->edits(), run.tokens.data(), row.position + 1 - segment.start,
+                 nullptr};
   if (run.is_own && !segment.masks.empty()) {
     edits.mask = &segment.masks[static_cast<size_t>(pick) * mask_words(vocab_size_)];
   }

@@ -66,7 +66,8 @@ void Speculator::validate(const Anchor& anchor) const {
   require(anchor.token >= 0 && anchor.token < vocab_size_, "a token id is out of range");
   require(anchor.position > 0 && anchor.position < 1 << 30, "an anchor's position is out of range");
   require(anchor.slot->vocab_size() == vocab_size_, "an anchor's slot is another model's");
-  require(anchor.slot->is_counted_to(anchor.position), "an anchor's history does not end where it does");
+  require(anchor.slot->is_counted_to(anchor.position),
+          "an anchor's history does not end where it does");
 }
 
 }  // namespace seedspec
