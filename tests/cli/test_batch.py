@@ -92,11 +92,11 @@ def test_the_command_resumes_after_an_interruption(front, plain, source, output,
     source.write_text(jsonl({"prompt": "Hello"} for _ in range(60)))
     flags = ["--input", source, "--output", output, "--max-tokens", 100, "--grpc-port", front.port]
     command = [*COMMAND, "generate", *map(str, flags), "--concurrency", "1"]
-    with subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    # A child inherits an ignored SIGINT, but no handler. A preexec_fn would fork under gRPC.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, usual)
+    with process:
         wait_until(lambda: output.exists() and b"\n" in output.read_bytes())
         process.send_signal(ending)
         assert b"Traceback" not in process.communicate(timeout=60)[1]
