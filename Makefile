@@ -24,7 +24,7 @@ demo: $(VENV)/runnable  ## Stream a reply from the default models, then show the
 	$(BIN)/seedspec demo
 
 test: lint  ## Run every check.
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not large"
 
 test-sanitized: install  ## The extension's tests under AddressSanitizer and UBSan. It needs GCC.
 	$(PIP) --quiet --no-deps --upgrade --target build/sanitized . -Cbuild-dir=build/sanitized-objects \
@@ -38,6 +38,7 @@ soak: install  ## 5,000 requests, through workers that are killed and paused.
 	$(BIN)/python -m tests.soak
 
 check-models: install  ## Published checkpoints, against transformers and under `seedspec check`.
+	$(BIN)/pytest -m large
 	$(BIN)/python -m tests.published
 
 check-install: install  ## Serve from a wheel, and from a git URL, each in a new environment.

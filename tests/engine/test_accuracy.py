@@ -98,6 +98,7 @@ def test_hidden_states_are_the_heads_input(tmp_path, backend):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.large
 def test_pretrained_models_are_at_least_as_close_as_transformers_bf16(model):
     divergence = measure(model)
     assert divergence.ours <= divergence.transformers_bf16

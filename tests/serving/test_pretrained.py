@@ -6,7 +6,7 @@ from seedspec_engine.host import default_threads
 from tests.support.services import Services, ask, bits, draft_counts
 from tests.support.waves import check_9441_waves
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.large]
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
