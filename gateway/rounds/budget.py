@@ -1,6 +1,7 @@
 """How much of each sequence one call to a worker may carry."""
 
 _SETUP_BYTES = 1 << 20
+_QUICK_CALLS_TO_GROW = 16
 
 
 class CallBudget:
@@ -31,3 +32,28 @@ class CallBudget:
         if offset == 0 and granted:
             self._setup_bytes -= setup_size
         return granted
+
+
+class ChunkBackoff:
+    """Shrinks a drafter's chunk after a call times out, and grows it back after quick calls.
+
+    It grows slowly because the verifier goes on during a timeout. A drafter that soon met the same
+    size again could lose more tokens each time than it had read, and never catch up.
+    """
+
+    def __init__(self) -> None:
+        self._num_halvings = 0
+        self._num_quick_calls = 0
+
+    def cut(self, chunk_tokens: int) -> int:
+        return max(chunk_tokens >> self._num_halvings, 1)
+
+    def note_timeout(self) -> None:
+        self._num_halvings += 2
+        self._num_quick_calls = 0
+
+    def note_quick_call(self) -> None:
+        """Counts a call that carried a whole chunk, and came back well within its deadline."""
+        self._num_quick_calls += 1
+        if self._num_quick_calls == _QUICK_CALLS_TO_GROW:
+            self._num_halvings, self._num_quick_calls = max(self._num_halvings - 1, 0), 0

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from gateway.config import GatewayConfig
 from gateway.fleet.links import DrafterLink, WorkerError
-from gateway.rounds.budget import CallBudget
+from gateway.rounds.budget import CallBudget, ChunkBackoff
 from gateway.rounds.planning import DraftPlan, Planner, Sparsity
 from gateway.rounds.scheduler import Scheduler, Work
 from gateway.rounds.sequence import Sequence
@@ -62,7 +62,7 @@ class Drafting:
         self._settings = config.draft
         self._timeout = config.propose_timeout_seconds
         self._limits = config.batch
-        self._num_halvings = 0  # of its chunk, after calls that timed out
+        self._backoff = ChunkBackoff()
         self.planner = Planner(config.draft.fixed_length)
         self._placements: dict[Sequence, Placement] = {}
 
@@ -162,7 +162,7 @@ class Drafting:
     @property
     def _chunk_tokens(self) -> int:
         on_gpu = all(link.info.processors.gpu for link in self._links if link.info)
-        return max(_CHUNK_RATIO * self._limits.chunk_tokens(on_gpu) >> self._num_halvings, 1)
+        return self._backoff.cut(_CHUNK_RATIO * self._limits.chunk_tokens(on_gpu))
 
     def _may_overlap(self, verifier: Processors) -> bool:
         processors = (link.info.processors for link in self._links if link.info)
@@ -200,13 +200,13 @@ class Drafting:
             outcomes = await link.propose(list(batch.values()), self._timeout)
         except WorkerError as error:
             if error.timed_out and self._chunk_tokens > 1:  # the same would time out again
-                self._num_halvings += 2
+                self._backoff.note_timeout()
             for sequence in () if error.retryable else batch.keys() & self._placements.keys():
                 self._handle_refusal(sequence, Refusal(RefusalReason.FAILED, str(error)))
             return
         seconds, lengths, read = time.perf_counter() - start, [], 0
         if sent >= self._chunk_tokens and seconds < self._timeout / 4:
-            self._num_halvings = max(self._num_halvings - 1, 0)
+            self._backoff.note_quick_call()
         for (sequence, entry), outcome in zip(batch.items(), outcomes, strict=False):
             if (placement := self._placements.get(sequence)) is None:  # preempted meanwhile
                 continue
