@@ -100,6 +100,10 @@ class Parameters(TypedDict, total=False):
     return_token_ids: Annotated[bool | None, _PLAIN]
     return_receipt: Annotated[bool | None, _PLAIN]
     return_origins: Annotated[bool | None, _PLAIN]
+    priority: Annotated[
+        int | None,
+        Parameter(0, (-(2**63), 2**63 - 1), help="Lower runs sooner. It changes no reply."),
+    ]
     cache_salt: Annotated[str | None, _PLAIN]
     json_object: Annotated[bool | None, _TRANSLATED]
     json_schema: Annotated[Mapping[str, Any] | None, _TRANSLATED]

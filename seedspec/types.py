@@ -148,3 +148,4 @@ class ModelInfo:
     vocab_size: int
     fingerprint: str
     fingerprint_parts: Mapping[str, str]
+    revision: str = ""  # the hub commit; empty for a model in a folder

@@ -130,6 +130,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         embedding_rows=model.embedding_rows,
         expert_share=model.expert_share,
         routed_share=model.routed_share,
+        revision=files.revision or "",
     )
     limits = CacheLimits(
         model.vocab_size,

@@ -69,7 +69,8 @@ class Compatibility:
     def _settle(self, target: WorkerInfo, drafting: dict[str, str]) -> None:
         parts = {**target.fingerprint_parts, **self._codec.fingerprint_parts, **drafting}
         self.model = ModelInfo(
-            self._served_name, target.context_length, target.vocab_size, fingerprint(parts), parts
+            *(self._served_name, target.context_length, target.vocab_size),
+            *(fingerprint(parts), parts, target.revision),
         )
 
     def _check_tokenizer(self, worker: str, info: WorkerInfo) -> None:
@@ -82,9 +83,12 @@ class Compatibility:
 
 def _check_replica(worker: str, info: WorkerInfo, first: WorkerInfo) -> None:
     if differing := differing_parts(info.fingerprint_parts, first.fingerprint_parts):
+        remedy = ""
+        if first.revision and info.revision != first.revision:
+            remedy = f"; pin it to the revision that is being served, {first.revision}"
         raise StartupError(
             f"refusing {worker}: its model {info.model!r} differs from the one being served "
-            f"in {', '.join(differing)}"
+            f"in {', '.join(differing)}{remedy}"
         )
 
 

@@ -43,6 +43,7 @@ class Sequence:
         self.leader: Sequence | None = None  # an older one, whose prompt's pages it will share
         self.num_lost_rounds = 0  # since its last token
         self.watch = watch
+        self.priority = request.priority
         self.arrived_at = time.monotonic()
         self.cache_salt = request.cache_salt
         self.is_replay = request.recorded is not None

@@ -53,6 +53,7 @@ class ValidRequest:
     return_token_ids: bool = False
     return_receipt: bool = False
     return_origins: bool = False
+    priority: int = 0
     recorded: tuple[int, ...] | None = None  # for a replay: the reply that its receipt claims
 
     @property
@@ -102,6 +103,7 @@ def validate(
         return_token_ids=bool(parameters.get("return_token_ids")),
         return_receipt=bool(parameters.get("return_receipt")),
         return_origins=bool(parameters.get("return_origins")),
+        priority=checked(parameters, "priority"),
         cache_salt=check_salt(parameters.get("cache_salt")),
         prompts=_limit_tokens(
             (

@@ -285,4 +285,5 @@ def decode_model(model: pb.Model) -> ModelInfo:
         vocab_size=model.vocab_size,
         fingerprint=model.fingerprint,
         fingerprint_parts=dict(sorted(model.fingerprint_parts.items())),
+        revision=model.revision,
     )

@@ -109,6 +109,7 @@ class WorkerInfo(_message.Message):
     STREAMS_ROUNDS_FIELD_NUMBER: _builtins.int
     EXPERT_SHARE_FIELD_NUMBER: _builtins.int
     ROUTED_SHARE_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """New at each start. Calls carry it, and a worker answers another's with FAILED_PRECONDITION,
     so that a replaced worker is never used unchecked.
@@ -139,6 +140,8 @@ class WorkerInfo(_message.Message):
     """Of the weights that a step of one row reads, the share that is in experts. 0 for a dense model."""
     routed_share: _builtins.float
     """The share of a layer's experts that one row uses. 0 for a dense model."""
+    revision: _builtins.str
+    """The hub commit of its model. Empty for one in a folder."""
     @_builtins.property
     def fingerprint_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The worker's share of the fingerprint."""
@@ -171,10 +174,11 @@ class WorkerInfo(_message.Message):
         streams_rounds: _builtins.bool = ...,
         expert_share: _builtins.float = ...,
         routed_share: _builtins.float = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "seat", b"seat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "expert_share", b"expert_share", "fingerprint_parts", b"fingerprint_parts", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "routed_share", b"routed_share", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "expert_share", b"expert_share", "fingerprint_parts", b"fingerprint_parts", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "revision", b"revision", "routed_share", b"routed_share", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -292,6 +292,7 @@ class WorkerInfo:
     streams_rounds: bool = True
     expert_share: float = 0.0
     routed_share: float = 0.0
+    revision: str = ""
 
     def encode(self, load: worker_pb2.WorkerLoad) -> worker_pb2.WorkerInfo:
         flat = {**vars(self)}

@@ -50,6 +50,7 @@ def build_app(gateway: Gateway) -> FastAPI:
             "max_model_len": gateway.model.context_length,
             "system_fingerprint": gateway.model.fingerprint,
             "fingerprint_parts": gateway.model.fingerprint_parts,
+            "revision": gateway.model.revision or None,
         }
 
     @app.get("/health")
