@@ -75,7 +75,7 @@ class Lane:
         """
         info = self.verifier.info
         assert info is not None
-        self.scheduler.observe(info.page_size, self.verifier.free_pages, bool(info.processors.gpu))
+        self.scheduler.observe(info.paging, self.verifier.free_pages, bool(info.processors.gpu))
         self._arrived.clear()
         self.scheduler.remove_if(lambda sequence: sequence.ended)
         batch = self.scheduler.schedule()

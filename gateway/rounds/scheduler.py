@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 from gateway.config import BatchLimits
 from gateway.rounds.budget import CallBudget
-from seedspec.workers.paging import pages_for
+from seedspec.workers.paging import Paging
 
 
 class Schedulable(Protocol):
@@ -60,7 +60,7 @@ class Scheduler(Generic[S]):
         self._release = release
         self._lookahead = lookahead
         self._most_running = limits.max_batch_size
-        self._page_size = 1
+        self._paging = Paging(1)
         self._free_pages = 0
         self._chunk_tokens = limits.chunk_tokens(on_gpu=False)
         self.waiting: deque[S] = deque()
@@ -70,9 +70,9 @@ class Scheduler(Generic[S]):
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def observe(self, page_size: int, free_pages: int, on_gpu: bool = False) -> None:
+    def observe(self, paging: Paging, free_pages: int, on_gpu: bool = False) -> None:
         """Takes the verifier's word for its free pages: other gateways may be using it too."""
-        self._page_size, self._free_pages = page_size, free_pages
+        self._paging, self._free_pages = paging, free_pages
         self._chunk_tokens = self._limits.chunk_tokens(on_gpu)
 
     def add(self, sequence: S) -> None:
@@ -122,11 +122,11 @@ class Scheduler(Generic[S]):
         # Decoding rows always run. Prefills and replays share what the chunk allows, oldest first.
         # A prefill waits while its leader is filling pages that it can then share.
         batch, budget = [], CallBudget(self._chunk_tokens, decoding_tokens=1)
-        prefilling: set[object] = set()
+        prefilling, size = set[object](), self._paging.page_size
         for sequence in self.running:
             cached, length = sequence.num_cached_tokens, len(sequence.tokens)
             uncached = length - cached
-            if uncached > 1 and cached // self._page_size < (length - 1) // self._page_size:
+            if uncached > 1 and cached // size < (length - 1) // size:
                 prefilling.add(sequence)
             if sequence.parked or (cached == 0 and sequence.leader in prefilling):
                 continue
@@ -148,13 +148,16 @@ class Scheduler(Generic[S]):
 
     def _pages_owed(self, sequence: S) -> int:
         """Returns the further pages that it needs for its next round."""
-        length = len(sequence.tokens) + (self._lookahead(sequence) if self._lookahead else 0)
-        size = self._page_size
-        return pages_for(length, size) - pages_for(sequence.num_cached_tokens, size)
+        cached, ahead = (
+            sequence.num_cached_tokens,
+            self._lookahead(sequence) if self._lookahead else 0,
+        )
+        peak = self._paging.peak(cached, len(sequence.tokens) + ahead, self._chunk_tokens + ahead)
+        return peak - self._paging.held(cached)
 
     def _evict(self, sequence: S) -> None:
         self.running.remove(sequence)
         # Too hopeful if it shares pages. The verifier then says that there is no room.
-        self._free_pages += pages_for(sequence.num_cached_tokens, self._page_size)
+        self._free_pages += self._paging.held(sequence.num_cached_tokens)
         sequence.num_cached_tokens = 0
         self._release(sequence)

@@ -11,6 +11,7 @@ from enum import Enum
 from seedspec.transport.api_messages import decode_logprobs, encode_logprobs
 from seedspec.types import TokenLogprobs
 from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
+from seedspec.workers.paging import Paging
 from seedspec.workers.processors import Processors
 from seedspec.workers.sampling import Constraints, Proposal, Sampling
 
@@ -293,6 +294,10 @@ class WorkerInfo:
     expert_share: float = 0.0
     routed_share: float = 0.0
     revision: str = ""
+
+    @property
+    def paging(self) -> Paging:
+        return Paging(self.page_size)
 
     def encode(self, load: worker_pb2.WorkerLoad) -> worker_pb2.WorkerInfo:
         flat = {**vars(self)}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gateway.config import BatchLimits
 from gateway.rounds.scheduler import Scheduler
-from seedspec.workers.paging import pages_for
+from seedspec.workers.paging import Paging, pages_for
 
 PAGE = 4
 
@@ -29,7 +29,7 @@ def shapes(batch):
 
 def test_prefills_share_a_chunk_beside_the_decoding_rows():
     scheduler = Scheduler(BatchLimits(prefill_chunk_tokens=10), lambda _: None)
-    scheduler.observe(PAGE, 100)
+    scheduler.observe(Paging(PAGE), 100)
     for job in (Job([0] * 6, 9), Job([0] * 9, 9), Job([0] * 5, 9), Job([0] * 8, 9, 7)):
         scheduler.add(job)
     assert shapes(scheduler.schedule()) == [(6, True), (4, False), (1, True)]
@@ -37,7 +37,7 @@ def test_prefills_share_a_chunk_beside_the_decoding_rows():
 
 def test_replays_share_that_chunk_too():
     scheduler = Scheduler(BatchLimits(prefill_chunk_tokens=10), lambda _: None)
-    scheduler.observe(PAGE, 100)
+    scheduler.observe(Paging(PAGE), 100)
     for prompt, cached, recorded in [(3, 0, 2), (8, 7, 90), (8, 7, 90)]:
         scheduler.add(Job([0] * prompt, 99, cached, num_recorded=recorded))
     batch = scheduler.schedule()
@@ -46,7 +46,7 @@ def test_replays_share_that_chunk_too():
 
 def test_a_parked_sequence_leaves_the_chunk_to_others():
     scheduler = Scheduler(BatchLimits(prefill_chunk_tokens=10), lambda _: None)
-    scheduler.observe(PAGE, 100)
+    scheduler.observe(Paging(PAGE), 100)
     for job in (Job([0] * 20, 30, parked=True), Job([0] * 9, 30)):
         scheduler.add(job)
     assert shapes(scheduler.schedule()) == [(9, True)]
@@ -55,7 +55,7 @@ def test_a_parked_sequence_leaves_the_chunk_to_others():
 def test_a_choice_waits_until_the_last_page_that_it_can_share_is_written():
     for cached, expected in [(7, [(3, True)]), (8, [(2, True), (10, True)])]:
         scheduler = Scheduler(BatchLimits(), lambda _: None)
-        scheduler.observe(PAGE, 100)
+        scheduler.observe(Paging(PAGE), 100)
         leader = Job([0] * 10, 20, cached)
         for job in (leader, Job([0] * 10, 20, leader=leader)):
             scheduler.add(job)
@@ -77,7 +77,7 @@ def test_every_job_finishes_within_the_pool(sizes, num_pages, limits):
         return num_pages - sum(pages_for(job.num_cached_tokens, PAGE) for job in jobs)
 
     while scheduler:
-        scheduler.observe(PAGE, free_pages())
+        scheduler.observe(Paging(PAGE), free_pages())
         oldest = next(job for job in jobs if len(job.tokens) < job.final_length)
         batch = scheduler.schedule()
         assert batch[0].sequence is oldest
@@ -94,7 +94,7 @@ def test_every_job_finishes_within_the_pool(sizes, num_pages, limits):
 def test_a_draft_that_is_needed_counts_against_the_pool():
     for lookahead, admitted in [(0, 3), (2 * PAGE, 1)]:
         scheduler = Scheduler(BatchLimits(), lambda _: None, lambda _, rows=lookahead: rows)
-        scheduler.observe(PAGE, 5)
+        scheduler.observe(Paging(PAGE), 5)
         for _ in range(4):
             scheduler.add(Job([0] * PAGE, 99))
         assert len(scheduler.schedule()) == admitted
@@ -102,7 +102,7 @@ def test_a_draft_that_is_needed_counts_against_the_pool():
 
 def test_after_shedding_fewer_run_until_one_ends():
     scheduler, jobs = Scheduler(BatchLimits(), lambda _: None), [Job([0], 9) for _ in range(5)]
-    scheduler.observe(PAGE, 100)
+    scheduler.observe(Paging(PAGE), 100)
     for job in jobs:
         scheduler.add(job)
     scheduler.schedule()
@@ -120,6 +120,6 @@ def test_after_shedding_fewer_run_until_one_ends():
 def test_the_chunk_suits_the_verifiers_device_unless_it_is_given():
     for given_size, on_gpu, size in [(None, False, 128), (None, True, 2048), (10, True, 10)]:
         scheduler = Scheduler(BatchLimits(prefill_chunk_tokens=given_size), lambda _: None)
-        scheduler.observe(PAGE, 10_000, on_gpu)
+        scheduler.observe(Paging(PAGE), 10_000, on_gpu)
         scheduler.add(Job([0] * 5000, 9000))
         assert shapes(scheduler.schedule()) == [(size, False)]
