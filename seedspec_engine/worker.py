@@ -20,6 +20,7 @@ from seedspec.transport.threads import DeepStackExecutor
 from seedspec.v1 import worker_pb2
 from seedspec.workers.messages import Refusal, WorkerInfo
 from seedspec.workers.packed.arrays import PackingError
+from seedspec.workers.stalls import StallWatch
 from seedspec_engine.sequences import SequenceCache
 from seedspec_engine.spans import Entry
 
@@ -29,6 +30,7 @@ _E = TypeVar("_E", bound=Entry)
 _Outcome = TypeVar("_Outcome")
 
 _SILENCE_SECONDS = 3.0  # a live gateway calls every second, so these sequences are a dead one's
+_WATCH_SECONDS = 0.25
 _MOST_THREADS = 1024  # an open stream holds one. They are started as they are needed.
 
 
@@ -61,6 +63,7 @@ class Endpoint:
     port: int
     tls: Tls | None = None
     drain: Drain = field(default_factory=Drain)
+    round_seconds: float = 300.0  # the worker ends if a round takes longer
 
 
 class Worker:
@@ -73,10 +76,11 @@ class Worker:
     """
 
     def __init__(self, engine: Servable, at: Endpoint, service_name: str) -> None:
-        self._engine, self._drain = engine, at.drain
+        self._engine, self._drain, self._round_seconds = engine, at.drain, at.round_seconds
         self._threads = DeepStackExecutor(_MOST_THREADS, "engine")
         self.listener = ThreadedListener(at.host, at.port, service_name, at.tls, self._threads)
         self._turn = threading.Lock()
+        self._stalls = StallWatch()
         self._answered_at = time.monotonic()
         self._loop = asyncio.get_running_loop()
         self._broken: asyncio.Future[None] = self._loop.create_future()
@@ -101,7 +105,7 @@ class Worker:
             context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION, "worker_id is not this worker's: shake hands"
             )
-        with self._turn:
+        with self._turn, self._stalls.round():
             if not context.is_active():
                 context.abort(grpc.StatusCode.CANCELLED, "its caller gave up while it waited")
             try:
@@ -134,7 +138,9 @@ class Worker:
         try:
             async with self.listener.running():
                 on_ready(self.listener.address)
-                await first_of(self._expire_leases(), self._end(), self._broken)
+                await first_of(
+                    self._expire_leases(), self._watch_engine(), self._end(), self._broken
+                )
         finally:
             self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -152,6 +158,25 @@ class Worker:
         await self._drain.requested.wait()
         self.listener.set_serving(False)
         await self._drain.wait_until(is_unused)
+
+    async def _watch_engine(self) -> None:
+        """Reports NOT_SERVING while a round has stalled, and raises if one outlasts its limit.
+
+        It counts its own waits and not the clock, so that a process which was paused is not ended.
+        """
+        watched, waited, has_stalled = None, 0.0, False
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            before, watched = watched, self._stalls.started_at
+            waited = waited + _WATCH_SECONDS if watched and watched == before else 0.0
+            if waited > self._round_seconds:
+                raise SeedspecError(
+                    f"the engine has hung: a round took over {self._round_seconds:g} seconds"
+                )
+            if has_stalled != self._stalls.has_stalled:
+                has_stalled = not has_stalled
+                logger.warning("a round has stalled" if has_stalled else "the round has ended")
+                self.listener.set_serving(not (has_stalled or self._drain.requested.is_set()))
 
     async def _expire_leases(self) -> None:
         while True:

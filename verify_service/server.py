@@ -1,11 +1,13 @@
 """The verifier's gRPC edge."""
 
+import time
 from collections.abc import Callable, Iterator
 
 import grpc
 
 from seedspec.v1 import verify_pb2 as pb
 from seedspec.v1 import verify_pb2_grpc
+from seedspec.workers.claims import Claim, Claims
 from seedspec.workers.messages import Refusal, Verdict, VerifyEntry
 from seedspec.workers.packed import verify as packed
 from seedspec_engine.engine import Engine
@@ -21,6 +23,7 @@ class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
     def __init__(self, worker: Worker, verifier: Verifier) -> None:
         self._worker = worker
         self._verify = traced("verify", verifier.verify, _describe)
+        self._claims = Claims()
 
     def Handshake(
         self, request: pb.VerifyServiceHandshakeRequest, context: grpc.ServicerContext
@@ -28,6 +31,7 @@ class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
         return pb.VerifyServiceHandshakeResponse(info=self._worker.info())
 
     def Verify(self, request: pb.VerifyRequest, context: grpc.ServicerContext) -> pb.VerifyResponse:
+        heard_at = time.monotonic()
         with self._worker.turn(request, context):
             entries = list(map(VerifyEntry.decode, request.entries))
             results = [
@@ -36,16 +40,24 @@ class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
                 else pb.VerifyResult(verdict=outcome.encode())
                 for outcome in self._worker.run(self._verify, entries)
             ]
-            return pb.VerifyResponse(results=results, load=self._worker.load())
+            load, claimed = self._worker.load(), self._note_claim(request, heard_at)
+            return pb.VerifyResponse(results=results, load=load, claimed_pages=claimed)
 
     def VerifyRounds(
         self, request_iterator: Iterator[pb.VerifyRoundsRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.VerifyRoundsResponse]:
         for request in request_iterator:
+            heard_at = time.monotonic()
             with self._worker.turn(request, context):
                 outcomes = self._worker.run(self._verify, packed.unpack_entries(request))
                 response = packed.pack_response(outcomes, self._worker.load())
+                response.claimed_pages = self._note_claim(request, heard_at)
             yield response
+
+    def _note_claim(
+        self, request: pb.VerifyRequest | pb.VerifyRoundsRequest, heard_at: float
+    ) -> int:
+        return self._claims.note(request.gateway_id, Claim.decode(request.claim), heard_at)
 
 
 def _describe(entry: VerifyEntry, verdict: Verdict) -> dict[str, int]:

@@ -3,26 +3,42 @@
 import asyncio
 import logging
 import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import grpc
 
 from gateway.config import WorkerSettings
+from gateway.fleet import answers
 from gateway.fleet.discovery import Target
 from gateway.fleet.streams import RoundStreams
 from seedspec.errors import SeedspecError, StartupError, one_line
 from seedspec.transport.rpc import keepalive, open_async_channel
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, worker_pb2
-from seedspec.workers.messages import Draft, ProposeEntry, Refusal, Verdict, VerifyEntry, WorkerInfo
+from seedspec.workers.claims import Claim
+from seedspec.workers.messages import (
+    Draft,
+    ProposeEntry,
+    Refusal,
+    RefusalReason,
+    SequenceSetup,
+    Verdict,
+    VerifyEntry,
+    WorkerInfo,
+)
 from seedspec.workers.packed import draft as packed_draft
 from seedspec.workers.packed import verify as packed_verify
 from seedspec.workers.packed.arrays import PackingError
+from seedspec.workers.stalls import StallWatch
 
 logger = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+_VerifyRequest = TypeVar("_VerifyRequest", verify_pb2.VerifyRequest, verify_pb2.VerifyRoundsRequest)
 
 HEARTBEAT_SECONDS = 1.0  # an idle worker is sent empty calls, so that health tells the truth
 _HANDSHAKE_SECONDS = 2.0
@@ -41,6 +57,13 @@ class WorkerError(SeedspecError):
         super().__init__(f"{code.name}: {one_line(details)}")
         self.retryable = code not in _CALLS_OWN_FAULT
         self.timed_out = code == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+class MalformedAnswerError(WorkerError):
+    """A worker answered a call with what no sound one could."""
+
+    def __init__(self, problem: object) -> None:
+        super().__init__(grpc.StatusCode.INTERNAL, f"a malformed answer: {problem}")
 
 
 class WorkerLink(ABC):
@@ -67,6 +90,7 @@ class WorkerLink(ABC):
         self._released: list[str] = []
         self._is_stuck = False
         self._num_calls = 0
+        self.stalls = StallWatch()
 
         options = [
             *keepalive(HEARTBEAT_SECONDS, settings.timeout_seconds),
@@ -87,6 +111,7 @@ class WorkerLink(ABC):
         with self._call():
             reply = await self._handshake()
         info = WorkerInfo.decode(reply)
+        answers.check_info(self.name, info)
         self._check(self.name, info)
         if self._is_stuck:  # a handshake does not pass through its engine, and a call does
             await self._call_empty(info.worker_id, _HANDSHAKE_SECONDS)
@@ -153,9 +178,9 @@ class WorkerLink(ABC):
         except grpc.aio.AioRpcError as error:
             self.info = None
             raise WorkerError(error.code(), error.details()) from error
-        except PackingError as error:
+        except (PackingError, ValueError) as error:
             self.info = None
-            raise WorkerError(grpc.StatusCode.INTERNAL, f"a malformed answer: {error}") from error
+            raise MalformedAnswerError(error) from error
         finally:
             self._num_calls -= 1
 
@@ -177,6 +202,7 @@ class WorkerLink(ABC):
 
 class VerifierLink(WorkerLink):
     role = "verifier"
+    claimed_pages = 0  # by other gateways
 
     @cached_property
     def _stub(self) -> "verify_pb2_grpc.VerifyServiceAsyncStub":
@@ -186,37 +212,62 @@ class VerifierLink(WorkerLink):
         return self._stub.VerifyRounds()
 
     async def verify(
-        self, entries: Sequence[VerifyEntry], timeout: float
+        self,
+        entries: Sequence[VerifyEntry],
+        setups: Sequence[SequenceSetup],
+        claim: Claim,
+        timeout: float,
     ) -> list[Verdict | Refusal]:
-        if self.info and self.info.streams_rounds:
-            with self._batch_call() as released:
-                request = packed_verify.pack_request(self.info.worker_id, released, entries)
-                answer = await self._rounds.call(request, timeout)
-                self._note(answer.load)
-                return packed_verify.unpack_outcomes(answer, len(entries))
-        response = await self._verify(self.info.worker_id if self.info else "", entries, timeout)
-        return [
-            Refusal.decode(r.refusal) if r.HasField("refusal") else Verdict.decode(r.verdict)
-            for r in response.results
-        ]
+        """Runs a round. `setups` are those of the entries' sequences.
+
+        One malformed answer loses the verifier, and none of the round's is used.
+        """
+        info = self.info
+        assert info is not None
+        with self._batch_call() as released, self.stalls.round():
+            answer: verify_pb2.VerifyRoundsResponse | verify_pb2.VerifyResponse
+            if info.streams_rounds:
+                request = packed_verify.pack_request(info.worker_id, released, entries)
+                answer = await self._rounds.call(self._with_claim(request, claim), timeout)
+                outcomes = packed_verify.unpack_outcomes(answer, len(entries))
+            else:
+                call = verify_pb2.VerifyRequest(
+                    worker_id=info.worker_id,
+                    released=released,
+                    entries=map(VerifyEntry.encode, entries),
+                )
+                answer = await self._stub.Verify(self._with_claim(call, claim), timeout=timeout)
+                outcomes = [
+                    Refusal.decode(r.refusal)
+                    if r.HasField("refusal")
+                    else Verdict.decode(r.verdict)
+                    for r in _one_for_each(answer.results, entries)
+                ]
+            for outcome, entry, setup in zip(outcomes, entries, setups, strict=True):
+                if problem := answers.problem_with_verdict(outcome, entry, setup, info):
+                    raise ValueError(problem)
+        self._note(answer.load)
+        self.claimed_pages = answer.claimed_pages
+        return outcomes
 
     async def _handshake(self) -> worker_pb2.WorkerInfo:
         request = verify_pb2.VerifyServiceHandshakeRequest()
         return (await self._stub.Handshake(request, timeout=_HANDSHAKE_SECONDS)).info
 
     async def _call_empty(self, worker_id: str, timeout: float) -> None:
-        await self._verify(worker_id, [], timeout)
-
-    async def _verify(
-        self, worker_id: str, entries: Sequence[VerifyEntry], timeout: float
-    ) -> verify_pb2.VerifyResponse:
         with self._batch_call() as released:
-            request = verify_pb2.VerifyRequest(
-                worker_id=worker_id, released=released, entries=map(VerifyEntry.encode, entries)
-            )
-            response = await self._stub.Verify(request, timeout=timeout)
-        self._note(response.load)
-        return response
+            request = verify_pb2.VerifyRequest(worker_id=worker_id, released=released)
+            self._note((await self._stub.Verify(request, timeout=timeout)).load)
+
+    def _with_claim(self, request: _VerifyRequest, claim: Claim) -> _VerifyRequest:
+        request.gateway_id = self._gateway_id
+        if encoded := claim.encode():
+            request.claim.CopyFrom(encoded)
+        return request
+
+    @cached_property
+    def _gateway_id(self) -> str:
+        return uuid.uuid4().hex
 
 
 class DrafterLink(WorkerLink):
@@ -232,17 +283,20 @@ class DrafterLink(WorkerLink):
     async def propose(
         self, entries: Sequence[ProposeEntry], timeout: float
     ) -> list[Draft | Refusal]:
-        if self.info and self.info.streams_rounds:
+        """Runs a round. A malformed answer to an entry comes back as that entry's failure."""
+        info, worker_id = self.info, self.info.worker_id if self.info else ""
+        if info and info.streams_rounds:
             with self._batch_call() as released:
-                request = packed_draft.pack_request(self.info.worker_id, released, entries)
+                request = packed_draft.pack_request(worker_id, released, entries)
                 answer = await self._rounds.call(request, timeout)
                 self._note(answer.load)
-                return packed_draft.unpack_outcomes(answer, len(entries))
-        response = await self._propose(self.info.worker_id if self.info else "", entries, timeout)
-        return [
-            Refusal.decode(r.refusal) if r.HasField("refusal") else Draft.decode(r.draft)
-            for r in response.results
-        ]
+                outcomes = packed_draft.unpack_outcomes(answer, len(entries))
+        else:
+            outcomes = await self._propose(worker_id, entries, timeout)
+        for index, (outcome, entry) in enumerate(zip(outcomes, entries, strict=True)):
+            if problem := answers.problem_with_draft(outcome, entry):
+                outcomes[index] = Refusal(RefusalReason.FAILED, problem)
+        return outcomes
 
     async def _handshake(self) -> worker_pb2.WorkerInfo:
         request = draft_pb2.DraftServiceHandshakeRequest()
@@ -253,11 +307,20 @@ class DrafterLink(WorkerLink):
 
     async def _propose(
         self, worker_id: str, entries: Sequence[ProposeEntry], timeout: float
-    ) -> draft_pb2.ProposeResponse:
+    ) -> list[Draft | Refusal]:
         with self._batch_call() as released:
             request = draft_pb2.ProposeRequest(
                 worker_id=worker_id, released=released, entries=map(ProposeEntry.encode, entries)
             )
             response = await self._stub.Propose(request, timeout=timeout)
-        self._note(response.load)
-        return response
+            self._note(response.load)
+            return [
+                Refusal.decode(r.refusal) if r.HasField("refusal") else Draft.decode(r.draft)
+                for r in _one_for_each(response.results, entries)
+            ]
+
+
+def _one_for_each(results: Sequence[_Result], entries: Sequence[object]) -> Sequence[_Result]:
+    if len(results) != len(entries):
+        raise ValueError(f"it has {len(results)} results for {len(entries)} entries")
+    return results

@@ -55,6 +55,12 @@ class Fleet:
     def can_serve(self) -> bool:
         return self.router.has_open_lane and not self.lacks_drafter
 
+    @property
+    def has_stalled(self) -> bool:
+        """Whether every open verifier is in a round that seems to have hung."""
+        stalled = [link.stalls.has_stalled for link in self.verifiers if link.is_open]
+        return bool(stalled) and all(stalled)
+
     async def connect(self) -> None:
         """Waits for the workers that it needs. Raises StartupError if one is a wrong one."""
         await self._wait_for(lambda: self.verifiers, lambda: any(it.info for it in self.verifiers))
@@ -131,6 +137,7 @@ class Fleet:
         while True:
             while not (verifier.info or await verifier.try_connect()):  # noqa: ASYNC110
                 await asyncio.sleep(RECONNECT_SECONDS)
+            lane.observe_verifier()
             self.router.rebalance()
             try:
                 while True:
@@ -139,6 +146,7 @@ class Fleet:
                         self._fail_over(lane)
             except WorkerError:
                 self._fail_over(lane)
+                await asyncio.sleep(RECONNECT_SECONDS)  # it may pass each handshake, and no round
 
     def _fail_over(self, lane: Lane) -> None:
         for sequence in lane.scheduler.running:

@@ -51,6 +51,7 @@ class Router:
         the prefill that it saves.
         """
         lanes = [lane for lane in self.lanes if lane.verifier.is_open]
+        lanes = [lane for lane in lanes if not lane.verifier.stalls.has_stalled] or lanes
         lanes = [lane for lane in lanes if lane.shunned_until <= time.monotonic()] or lanes
         for sequence in sequences:
             if sequence.ended:

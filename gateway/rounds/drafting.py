@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import TypeAlias
 
 from gateway.config import GatewayConfig
-from gateway.fleet.links import DrafterLink, WorkerError
+from gateway.fleet.links import DrafterLink, MalformedAnswerError, WorkerError
 from gateway.rounds.budget import CallBudget, ChunkBackoff
 from gateway.rounds.planning import DraftPlan, Planner, Sparsity
 from gateway.rounds.scheduler import Scheduler, Work
@@ -29,7 +29,6 @@ from seedspec.workers.processors import Processors
 # A drafter is several times smaller than its target, so it prefills in larger chunks.
 _CHUNK_RATIO = 8
 _USUAL_UPDATE = 2  # the most tokens that a round leaves a drafter behind: its last, and the bonus
-_WRONG_RULE = Refusal(RefusalReason.FAILED, "its draft is for the other acceptance rule")
 NO_DRAFT = Draft()
 
 _Batches: TypeAlias = dict[DrafterLink, dict[Sequence, ProposeEntry]]
@@ -102,7 +101,7 @@ class Drafting:
         """Gets drafts for some, all or none of the sequences."""
         batches: _Batches = {}
         budget = CallBudget(self._chunk_tokens, _USUAL_UPDATE)
-        for sequence in undrafted:
+        for sequence in sorted(undrafted, key=self._num_unseen):  # a short prompt passes a long one
             placement = self._placements[sequence]
             if placement.link.info is None:  # lost or closed since the round began
                 continue
@@ -159,6 +158,9 @@ class Drafting:
         wanted = min(plan.length, sequence.tokens_left - 1)
         return ProposeEntry(update, wanted, plan.min_confidence, hidden_state=sequence.hidden_state)
 
+    def _num_unseen(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - self._placements[sequence].num_cached_tokens
+
     @property
     def _chunk_tokens(self) -> int:
         on_gpu = all(link.info.processors.gpu for link in self._links if link.info)
@@ -201,18 +203,17 @@ class Drafting:
         except WorkerError as error:
             if error.timed_out and self._chunk_tokens > 1:  # the same would time out again
                 self._backoff.note_timeout()
-            for sequence in () if error.retryable else batch.keys() & self._placements.keys():
+            would_recur = isinstance(error, MalformedAnswerError) or not error.retryable
+            for sequence in batch.keys() & self._placements.keys() if would_recur else ():
                 self._handle_refusal(sequence, Refusal(RefusalReason.FAILED, str(error)))
             return
         seconds, lengths, read = time.perf_counter() - start, [], 0
         if sent >= self._chunk_tokens and seconds < self._timeout / 4:
             self._backoff.note_quick_call()
-        for (sequence, entry), outcome in zip(batch.items(), outcomes, strict=False):
+        for (sequence, entry), outcome in zip(batch.items(), outcomes, strict=True):
             if (placement := self._placements.get(sequence)) is None:  # preempted meanwhile
                 continue
-            if isinstance(outcome, Draft) and not _has_right_proposals(outcome, entry):
-                self._handle_refusal(sequence, _WRONG_RULE)
-            elif isinstance(outcome, Draft):
+            if isinstance(outcome, Draft):
                 if wanted := entry.num_draft_tokens:
                     placement.draft, placement.is_whole = outcome.cut(wanted), True
                 read += len(entry.update.tokens)
@@ -244,11 +245,3 @@ def _repays_prefill(sequence: Sequence, placement: Placement, plan: DraftPlan) -
     return (
         len(sequence.tokens) - known <= _USUAL_UPDATE + plan.catch_up_ratio * sequence.tokens_left
     )
-
-
-def _has_right_proposals(draft: Draft, entry: ProposeEntry) -> bool:
-    """Returns whether the draft has proposals exactly if it was asked for them.
-
-    Proposals select the verifier's acceptance rule, which a drafter must not choose.
-    """
-    return len(draft.proposals) == (len(draft.tokens) if entry.with_proposals else 0)

@@ -10,7 +10,13 @@ from functools import partial
 import grpc
 
 from gateway.config import GatewayConfig
-from gateway.fleet.links import HEARTBEAT_SECONDS, DrafterLink, VerifierLink, WorkerError
+from gateway.fleet.links import (
+    HEARTBEAT_SECONDS,
+    DrafterLink,
+    MalformedAnswerError,
+    VerifierLink,
+    WorkerError,
+)
 from gateway.observing.metrics import Metrics
 from gateway.replies.writer import Writer
 from gateway.rounds.drafting import Drafting
@@ -18,7 +24,7 @@ from gateway.rounds.planning import DraftPlan, Sparsity
 from gateway.rounds.ratio_drafting import RatioDrafting
 from gateway.rounds.scheduler import Scheduler, Work
 from gateway.rounds.sequence import RETRY_SECONDS, Sequence
-from seedspec.errors import RequestError
+from seedspec.errors import RequestError, one_line
 from seedspec.workers.messages import Draft, Refusal, RefusalReason, Verdict, VerifyEntry
 from seedspec.workers.sampling import Acceptance
 
@@ -68,6 +74,13 @@ class Lane:
         self.scheduler.add(sequence)
         self._arrived.set()
 
+    def observe_verifier(self) -> None:
+        """Tells the scheduler what the verifier has just said of its pages."""
+        verifier, info = self.verifier, self.verifier.info
+        assert info is not None
+        on_gpu = bool(info.processors.gpu)
+        self.scheduler.observe(info.paging, verifier.free_pages, on_gpu, verifier.claimed_pages)
+
     async def run_round(self) -> None:
         """Schedules, drafts, verifies and commits one round.
 
@@ -75,7 +88,6 @@ class Lane:
         """
         info = self.verifier.info
         assert info is not None
-        self.scheduler.observe(info.paging, self.verifier.free_pages, bool(info.processors.gpu))
         self._arrived.clear()
         self.scheduler.remove_if(lambda sequence: sequence.ended)
         batch = self.scheduler.schedule()
@@ -130,16 +142,16 @@ class Lane:
             _entry(work, draft, wants_hidden_state)
             for work, draft in zip(batch, drafts, strict=True)
         ]
+        setups, claim = [work.sequence.setup for work in batch], self.scheduler.claim
         start = time.perf_counter()
         try:
-            outcomes = await self.verifier.verify(entries, self._round_seconds)
+            outcomes = await self.verifier.verify(entries, setups, claim, self._round_seconds)
         except WorkerError as error:
             self._blame([work.sequence for work in batch], error)
             raise
         seconds, rows = time.perf_counter() - start, 0
-
-        # Youngest first, so that preempted sequences keep their order in the queue.
-        for work, entry, outcome in reversed(list(zip(batch, entries, outcomes, strict=True))):
+        self.observe_verifier()
+        for work, entry, outcome in zip(batch, entries, outcomes, strict=True):
             if isinstance(outcome, Refusal):
                 self._handle_refusal(work.sequence, outcome)
             else:
@@ -156,7 +168,7 @@ class Lane:
         A verifier that fails every batch is always the least loaded, and a request that ends every
         verifier would be taken to them all.
         """
-        if not error.retryable:
+        if isinstance(error, MalformedAnswerError) or not error.retryable:
             self.shunned_until = time.monotonic() + self._shun_seconds
             self._shun_seconds = min(2 * self._shun_seconds, _LONGEST_SHUN_SECONDS)
         for sequence in batch:
@@ -165,6 +177,7 @@ class Lane:
                 self._fail(sequence, str(error))
             elif sequence.num_lost_rounds >= _MOST_LOST_ROUNDS:
                 cause = f"a verifier was lost {_MOST_LOST_ROUNDS} times on the way to one token"
+                cause += f", last by {error}"
                 sequence.fail(RequestError(grpc.StatusCode.UNAVAILABLE, cause))
 
     def _commit(
@@ -193,13 +206,13 @@ class Lane:
             case RefusalReason.UNKNOWN_SEQUENCE | RefusalReason.PREFIX_HELD:
                 sequence.num_cached_tokens = refusal.num_held_tokens
             case RefusalReason.NO_ROOM:
-                self.scheduler.preempt(sequence)
+                self.scheduler.note_no_room()
             case RefusalReason.NOT_READY:
                 sequence.park()
             case RefusalReason.GRAMMAR:
                 sequence.fail_by_grammar(refusal.message)
             case RefusalReason.FAILED:
-                self._fail(sequence, refusal.message)
+                self._fail(sequence, one_line(refusal.message))
 
     def _fail(self, sequence: Sequence, cause: str) -> None:
         fields = sequence.watch.log_fields

@@ -15,7 +15,7 @@ from gateway.rounds.drafting import Drafting
 from gateway.rounds.planning import DraftPlan
 from gateway.rounds.scheduler import Scheduler, Work
 from gateway.rounds.sequence import Sequence
-from seedspec.errors import RequestError
+from seedspec.errors import RequestError, one_line
 from seedspec.workers.messages import ProposeEntry, Refusal, RefusalReason, SequenceUpdate
 
 logger = logging.getLogger(__name__)
@@ -84,6 +84,6 @@ class RatioDrafting(Drafting):
             case RefusalReason.GRAMMAR:
                 sequence.fail_by_grammar(refusal.message)
             case _:
-                cause = f"the drafter failed: {refusal.message}"
+                cause = f"the drafter failed: {one_line(refusal.message)}"
                 logger.error("%s", cause, extra={"fields": sequence.watch.log_fields})
                 sequence.fail(RequestError(grpc.StatusCode.INTERNAL, cause))

@@ -8,7 +8,7 @@ from gateway.observing.requests import ReplyWatch
 from gateway.replies.builder import ReplyBuilder
 from gateway.replies.outbox import Outbox
 from gateway.validation.request import ValidRequest
-from seedspec.errors import InvalidRequestError, RequestError
+from seedspec.errors import InvalidRequestError, RequestError, one_line
 from seedspec.workers.messages import SequenceUpdate, Verdict
 from seedspec.workers.token_log import TokenLog
 
@@ -50,9 +50,9 @@ class Sequence:
         self._recorded = request.recorded or ()  # it is dropped where the reply parts from it
         self._end_token_ids = frozenset(request.end_token_ids)
         self._unwritten: list[tuple[Verdict, abc.Sequence[int]]] = []  # each with its draft
-        self._setup = request.setup_of(index)
-        self.setup_size = self._setup.size
-        self._outbox = outbox
+        self.setup = request.setup_of(index)
+        self.setup_size = self.setup.size
+        self._outbox = self.request_key = outbox
         self._parked_until = 0.0
 
     @property
@@ -94,7 +94,7 @@ class Sequence:
             # A cached row gives no logits, which the last one must, and any that scores the prompt.
             first_needed = self.reply.first_unscored
             update.reusable = tokens[: -1 if first_needed is None else first_needed]
-            update.setup = self._setup
+            update.setup = self.setup
         return update
 
     def commit(self, verdict: Verdict, draft: abc.Sequence[int]) -> None:
@@ -125,4 +125,6 @@ class Sequence:
 
     def fail_by_grammar(self, cause: str) -> None:
         field = self._prompt.grammar.field if self._prompt.grammar else "min_tokens"
-        self.fail(InvalidRequestError(field, f"after {self.num_generated} tokens, {cause}"))
+        self.fail(
+            InvalidRequestError(field, f"after {self.num_generated} tokens, {one_line(cause)}")
+        )

@@ -26,7 +26,7 @@ from seedspec.v1 import logprobs_pb2 as seedspec_dot_v1_dot_logprobs__pb2
 from seedspec.v1 import worker_pb2 as seedspec_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18seedspec/v1/verify.proto\x12\x0bseedspec.v1\x1a\x1aseedspec/v1/logprobs.proto\x1a\x18seedspec/v1/worker.proto\"\x1f\n\x1dVerifyServiceHandshakeRequest\"G\n\x1eVerifyServiceHandshakeResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.seedspec.v1.WorkerInfo\"_\n\rVerifyRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08released\x18\x02 \x03(\t\x12)\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x18.seedspec.v1.VerifyEntry\"\xdf\x01\n\x0bVerifyEntry\x12+\n\x06update\x18\x01 \x01(\x0b\x32\x1b.seedspec.v1.SequenceUpdate\x12\r\n\x05\x64raft\x18\x02 \x03(\r\x12\x14\n\x0cprefill_only\x18\x03 \x01(\x08\x12\x15\n\rscored_tokens\x18\x04 \x03(\r\x12!\n\x06leaves\x18\x05 \x03(\x0b\x32\x11.seedspec.v1.Leaf\x12(\n\tproposals\x18\x06 \x03(\x0b\x32\x15.seedspec.v1.Proposal\x12\x1a\n\x12wants_hidden_state\x18\x07 \x01(\x08\"c\n\x0eVerifyResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.seedspec.v1.VerifyResult\x12%\n\x04load\x18\x02 \x01(\x0b\x32\x17.seedspec.v1.WorkerLoad\"k\n\x0cVerifyResult\x12\'\n\x07verdict\x18\x01 \x01(\x0b\x32\x14.seedspec.v1.VerdictH\x00\x12\'\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.seedspec.v1.RefusalH\x00\x42\t\n\x07outcome\"\x92\x01\n\x07Verdict\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12,\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs\x12\x33\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs\x12\x14\n\x0chidden_state\x18\x04 \x01(\x0c\"\xc4\x02\n\x13VerifyRoundsRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08released\x18\x02 \x03(\t\x12+\n\x07updates\x18\x03 \x01(\x0b\x32\x1a.seedspec.v1.PackedUpdates\x12\"\n\x06\x64rafts\x18\x04 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12\x14\n\x0cprefill_only\x18\x05 \x03(\x08\x12)\n\rscored_tokens\x18\x06 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12)\n\x06leaves\x18\x07 \x01(\x0b\x32\x19.seedspec.v1.PackedLeaves\x12/\n\tproposals\x18\x08 \x01(\x0b\x32\x1c.seedspec.v1.PackedProposals\x12\x1a\n\x12wants_hidden_state\x18\t \x03(\x08\"\xe7\x02\n\x14VerifyRoundsResponse\x12%\n\x04load\x18\x01 \x01(\x0b\x32\x17.seedspec.v1.WorkerLoad\x12\x41\n\x08refusals\x18\x02 \x03(\x0b\x32/.seedspec.v1.VerifyRoundsResponse.RefusalsEntry\x12\"\n\x06tokens\x18\x03 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12-\n\x08logprobs\x18\x04 \x01(\x0b\x32\x1b.seedspec.v1.PackedLogprobs\x12\x34\n\x0fprompt_logprobs\x18\x05 \x01(\x0b\x32\x1b.seedspec.v1.PackedLogprobs\x12\x15\n\rhidden_states\x18\x06 \x03(\x0c\x1a\x45\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.seedspec.v1.Refusal:\x02\x38\x01\"\x8a\x01\n\x0ePackedLogprobs\x12%\n\ttoken_ids\x18\x01 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12)\n\rtop_token_ids\x18\x03 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x32\x91\x02\n\rVerifyService\x12\x64\n\tHandshake\x12*.seedspec.v1.VerifyServiceHandshakeRequest\x1a+.seedspec.v1.VerifyServiceHandshakeResponse\x12\x41\n\x06Verify\x12\x1a.seedspec.v1.VerifyRequest\x1a\x1b.seedspec.v1.VerifyResponse\x12W\n\x0cVerifyRounds\x12 .seedspec.v1.VerifyRoundsRequest\x1a!.seedspec.v1.VerifyRoundsResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18seedspec/v1/verify.proto\x12\x0bseedspec.v1\x1a\x1aseedspec/v1/logprobs.proto\x1a\x18seedspec/v1/worker.proto\"\x1f\n\x1dVerifyServiceHandshakeRequest\"G\n\x1eVerifyServiceHandshakeResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.seedspec.v1.WorkerInfo\"\x96\x01\n\rVerifyRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08released\x18\x02 \x03(\t\x12)\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x18.seedspec.v1.VerifyEntry\x12\x12\n\ngateway_id\x18\x04 \x01(\t\x12!\n\x05\x63laim\x18\x05 \x01(\x0b\x32\x12.seedspec.v1.Claim\"[\n\x05\x43laim\x12\x12\n\nowed_pages\x18\x01 \x01(\r\x12\x14\n\x0cwanted_pages\x18\x02 \x01(\r\x12\x10\n\x08priority\x18\x03 \x01(\x03\x12\x16\n\x0ewaited_seconds\x18\x04 \x01(\x01\"\xdf\x01\n\x0bVerifyEntry\x12+\n\x06update\x18\x01 \x01(\x0b\x32\x1b.seedspec.v1.SequenceUpdate\x12\r\n\x05\x64raft\x18\x02 \x03(\r\x12\x14\n\x0cprefill_only\x18\x03 \x01(\x08\x12\x15\n\rscored_tokens\x18\x04 \x03(\r\x12!\n\x06leaves\x18\x05 \x03(\x0b\x32\x11.seedspec.v1.Leaf\x12(\n\tproposals\x18\x06 \x03(\x0b\x32\x15.seedspec.v1.Proposal\x12\x1a\n\x12wants_hidden_state\x18\x07 \x01(\x08\"z\n\x0eVerifyResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.seedspec.v1.VerifyResult\x12%\n\x04load\x18\x02 \x01(\x0b\x32\x17.seedspec.v1.WorkerLoad\x12\x15\n\rclaimed_pages\x18\x03 \x01(\r\"k\n\x0cVerifyResult\x12\'\n\x07verdict\x18\x01 \x01(\x0b\x32\x14.seedspec.v1.VerdictH\x00\x12\'\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.seedspec.v1.RefusalH\x00\x42\t\n\x07outcome\"\x92\x01\n\x07Verdict\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12,\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs\x12\x33\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x1a.seedspec.v1.TokenLogprobs\x12\x14\n\x0chidden_state\x18\x04 \x01(\x0c\"\xfb\x02\n\x13VerifyRoundsRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08released\x18\x02 \x03(\t\x12+\n\x07updates\x18\x03 \x01(\x0b\x32\x1a.seedspec.v1.PackedUpdates\x12\"\n\x06\x64rafts\x18\x04 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12\x14\n\x0cprefill_only\x18\x05 \x03(\x08\x12)\n\rscored_tokens\x18\x06 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12)\n\x06leaves\x18\x07 \x01(\x0b\x32\x19.seedspec.v1.PackedLeaves\x12/\n\tproposals\x18\x08 \x01(\x0b\x32\x1c.seedspec.v1.PackedProposals\x12\x1a\n\x12wants_hidden_state\x18\t \x03(\x08\x12\x12\n\ngateway_id\x18\n \x01(\t\x12!\n\x05\x63laim\x18\x0b \x01(\x0b\x32\x12.seedspec.v1.Claim\"\xfe\x02\n\x14VerifyRoundsResponse\x12%\n\x04load\x18\x01 \x01(\x0b\x32\x17.seedspec.v1.WorkerLoad\x12\x41\n\x08refusals\x18\x02 \x03(\x0b\x32/.seedspec.v1.VerifyRoundsResponse.RefusalsEntry\x12\"\n\x06tokens\x18\x03 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12-\n\x08logprobs\x18\x04 \x01(\x0b\x32\x1b.seedspec.v1.PackedLogprobs\x12\x34\n\x0fprompt_logprobs\x18\x05 \x01(\x0b\x32\x1b.seedspec.v1.PackedLogprobs\x12\x15\n\rhidden_states\x18\x06 \x03(\x0c\x12\x15\n\rclaimed_pages\x18\x07 \x01(\r\x1a\x45\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.seedspec.v1.Refusal:\x02\x38\x01\"\x8a\x01\n\x0ePackedLogprobs\x12%\n\ttoken_ids\x18\x01 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12)\n\rtop_token_ids\x18\x03 \x01(\x0b\x32\x12.seedspec.v1.Lists\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x32\x91\x02\n\rVerifyService\x12\x64\n\tHandshake\x12*.seedspec.v1.VerifyServiceHandshakeRequest\x1a+.seedspec.v1.VerifyServiceHandshakeResponse\x12\x41\n\x06Verify\x12\x1a.seedspec.v1.VerifyRequest\x1a\x1b.seedspec.v1.VerifyResponse\x12W\n\x0cVerifyRounds\x12 .seedspec.v1.VerifyRoundsRequest\x1a!.seedspec.v1.VerifyRoundsResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,24 +39,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VERIFYSERVICEHANDSHAKEREQUEST']._serialized_end=126
   _globals['_VERIFYSERVICEHANDSHAKERESPONSE']._serialized_start=128
   _globals['_VERIFYSERVICEHANDSHAKERESPONSE']._serialized_end=199
-  _globals['_VERIFYREQUEST']._serialized_start=201
-  _globals['_VERIFYREQUEST']._serialized_end=296
-  _globals['_VERIFYENTRY']._serialized_start=299
-  _globals['_VERIFYENTRY']._serialized_end=522
-  _globals['_VERIFYRESPONSE']._serialized_start=524
-  _globals['_VERIFYRESPONSE']._serialized_end=623
-  _globals['_VERIFYRESULT']._serialized_start=625
-  _globals['_VERIFYRESULT']._serialized_end=732
-  _globals['_VERDICT']._serialized_start=735
-  _globals['_VERDICT']._serialized_end=881
-  _globals['_VERIFYROUNDSREQUEST']._serialized_start=884
-  _globals['_VERIFYROUNDSREQUEST']._serialized_end=1208
-  _globals['_VERIFYROUNDSRESPONSE']._serialized_start=1211
-  _globals['_VERIFYROUNDSRESPONSE']._serialized_end=1570
-  _globals['_VERIFYROUNDSRESPONSE_REFUSALSENTRY']._serialized_start=1501
-  _globals['_VERIFYROUNDSRESPONSE_REFUSALSENTRY']._serialized_end=1570
-  _globals['_PACKEDLOGPROBS']._serialized_start=1573
-  _globals['_PACKEDLOGPROBS']._serialized_end=1711
-  _globals['_VERIFYSERVICE']._serialized_start=1714
-  _globals['_VERIFYSERVICE']._serialized_end=1987
+  _globals['_VERIFYREQUEST']._serialized_start=202
+  _globals['_VERIFYREQUEST']._serialized_end=352
+  _globals['_CLAIM']._serialized_start=354
+  _globals['_CLAIM']._serialized_end=445
+  _globals['_VERIFYENTRY']._serialized_start=448
+  _globals['_VERIFYENTRY']._serialized_end=671
+  _globals['_VERIFYRESPONSE']._serialized_start=673
+  _globals['_VERIFYRESPONSE']._serialized_end=795
+  _globals['_VERIFYRESULT']._serialized_start=797
+  _globals['_VERIFYRESULT']._serialized_end=904
+  _globals['_VERDICT']._serialized_start=907
+  _globals['_VERDICT']._serialized_end=1053
+  _globals['_VERIFYROUNDSREQUEST']._serialized_start=1056
+  _globals['_VERIFYROUNDSREQUEST']._serialized_end=1435
+  _globals['_VERIFYROUNDSRESPONSE']._serialized_start=1438
+  _globals['_VERIFYROUNDSRESPONSE']._serialized_end=1820
+  _globals['_VERIFYROUNDSRESPONSE_REFUSALSENTRY']._serialized_start=1751
+  _globals['_VERIFYROUNDSRESPONSE_REFUSALSENTRY']._serialized_end=1820
+  _globals['_PACKEDLOGPROBS']._serialized_start=1823
+  _globals['_PACKEDLOGPROBS']._serialized_end=1961
+  _globals['_VERIFYSERVICE']._serialized_start=1964
+  _globals['_VERIFYSERVICE']._serialized_end=2237
 # @@protoc_insertion_point(module_scope)

@@ -70,8 +70,12 @@ class VerifyRequest(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
+    GATEWAY_ID_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """From the handshake."""
+    gateway_id: _builtins.str
+    """The same in all of one gateway's rounds, and in no other's."""
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Sequences to forget before the entries run. Unknown ids are ignored."""
@@ -80,20 +84,60 @@ class VerifyRequest(_message.Message):
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___VerifyEntry]:
         """At most one for each sequence. There may be none."""
 
+    @_builtins.property
+    def claim(self) -> Global___Claim:
+        """It takes the place of that gateway's last. Absent, the gateway claims nothing."""
+
     def __init__(
         self,
         *,
         worker_id: _builtins.str = ...,
         released: _abc.Iterable[_builtins.str] | None = ...,
         entries: _abc.Iterable[Global___VerifyEntry] | None = ...,
+        gateway_id: _builtins.str = ...,
+        claim: Global___Claim | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "released", b"released", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "entries", b"entries", "gateway_id", b"gateway_id", "released", b"released", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifyRequest: _TypeAlias = VerifyRequest  # noqa: Y015
+
+@_typing.final
+class Claim(_message.Message):
+    """The free pages that one gateway asks the others to leave alone. It lapses if its gateway is silent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OWED_PAGES_FIELD_NUMBER: _builtins.int
+    WANTED_PAGES_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: _builtins.int
+    owed_pages: _builtins.int
+    """For the rest of the prefills that it has begun."""
+    wanted_pages: _builtins.int
+    """For the first sequence in its queue, if that waits for pages."""
+    priority: _builtins.int
+    """That sequence's. Wanted pages go to the lowest."""
+    waited_seconds: _builtins.float
+    """How long that sequence has waited. Among equal priorities, they go to the longest."""
+    def __init__(
+        self,
+        *,
+        owed_pages: _builtins.int = ...,
+        wanted_pages: _builtins.int = ...,
+        priority: _builtins.int = ...,
+        waited_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["owed_pages", b"owed_pages", "priority", b"priority", "waited_seconds", b"waited_seconds", "wanted_pages", b"wanted_pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Claim: _TypeAlias = Claim  # noqa: Y015
 
 @_typing.final
 class VerifyEntry(_message.Message):
@@ -163,6 +207,11 @@ class VerifyResponse(_message.Message):
 
     RESULTS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    CLAIMED_PAGES_FIELD_NUMBER: _builtins.int
+    claimed_pages: _builtins.int
+    """The pages that other gateways are owed, or want and have first call on. Start no sequence that
+    would leave fewer free.
+    """
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___VerifyResult]:
         """One for each entry, in order."""
@@ -176,10 +225,11 @@ class VerifyResponse(_message.Message):
         *,
         results: _abc.Iterable[Global___VerifyResult] | None = ...,
         load: _worker_pb2.WorkerLoad | None = ...,
+        claimed_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimed_pages", b"claimed_pages", "load", b"load", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -276,8 +326,12 @@ class VerifyRoundsRequest(_message.Message):
     LEAVES_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
     WANTS_HIDDEN_STATE_FIELD_NUMBER: _builtins.int
+    GATEWAY_ID_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """From the handshake."""
+    gateway_id: _builtins.str
+    """As in VerifyRequest."""
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Sequences to forget before the entries run. Unknown ids are ignored."""
@@ -310,6 +364,10 @@ class VerifyRoundsRequest(_message.Message):
     def wants_hidden_state(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
         """One for each entry, or none if all are false."""
 
+    @_builtins.property
+    def claim(self) -> Global___Claim:
+        """As in VerifyRequest."""
+
     def __init__(
         self,
         *,
@@ -322,10 +380,12 @@ class VerifyRoundsRequest(_message.Message):
         leaves: _worker_pb2.PackedLeaves | None = ...,
         proposals: _worker_pb2.PackedProposals | None = ...,
         wants_hidden_state: _abc.Iterable[_builtins.bool] | None = ...,
+        gateway_id: _builtins.str = ...,
+        claim: Global___Claim | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "leaves", b"leaves", "proposals", b"proposals", "scored_tokens", b"scored_tokens", "updates", b"updates"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "drafts", b"drafts", "leaves", b"leaves", "proposals", b"proposals", "scored_tokens", b"scored_tokens", "updates", b"updates"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "leaves", b"leaves", "prefill_only", b"prefill_only", "proposals", b"proposals", "released", b"released", "scored_tokens", b"scored_tokens", "updates", b"updates", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "drafts", b"drafts", "gateway_id", b"gateway_id", "leaves", b"leaves", "prefill_only", b"prefill_only", "proposals", b"proposals", "released", b"released", "scored_tokens", b"scored_tokens", "updates", b"updates", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -364,6 +424,9 @@ class VerifyRoundsResponse(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    CLAIMED_PAGES_FIELD_NUMBER: _builtins.int
+    claimed_pages: _builtins.int
+    """As in VerifyResponse."""
     @_builtins.property
     def load(self) -> _worker_pb2.WorkerLoad:
         """After the round."""
@@ -397,10 +460,11 @@ class VerifyRoundsResponse(_message.Message):
         logprobs: Global___PackedLogprobs | None = ...,
         prompt_logprobs: Global___PackedLogprobs | None = ...,
         hidden_states: _abc.Iterable[_builtins.bytes] | None = ...,
+        claimed_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "load", b"load", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refusals", b"refusals", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimed_pages", b"claimed_pages", "hidden_states", b"hidden_states", "load", b"load", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refusals", b"refusals", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

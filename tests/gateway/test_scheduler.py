@@ -1,8 +1,8 @@
 """The scheduler, against a model of the verifier's page pool."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.config import BatchLimits
@@ -21,6 +21,8 @@ class Job:
     setup_size: int = 0
     leader: object = None
     num_recorded: int = 0
+    priority: int = 0
+    request_key: object = field(default_factory=object)
 
 
 def shapes(batch):
@@ -32,7 +34,9 @@ def test_prefills_share_a_chunk_beside_the_decoding_rows():
     scheduler.observe(Paging(PAGE), 100)
     for job in (Job([0] * 6, 9), Job([0] * 9, 9), Job([0] * 5, 9), Job([0] * 8, 9, 7)):
         scheduler.add(job)
-    assert shapes(scheduler.schedule()) == [(6, True), (4, False), (1, True)]
+    rounds = [shapes(scheduler.schedule()) for _ in range(4)]
+    assert rounds[:3] == [[(5, False), (5, True), (1, True)]] * 3  # the shortest goes first
+    assert rounds[3] == [(6, True), (4, False), (1, True)]  # and then the oldest
 
 
 def test_replays_share_that_chunk_too():
@@ -41,7 +45,7 @@ def test_replays_share_that_chunk_too():
     for prompt, cached, recorded in [(3, 0, 2), (8, 7, 90), (8, 7, 90)]:
         scheduler.add(Job([0] * prompt, 99, cached, num_recorded=recorded))
     batch = scheduler.schedule()
-    assert [(work.num_tokens, work.num_recorded) for work in batch] == [(3, 2), (1, 5), (1, 0)]
+    assert [(work.num_tokens, work.num_recorded) for work in batch] == [(3, 2), (1, 5)]
 
 
 def test_a_parked_sequence_leaves_the_chunk_to_others():
@@ -62,33 +66,88 @@ def test_a_choice_waits_until_the_last_page_that_it_can_share_is_written():
         assert shapes(scheduler.schedule()) == expected
 
 
-@given(
-    sizes=st.lists(st.tuples(st.integers(1, 20), st.integers(1, 12)), min_size=1, max_size=12),
-    num_pages=st.integers(8, 30),
-    limits=st.builds(BatchLimits, st.integers(1, 6), st.integers(1, 9)),
-)
-def test_every_job_finishes_within_the_pool(sizes, num_pages, limits):
-    jobs = [Job([0] * prompt, prompt + reply) for prompt, reply in sizes]
-    scheduler = Scheduler(limits, lambda _: None)
-    for job in jobs:
-        scheduler.add(job)
+def run_round(scheduler, jobs, num_pages):
+    """Returns the round's batch, once a verifier with so many pages has run it."""
 
     def free_pages():
         return num_pages - sum(pages_for(job.num_cached_tokens, PAGE) for job in jobs)
 
-    while scheduler:
-        scheduler.observe(Paging(PAGE), free_pages())
-        oldest = next(job for job in jobs if len(job.tokens) < job.final_length)
-        batch = scheduler.schedule()
-        assert batch[0].sequence is oldest
-        assert len(batch) <= limits.max_batch_size
-        assert sum(w.num_tokens for w in batch if w.num_tokens > 1) <= limits.prefill_chunk_tokens
-        for work in batch:
-            work.sequence.num_cached_tokens += work.num_tokens
-            work.sequence.tokens += [0] * work.samples
-        assert free_pages() >= 0
-        scheduler.remove_if(lambda job: len(job.tokens) == job.final_length)
-    assert free_pages() == num_pages
+    scheduler.observe(Paging(PAGE), free_pages())
+    batch = scheduler.schedule()
+    for work in batch:
+        work.sequence.num_cached_tokens += work.num_tokens
+        work.sequence.tokens += [0] * work.samples
+    assert free_pages() >= 0
+    scheduler.remove_if(lambda job: len(job.tokens) == job.final_length)
+    return batch
+
+
+REQUESTS = st.tuples(
+    st.integers(1, 20),  # the prompt
+    st.integers(1, 12),  # the reply
+    st.sampled_from([1, 1, 3, 40]),  # replies
+    st.sampled_from([0, 0, -1, 1]),  # the priority
+    st.integers(0, 9),  # rounds before the next request
+)
+
+
+@given(
+    requests=st.lists(REQUESTS, min_size=1, max_size=8),
+    num_pages=st.integers(8, 60),
+    limits=st.builds(BatchLimits, st.sampled_from([1, 2, 5, 30]), st.integers(1, 9)),
+)
+def test_every_job_finishes_within_the_pool_and_no_round_is_idle(requests, num_pages, limits):
+    scheduler, jobs, rounds = Scheduler(limits, lambda _: None), [], 0
+
+    def run(count):
+        nonlocal rounds
+        while scheduler and count:
+            batch, count, rounds = run_round(scheduler, jobs, num_pages), count - 1, rounds + 1
+            assert 0 < len(batch) <= limits.max_batch_size
+            prefilled = sum(work.num_tokens for work in batch if work.num_tokens > 1)
+            assert prefilled <= limits.prefill_chunk_tokens
+            assert rounds < 100 * len(jobs)
+
+    for key, (prompt, reply, count, priority, pause) in enumerate(requests):
+        for _ in range(count):
+            jobs.append(Job([0] * prompt, prompt + reply, priority=priority, request_key=key))
+            scheduler.add(jobs[-1])
+        run(pause)
+    run(-1)
+    assert all(len(job.tokens) == job.final_length for job in jobs)
+    assert not any(job.num_cached_tokens for job in jobs)
+    assert not scheduler.waiting._requests
+
+
+@settings(max_examples=30)
+@given(
+    prompt=st.integers(1, 200),
+    replies=st.sampled_from([1, 40]),
+    short=st.tuples(st.integers(1, 9), st.integers(1, 9)),
+    limits=st.builds(BatchLimits, st.sampled_from([2, 5, 30]), st.integers(1, 40)),
+)
+def test_short_jobs_that_never_let_up_starve_no_large_one(prompt, replies, short, limits):
+    scheduler, jobs = Scheduler(limits, lambda _: None), []
+    large = [Job([0] * prompt, prompt + 20, request_key="large") for _ in range(replies)]
+    for count in range(600 * replies + 1000):
+        jobs = [job for job in jobs if len(job.tokens) < job.final_length]
+        new = [Job([0] * short[0], sum(short)) for _ in range(12 - len(set(jobs) - set(large)))]
+        for job in new + large * (count == 3):
+            jobs.append(job)
+            scheduler.add(job)
+        run_round(scheduler, jobs, num_pages=60)
+        if all(len(job.tokens) == job.final_length for job in large):
+            return
+    raise AssertionError("it never finished")
+
+
+def test_a_group_of_replies_starts_together_and_is_not_broken_up():
+    scheduler = Scheduler(BatchLimits(max_batch_size=16), lambda _: None)
+    jobs = [Job([0], 9, request_key=index // 8) for index in range(80)]
+    for job in jobs:
+        scheduler.add(job)
+    for _ in range(8):
+        assert [work.sequence for work in run_round(scheduler, jobs, 1000)] == jobs[:16]
 
 
 def test_a_draft_that_is_needed_counts_against_the_pool():

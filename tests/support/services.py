@@ -77,11 +77,14 @@ class Service:
 
 
 class Worker(Service):
-    def __init__(self, server, engine, port, host, tls):
+    def __init__(self, server, engine, port, host, tls, round_seconds=300.0):
         self.engine = engine
-        super().__init__(
-            lambda ready: server.serve(engine, Endpoint(host, port, tls, self._drain), ready)
-        )
+
+        def serve(ready):
+            at = Endpoint(host, port, tls, self._drain, round_seconds)
+            return server.serve(engine, at, ready)
+
+        super().__init__(serve)
 
     @property
     def is_empty(self):
