@@ -2,12 +2,14 @@
 
 import math
 import time
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seedspec.model.grammar import GrammarCompiler, GrammarError
+from seedspec.model.matcher import Allowed
 from seedspec.workers.sampling import Constraints
 from seedspec_engine.backends.interface import Masks
 
@@ -27,10 +29,29 @@ class Masker:
         self._vocab_size = vocab_size
         grammar = constraints.grammar
         self._cursor = grammars.compile(grammar) if grammar and grammars else None
+        if self._cursor:
+            weakref.finalize(self, self._cursor.cancel)  # a released sequence leaves the queue
 
     @property
     def ready(self) -> bool:
-        return self._cursor is None or self._cursor.done()
+        """Whether no other thread is compiling its grammar, or catching up in it."""
+        if (cursor := self._cursor) is None:
+            return True
+        return cursor.done() and not (cursor.exception() is None and cursor.result().is_busy)
+
+    def commit(self, start: int, tail: Sequence[int]) -> bool:
+        """Takes the reply's committed tokens, given as to `masks`. Returns False if they are many,
+        as after a failover, and another thread has begun to follow them through the grammar.
+        """
+        if self._cursor is None or self._cursor.exception():  # `masks` raises it
+            return True
+        return self._cursor.result().commit(tail, start)
+
+    def confirm(self, num_accepted: int) -> int:
+        """Returns how many of the last draft's accepted tokens stand. It is fewer where plain
+        decoding would have met a grammar error, which the next round then raises.
+        """
+        return self._cursor.result().confirm(num_accepted) if self._cursor else num_accepted
 
     def is_active(self, reply_length: int) -> bool:
         return self._cursor is not None or reply_length < self._min_tokens
@@ -44,25 +65,35 @@ class Masker:
         passed, and raises GrammarError if even the first mask can't be had. The reply is the first
         `start` tokens of the last call's, and then `tail`.
         """
-        deadline, rows = time.monotonic() + seconds, [self._allowed_after(start, tail)]
-        for index, token in enumerate(draft, start + len(tail)):
+        deadline, length = time.monotonic() + seconds, start + len(tail)
+        rows = [self._with_end_tokens(self._allowed_after(start, tail), length)]
+        for index, token in enumerate(draft, length):
             if not rows[-1][token] or token in self._end_tokens or time.monotonic() > deadline:
                 break
             try:
-                rows.append(self._allowed_after(index, [token]))
+                if (allowed := self._allowed_after_draft(index, token, deadline)) is None:
+                    break
+                rows.append(self._with_end_tokens(allowed, index + 1))
             except GrammarError:  # if the reply does get there, a later round raises it
                 break
         padded = np.pad(np.stack(rows), [(0, 0), (0, -self._vocab_size % 32)])
         return np.packbits(padded, axis=1, bitorder="little").view(np.uint32)
 
-    def _allowed_after(self, start: int, tail: Sequence[int]) -> NDArray[np.bool_]:
+    def _allowed_after(self, start: int, tail: Sequence[int]) -> Allowed:
         if self._cursor is None:
-            allowed, may_end = np.ones(self._vocab_size, np.bool_), True
-        else:
-            allowed, may_end = self._cursor.result().allowed_after(tail, start)
+            return np.ones(self._vocab_size, np.bool_), True
+        return self._cursor.result().allowed_after(tail, start)
+
+    def _allowed_after_draft(self, index: int, token: int, deadline: float) -> Allowed | None:
+        if self._cursor is None or deadline == math.inf:  # a shorter draft may change the reply
+            return self._allowed_after(index, [token])
+        return self._cursor.result().allowed_after_draft(token, index, deadline)
+
+    def _with_end_tokens(self, by_grammar: Allowed, reply_length: int) -> NDArray[np.bool_]:
+        allowed, may_end = by_grammar
         allowed[self._end_tokens] = False
         # A grammar that is complete outranks min_tokens.
-        if may_end and (start + len(tail) >= self._min_tokens or not allowed.any()):
+        if may_end and (reply_length >= self._min_tokens or not allowed.any()):
             allowed[self._end_tokens] = True
         if not allowed.any():
             raise GrammarError("no token fits it")
