@@ -5,103 +5,176 @@ A grammar can take llguidance hours to compile, and a thread can't be stopped.
 
 import asyncio
 import contextlib
+import hashlib
 import json
+import os
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from seedspec.model.grammar import GrammarCompiler, GrammarError
-from seedspec.model.token_bytes import TokenBytes
+from gateway.validation import grammar_helper
+from seedspec.model.grammar import GrammarError
 
 CPU_SECONDS = 5  # not wall time, so that load makes no difference to what is refused
-_MAX_HELPERS = 4
+MEMORY_GIB = 2  # with the vocabulary, and half a GiB of stack
+_QUICK_CPU_SECONDS = 0.2  # most grammars take a few milliseconds
+_HELPERS_PER_POOL = 2
 _NUM_REMEMBERED = 256
+
+Helper = subprocess.Popen[str]
+
+
+class _TooComplexError(Exception):
+    """A grammar needs more time or memory than a pool gives it."""
+
+
+@dataclass
+class _Check:
+    task: asyncio.Task[str | None]
+    num_waiting: int = 0
 
 
 class GrammarChecker:
-    """Helpers start when they are first needed, and end when their input does."""
+    """Gives each grammar a short try, and those that need longer a second one among themselves,
+    so that slow grammars can't hold every helper.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._threads = ThreadPoolExecutor(_MAX_HELPERS, thread_name_prefix="grammar-check")
-        self._helpers: set[subprocess.Popen[str]] = set()
-        self._idle: list[subprocess.Popen[str]] = []
-        self._passed: dict[str, None] = {}  # oldest first
+        self._quick = _HelperPool(tokenizer, _QUICK_CPU_SECONDS, interrupts=False)
+        self._slow = _HelperPool(tokenizer, CPU_SECONDS, interrupts=True)
+        self._running: dict[bytes, _Check] = {}  # by the grammar's hash
+        self._problems: dict[bytes, str | None] = {}  # least recently used first
 
     async def check(self, grammar: str) -> None:
-        """Compiles a grammar in the helper process, and raises GrammarError if that fails."""
-        if grammar in self._passed:
-            return
-        await asyncio.wrap_future(self._threads.submit(self._ask_a_helper, grammar))
-        self._passed[grammar] = None
-        if len(self._passed) > _NUM_REMEMBERED:
-            del self._passed[next(iter(self._passed))]
+        """Compiles a grammar in a helper process, and raises GrammarError if that fails."""
+        key = hashlib.sha256(grammar.encode(errors="surrogatepass")).digest()
+        if key in self._problems:
+            problem = self._problems.pop(key)
+        else:
+            problem = await self._join_check(key, grammar)
+        self._problems[key] = problem
+        if len(self._problems) > _NUM_REMEMBERED:
+            del self._problems[next(iter(self._problems))]
+        if problem:
+            raise GrammarError(problem)
+
+    def close(self) -> None:
+        self._quick.close()
+        self._slow.close()
+
+    async def _join_check(self, key: bytes, grammar: str) -> str | None:
+        """Waits for the one check of a grammar, which ends when no request waits for it."""
+        if key not in self._running:
+            self._running[key] = _Check(asyncio.create_task(self._find_problem(grammar)))
+        check = self._running[key]
+        check.num_waiting += 1
+        try:
+            return await asyncio.shield(check.task)
+        finally:
+            check.num_waiting -= 1
+            if not check.num_waiting:
+                self._running.pop(key).task.cancel()
+
+    async def _find_problem(self, grammar: str) -> str | None:
+        for pool in (self._quick, self._slow):
+            with contextlib.suppress(_TooComplexError):
+                return await pool.find_problem(grammar)
+        return f"it is too complex to compile in {CPU_SECONDS} seconds and {MEMORY_GIB} GiB"
+
+
+class _HelperPool:
+    """Helpers start when they are first needed, and end when their input does."""
+
+    def __init__(self, tokenizer: Tokenizer, cpu_seconds: float, interrupts: bool) -> None:
+        """`interrupts` says that a cancelled check is worth the second that a new helper takes."""
+        self._tokenizer, self._cpu_seconds, self._interrupts = tokenizer, cpu_seconds, interrupts
+        self._threads = ThreadPoolExecutor(_HELPERS_PER_POOL, thread_name_prefix="grammar-check")
+        self._lock = threading.Lock()  # a helper moves from busy to idle, or is killed, under it
+        self._busy: dict[threading.Event, Helper] = {}  # by the event that cancels its check
+        self._idle: list[Helper] = []
+        self._is_closed = False
+
+    async def find_problem(self, grammar: str) -> str | None:
+        """Returns why a grammar can't be compiled, if it can't. Raises _TooComplexError."""
+        cancelled = threading.Event()
+        try:
+            answer = await asyncio.wrap_future(self._threads.submit(self._ask, grammar, cancelled))
+        except asyncio.CancelledError:
+            with self._lock:
+                cancelled.set()
+                if self._interrupts and cancelled in self._busy:
+                    _kill(self._busy.pop(cancelled))
+            raise
+        if answer is None:
+            raise GrammarError("two processes have ended while compiling it")
+        if answer == grammar_helper.TOO_COMPLEX:
+            raise _TooComplexError
+        problem: str | None = json.loads(answer)
+        return problem
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for helper in list(self._helpers):
-            helper.kill()
+        with self._lock:
+            self._is_closed = True
+            while self._busy:
+                _kill(self._busy.popitem()[1])
+            while self._idle:
+                _discard(self._idle.pop())
+
+    def _ask(self, grammar: str, cancelled: threading.Event) -> str | None:
+        """Returns a helper's answer, or None. It tries twice, since one may have been killed."""
+        for _ in range(2):
+            with self._lock:
+                if cancelled.is_set() or self._is_closed:
+                    break
+                idle = self._take_idle()
+                helper = self._busy[cancelled] = idle or self._start_helper()
+            assert helper.stdin
+            assert helper.stdout
+            lines = [grammar] if idle else [self._tokenizer.to_str(), grammar]
+            with contextlib.suppress(BrokenPipeError):
+                print(*map(json.dumps, lines), sep="\n", file=helper.stdin, flush=True)
+            answer = helper.stdout.readline().strip()
+            with self._lock:
+                if self._busy.pop(cancelled, None) and answer:
+                    self._idle.append(helper)
+                    return answer
+            _discard(helper)
+        return None
+
+    def _take_idle(self) -> Helper | None:
         while self._idle:
-            self._discard(self._idle.pop())
-
-    def _ask_a_helper(self, grammar: str, may_retry: bool = True) -> None:
-        if helper := self._take_idle():
-            lines = [grammar]
-        else:
-            helper, lines = self._start_helper(), [self._tokenizer.to_str(), grammar]
-        assert helper.stdin
-        assert helper.stdout
-        with contextlib.suppress(BrokenPipeError):
-            print(*map(json.dumps, lines), sep="\n", file=helper.stdin, flush=True)
-        if not (answer := helper.stdout.readline()):
-            if self._discard(helper) == -signal.SIGPROF:
-                raise GrammarError(f"it is too complex to compile in {CPU_SECONDS} seconds")
-            if not may_retry:
-                raise GrammarError("two processes have ended while compiling it")
-            return self._ask_a_helper(grammar, may_retry=False)  # it may have been killed
-        self._idle.append(helper)
-        if problem := json.loads(answer):
-            raise GrammarError(problem)
+            if (helper := self._idle.pop()).poll() is None:
+                return helper
+            _discard(helper)
         return None
 
-    def _take_idle(self) -> subprocess.Popen[str] | None:
-        with contextlib.suppress(IndexError):
-            while (helper := self._idle.pop()).poll() is not None:
-                self._discard(helper)
-            return helper
-        return None
-
-    def _start_helper(self) -> subprocess.Popen[str]:
-        helper = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+    def _start_helper(self) -> Helper:
+        limits = map(str, (self._cpu_seconds, MEMORY_GIB))
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", grammar_helper.__name__, *limits],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # it forks, and its memory is limited
             start_new_session=True,  # Ctrl-C is the gateway's to handle
         )
-        self._helpers.add(helper)
-        return helper
-
-    def _discard(self, helper: subprocess.Popen[str]) -> int:
-        self._helpers.discard(helper)
-        with contextlib.suppress(BrokenPipeError), helper:  # closes its pipes
-            pass
-        return helper.wait()
 
 
-def _help() -> None:
-    """Reads a tokenizer, and answers each grammar after it with its problem, or with null."""
-    tokenizer = Tokenizer.from_str(json.loads(sys.stdin.readline()))
-    compiler = GrammarCompiler(TokenBytes(tokenizer), max(tokenizer.get_vocab().values()) + 1)
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
-        problem = compiler.compile(json.loads(line)).exception()
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(problem and str(problem)), flush=True)
+def _kill(helper: Helper) -> None:
+    """Kills a helper, and the child in which it compiles."""
+    if helper.returncode is None:  # otherwise its id may be another process's by now
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(helper.pid, signal.SIGKILL)
 
 
-if __name__ == "__main__":
-    _help()
+def _discard(helper: Helper) -> None:
+    _kill(helper)
+    with contextlib.suppress(BrokenPipeError), helper:  # closes its pipes
+        pass
+    helper.wait()

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from seedspec import InvalidRequestError
+from seedspec import Completion, InvalidRequestError
 from seedspec.model import grammar
 from tests.support import models, tokenizers
+from tests.support.grammars import FEW_WORDS, SENTENCES
 from tests.support.services import ask, bits, draft_counts, together, wait_until
 from tests.support.tokenizers import EOS, ids
 
@@ -116,6 +117,34 @@ def test_a_rejected_draft_leaves_no_mask_behind(services, tmp_path):
     assert client.generate([3], temperature=0, json_object=True).text == '{"a":[1,2]}'
 
 
+def test_a_verifier_is_lost_in_the_middle_of_a_dear_string(services, tmp_path):
+    model = models.scripted(tmp_path, ids(SENTENCES))
+    first, drafter = services.verifier(model), services.drafter(model)
+    front = services.gateway(model, first, drafter, num_draft_tokens=2)
+    client = front.client
+    request = ask([3], seed=0, temperature=0, max_tokens=100, json_schema=FEW_WORDS)
+    extend, is_lost = first.engine.extend, threading.Event()
+
+    def until_24_tokens(steps, **options):
+        if any(len(sequence.tokens) > 24 for sequence, _ in steps):
+            is_lost.wait(60)
+        return extend(steps, **options)
+
+    first.engine.extend = until_24_tokens
+    pieces, received = client.stream(request.prompt, **request.parameters), []
+    while sum(len(piece.token_ids) for piece in received) < 22:
+        received.append(next(pieces))
+    with ThreadPoolExecutor() as pool:
+        stopping = pool.submit(first.stop)
+        wait_until(lambda: not front.gateway.lanes[0].verifier.info)
+        is_lost.set()
+        stopping.result()
+    services.verifier(model, port=first.port)
+    reply = Completion.join([*received, *pieces])
+    assert reply.text == SENTENCES
+    assert bits(request.send(client)) == bits(reply)
+
+
 def test_a_sentencepiece_tokenizer(services, tmp_path):
     tokenizer = tokenizers.sentencepiece()
     model = models.llama(vocab_size=tokenizer.get_vocab_size())
@@ -172,7 +201,7 @@ def test_a_grammar_that_leads_nowhere_fails_its_own_request(speculative):
 
 def test_a_helper_that_dies_is_not_the_grammars_fault(services, target):
     front = services.serve(target)
-    checker = front.gateway._grammars
+    checker = front.gateway._grammars._quick
     start = checker._start_helper
 
     def start_one_that_dies():
@@ -200,8 +229,8 @@ def test_a_worker_that_is_compiling_stalls_no_other_stream(services, target, pla
     workers = {"verifier": services.verifier(target), "drafter": services.drafter(target)}
     client = services.gateway(target, **workers, prefill_chunk_tokens=4).client
     compiler = workers[slow].engine.cache._grammars
-    started, finish, cached = threading.Event(), threading.Event(), compiler._cached
-    compiler._cached = lambda source: (started.set(), finish.wait(60), cached(source))[2]
+    started, finish, compile_now = threading.Event(), threading.Event(), compiler.new_matcher
+    compiler.new_matcher = lambda source: (started.set(), finish.wait(60), compile_now(source))[2]
 
     constrained = ask([9] * 40, seed=1, json_schema=SCHEMA)
     other = ask("Hello world and the END", seed=1, max_tokens=50, timeout=30)

@@ -1,0 +1,52 @@
+"""The process that compiles grammars for `grammar_check.py`.
+
+It forks for each one. So every grammar meets the same state and limits, its memory is given back,
+and one that is stopped costs no new helper.
+"""
+
+import json
+import os
+import resource
+import signal
+import sys
+from functools import partial
+
+from tokenizers import Tokenizer
+
+from seedspec.model.grammar import GrammarCompiler
+from seedspec.model.token_bytes import TokenBytes
+
+TOO_COMPLEX = "too complex"
+
+
+def main(cpu_seconds: float, memory_gib: float) -> None:
+    """Reads a tokenizer, and answers each grammar after it with a line: its problem or null, as
+    JSON, or `TOO_COMPLEX`.
+    """
+    tokenizer = Tokenizer.from_str(json.loads(sys.stdin.readline()))
+    compiler = GrammarCompiler(TokenBytes(tokenizer), max(tokenizer.get_vocab().values()) + 1)
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            _limit(cpu_seconds, int(memory_gib * 2**30))
+            grammar = json.loads(line)
+            problem = compiler.submit(grammar, partial(compiler.new_matcher, grammar)).exception()
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            print(json.dumps(problem and str(problem)), flush=True)
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status in (-signal.SIGPROF, -signal.SIGABRT):  # Rust aborts when an allocation fails
+            print(TOO_COMPLEX, flush=True)
+        elif status:
+            sys.exit(1)
+
+
+def _limit(cpu_seconds: float, memory_bytes: int) -> None:
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    inherited, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    if inherited == resource.RLIM_INFINITY or inherited > memory_bytes:
+        resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
+
+
+if __name__ == "__main__":
+    main(*map(float, sys.argv[1:]))
