@@ -1,19 +1,21 @@
-"""A seeded soak: mixed requests through two verifiers and two drafters that keep failing.
+"""A seeded soak: mixed requests through two gateways, and workers that keep failing.
 
-python -m tests.soak [--requests 5000] [--concurrency 256] [--faults 50] [--seed 0]
+python -m tests.soak [--requests 50000] [--faults 200] [--preemptions 1000] [--seed N]
 
 The seed fixes the requests, the cancels and the order of the faults, but not their timing. It goes
-on until it has had both its requests and its faults.
+on until it has had both its requests and its faults. The model has experts, and a window in one of
+its two layers.
 """
 
 import asyncio
 import itertools
 import random
+import secrets
 import signal
 import tempfile
 import time
 from collections import Counter
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,9 +26,10 @@ from seedspec import AsyncClient, Completion, RequestError
 from tests.support import models
 from tests.support.cluster import Cluster
 from tests.support.drawn import draw_request
+from tests.support.families import SAMPLES
 from tests.support.services import Services, bits, run, wait_until
 
-_DISTINCT_REQUESTS = 500
+_REPEATS = 10  # of each distinct request
 _CANCELLED = 0.1
 _GROWTH = 1.1  # the most that memory may grow in the second half
 
@@ -39,6 +42,7 @@ class Soak:
     num_faults: int
     seed: int
     counts: Counter = field(default_factory=Counter)
+    kinds: set = field(default_factory=set)  # the references that a reply has been compared with
     problems: list = field(default_factory=list)
     megabytes: list = field(default_factory=list)
 
@@ -48,9 +52,13 @@ class Soak:
         return self.counts["sent"] >= self.num_requests and faults >= self.num_faults
 
     async def run(self, concurrency):
-        async with AsyncClient(self.cluster.gateway.address) as client:
+        async with AsyncExitStack() as stack:
+            clients = [
+                await stack.enter_async_context(AsyncClient(gateway.address))
+                for gateway in self.cluster.gateways
+            ]
             await asyncio.gather(
-                *(self._send(client) for _ in range(concurrency)),
+                *(self._send(clients[index % len(clients)]) for index in range(concurrency)),
                 asyncio.to_thread(self._disturb, self.cluster.verifiers, "verifiers"),
                 asyncio.to_thread(self._disturb, self.cluster.drafters, "drafters"),
                 self._weigh(),
@@ -60,7 +68,8 @@ class Soak:
         while not self.is_over:
             self.counts["sent"] += 1
             rng = random.Random(f"{self.seed} request {self.counts['sent']}")
-            request, expected = rng.choice(self.references)
+            kind = self.counts["sent"] % len(self.references)
+            request, expected = self.references[kind]
             patience = rng.uniform(0, 3) if rng.random() < _CANCELLED else 300
             try:
                 async with (
@@ -74,6 +83,7 @@ class Soak:
             except RequestError as error:
                 self.problems.append(f"{request} failed: {error}")
             else:
+                self.kinds.add(kind)
                 self.counts["completed"] += 1
                 self.counts["tokens"] += sum(len(reply.token_ids) for reply in replies)
                 if [*map(bits, replies)] != expected:
@@ -89,32 +99,42 @@ class Soak:
             victim = pair[1] if is_kill else rng.choice(pair)
             self.counts["kills" if is_kill else "pauses"] += 1
             victim.kill() if is_kill else victim.signal(signal.SIGSTOP)
-            wait_until(lambda victim=victim: not self.cluster.is_up(victim), 60)
+            wait_until(lambda victim=victim: self.cluster.is_down(victim), 60)
             victim.revive()
             wait_until(lambda victim=victim: self.cluster.is_up(victim), 60)
 
     async def _weigh(self):
         cluster = self.cluster
-        servers = cluster.gateway, cluster.verifiers[0].server, cluster.drafters[0].server
+        servers = *cluster.gateways, cluster.verifiers[0].server, cluster.drafters[0].server
         watched = [psutil.Process(server.process.pid) for server in servers]
         while not self.is_over:
             self.megabytes.append([process.memory_info().rss // 10**6 for process in watched])
             await asyncio.sleep(0.5)
 
 
+def _draw_distinct(rng, count):
+    drawn = {}
+    while len(drawn) < count:
+        request = draw_request(rng)
+        drawn[repr((request.prompt, request.parameters))] = request
+    return list(drawn.values())
+
+
 def soak(folder, requests, concurrency, faults, seed):
-    target = models.save(models.qwen3(), folder / "target")
-    draft = models.save(models.blurred(models.qwen3()), folder / "draft")
-    rng = random.Random(seed)
-    drawn = [draw_request(rng) for _ in range(min(requests // 5, _DISTINCT_REQUESTS))]
+    build = SAMPLES["gpt_oss"].build
+    target = models.save(build(), folder / "target")
+    draft = models.save(models.blurred(build()), folder / "draft")
+    drawn = _draw_distinct(random.Random(seed), max(requests // _REPEATS, 1))
     with Services() as services:
         alone = services.gateway(target, services.verifier(target, prefix_cache=False)).client
         references = [(each, [*map(bits, each.send(alone))]) for each in drawn]
 
-    flags = "--num-draft-tokens", 3, "--worker-timeout", 1.5
-    with Cluster(target, draft, 2, max(32 * concurrency, 512), *flags) as cluster:
+    flags = "--num-draft-tokens", 3, "--worker-timeout", 1.5, "--no-request-log"
+    pool = max(16 * concurrency, 512)  # far too small for all at once
+    with Cluster(target, draft, 2, pool, *flags, num_gateways=2) as cluster:
         result, start = Soak(cluster, references, requests, faults, seed), time.monotonic()
         run(result.run(concurrency))
+        result.counts["distinct"] = len(result.kinds)
         result.counts["seconds"] = round(time.monotonic() - start)
         cluster.mend()
         wait_until(cluster.is_empty, 90)  # or a KV page has leaked
@@ -126,16 +146,25 @@ def soak(folder, requests, concurrency, faults, seed):
     return result
 
 
-def main(requests: int = 5000, concurrency: int = 256, faults: int = 50, seed: int = 0):
+def main(
+    requests: int = 50_000,
+    concurrency: int = 256,
+    faults: int = 200,
+    preemptions: int = 1000,
+    seed: int | None = None,
+):
+    seed = secrets.randbits(32) if seed is None else seed
+    print(f"seed: {seed}; `make soak SEED={seed}` draws the same requests and faults", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         result = soak(Path(folder), requests, concurrency, faults, seed)
     for name, count in result.counts.items():
         print(f"{name}: {count}")
+    if result.counts["preemptions"] < preemptions:
+        result.problems.append(f"there were fewer than {preemptions} preemptions")
     samples = result.megabytes
     quarters = [samples[len(samples) * quarter // 4 - 1] for quarter in range(1, 5)]
-    for name, sizes in zip(
-        ("gateway", "verifier", "drafter"), zip(*quarters, strict=True), strict=True
-    ):
+    names = "first gateway", "second gateway", "verifier", "drafter"
+    for name, sizes in zip(names, zip(*quarters, strict=True), strict=True):
         print(f"{name}, resident MB after each quarter: {sizes}")
         if sizes[3] > _GROWTH * sizes[1]:
             result.problems.append(f"the {name}'s memory grows")

@@ -2,16 +2,29 @@
 
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
 from gateway.config import WorkerSettings
 from gateway.fleet import discovery, membership
 from seedspec import Completion, RequestError
-from seedspec.errors import StartupError
+from seedspec.errors import SeedspecError, StartupError
+from seedspec.workers import stalls
+from tests.support.http import Http
 from tests.support.models import LONG
-from tests.support.services import ask, begin, bits, together, wait_until
+from tests.support.services import (
+    HOST,
+    Worker,
+    ask,
+    begin,
+    bits,
+    engine,
+    health,
+    together,
+    wait_until,
+)
+from verify_service import server as verify_server
 
 REPLY = ask([3], seed=4, max_tokens=600)
 
@@ -85,22 +98,56 @@ def test_a_verifier_that_returns_takes_its_share_of_the_queue(services, endless)
         wait_until(lambda: len(returned.engine.cache) == 1)
 
 
+@contextmanager
+def hanging(worker):
+    released, step = threading.Event(), worker.engine.backend.step
+    worker.engine.backend.step = lambda *batch, **options: (
+        released.wait() and step(*batch, **options)
+    )
+    try:
+        yield
+    finally:
+        released.set()
+
+
+def test_health_and_readiness_fail_while_an_engine_hangs(services, endless, monkeypatch):
+    monkeypatch.setattr(stalls, "_LEAST_SECONDS", 0.3)
+    verifier = services.verifier(endless)
+    front = services.gateway(endless, verifier, http=True)
+
+    def status():
+        return (
+            health(verifier.address),
+            health(front.address),
+            Http(front.url).call("GET", "/ready")[0],
+        )
+
+    expected, finish = REPLY.send(front.client), begin(front.client, REPLY)
+    with hanging(verifier):
+        wait_until(lambda: status() == ("NOT_SERVING", "NOT_SERVING", 503))
+    assert bits(finish()) == bits(expected)
+    wait_until(lambda: status() == ("SERVING", "SERVING", 200))
+
+
+def test_a_worker_ends_once_its_engine_has_hung_for_its_limit(services, endless):
+    stuck = Worker(verify_server, engine(endless), 0, HOST, None, round_seconds=1)
+    front = services.gateway(endless, [stuck, services.verifier(endless)])
+    with hanging(stuck):
+        assert len(REPLY.send(front.client).token_ids) == 600
+        wait_until(lambda: stuck.has_ended)
+    with pytest.raises(SeedspecError, match="the engine has hung: a round took over 1 seconds"):
+        stuck.stop()
+
+
 def test_a_verifier_whose_engine_hangs_is_left_until_it_moves(services, endless):
     """It still answers pings and handshakes, so only the round's deadline can tell."""
     stuck, sound = services.verifier(endless), services.verifier(endless)
     settings = {"workers": WorkerSettings(round_seconds=1)}
     front = services.gateway(endless, [stuck, sound], settings=settings)
     finish = begin(front.client, REPLY)
-    released = threading.Event()
-    step = stuck.engine.backend.step
-    stuck.engine.backend.step = lambda *batch, **options: (
-        released.wait() and step(*batch, **options)
-    )
-    try:
+    with hanging(stuck):
         assert bits(finish()) == bits(REPLY.send(front.client))
         assert not front.gateway.lanes[0].verifier.info
-    finally:
-        released.set()
     wait_until(lambda: front.gateway.lanes[0].verifier.info and stuck.is_empty)
 
 

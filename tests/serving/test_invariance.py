@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -22,7 +23,7 @@ from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.drawn import CONTEXT, Many, draw_request, draw_worker
 from tests.support.families import SAMPLES
 from tests.support.processes import Server
-from tests.support.services import Services, bits, draft_counts, together
+from tests.support.services import Services, bits, draft_counts, together, wait_until
 from tests.support.tokenizers import letters
 
 FAMILIES = {
@@ -85,6 +86,8 @@ class Trial:
         stopping = {"seed": 3, "n": 6, "stop": ["a", "b"], "min_tokens": 16, "max_tokens": 30}
         biased = dict.fromkeys(letters("ab"), 100)
         self.requests[2] = Many([8] * 20, {**stopping, "logit_bias": biased, "logprobs": 1})
+        # Its prompt needs most of the smallest KV pool.
+        self.requests.append(Many([*range(20, 90)], {"seed": 4, "max_tokens": 3}))
         self.seen = Counter()
         with Services() as services:
             verifier = services.verifier(
@@ -101,11 +104,13 @@ class Trial:
             assert self.seen["accepted"] > accepted
         with self._late_text():
             assert self.differences(draft=self.pair.draft, late=True) == []
+        self._contend_for_pages()
         for _ in range(num_rounds):
             assert self.differences() == []
         assert set(+self.seen) == {
             *("accepted", "rejected", "preempted", "cached", "overlap", "leaf", "rollout"),
             *("stream", "unary call", "early prefill", "shared piece", "round after a stop"),
+            *("claim", "priority"),
         }
 
     def differences(self, verifier=None, crowded=False, draft=None, plan=None, late=False):
@@ -153,6 +158,36 @@ class Trial:
             for index, reply in zip(mix, replies, strict=True)
             if [*map(bits, reply)] != self.references[index]
         ]
+
+    def _contend_for_pages(self):
+        """While a request is held still, one comes to another gateway, and an urgent one to its."""
+        order, target, large = [0, -1, -1], self.pair.target, self.requests[-1]
+        urgent = Many(large.prompt, {**large.parameters, "priority": -1})
+        with Services() as services, ThreadPoolExecutor(3) as pool:
+            verifier = services.verifier(target, **self.kind, kv_cache_tokens=CONTEXT)
+            own, other = (services.gateway(target, verifier) for _ in range(2))
+            (ours,) = own.gateway.lanes
+            scheduler, schedule, preempted = ours.scheduler, ours.scheduler.schedule, []
+
+            def is_held():
+                return any(it.num_generated > 20 for it in scheduler.running)
+
+            def until_held():
+                return [] if is_held() else schedule()
+
+            with mock.patch.object(scheduler, "schedule", until_held):
+                replies = [pool.submit(self.requests[0].send, own.client)]
+                wait_until(is_held, 120)
+                replies.append(pool.submit(large.send, other.client))
+                wait_until(lambda: ours.verifier.claimed_pages or replies[1].done())
+                self.seen["claim"] += ours.verifier.claimed_pages
+                replies.append(pool.submit(urgent.send, own.client))
+                wait_until(lambda: len(scheduler) == 3)
+                scheduler.on_preempt = preempted.append
+                oldest = scheduler.running[0]
+            served = [[*map(bits, reply.result())] for reply in replies]
+        assert served == [self.references[index] for index in order]
+        self.seen["priority"] += oldest in preempted
 
     @contextmanager
     def _late_text(self):

@@ -46,7 +46,9 @@ class Replica:
 
 
 class Cluster(ExitStack):
-    def __init__(self, target, draft, num_drafters, kv_cache_tokens, *gateway_flags):
+    def __init__(
+        self, target, draft, num_drafters, kv_cache_tokens, *gateway_flags, num_gateways=1
+    ):
         super().__init__()
         with ExitStack() as on_failure:
             on_failure.push(self)
@@ -59,15 +61,22 @@ class Cluster(ExitStack):
             flags = ["--model", target, "--grpc-port", 0, "--http-port", 0, *gateway_flags]
             flags += [f"--verifier={each.ready().address}" for each in self.verifiers]
             flags += [f"--drafter={each.ready().address}" for each in self.drafters]
-            self.gateway = self.enter_context(Server("gateway", *flags))
+            self.gateways = [
+                self.enter_context(Server("gateway", *flags, wait=False))
+                for _ in range(num_gateways)
+            ]
+            self.gateway, *_ = [gateway.wait() for gateway in self.gateways]
             self.client = self.enter_context(Client(self.gateway.address))
             on_failure.pop_all()
 
     def metric(self, name, **labels):
-        return metric(self.gateway.url, name, **labels)
+        return sum(metric(gateway.url, name, **labels) for gateway in self.gateways)
 
     def is_up(self, worker):
-        return self.metric("seedspec_worker_up", worker=worker.address) == 1
+        return self.metric("seedspec_worker_up", worker=worker.address) == len(self.gateways)
+
+    def is_down(self, worker):
+        return self.metric("seedspec_worker_up", worker=worker.address) == 0
 
     def mend(self):
         for worker in self.workers:

@@ -43,6 +43,7 @@ def draw_request(rng):
         **rng.choice(ENDINGS_AND_FORMATS),
     }
     parameters["min_tokens"] = rng.choice([0, rng.randint(0, parameters["max_tokens"])])
+    parameters["priority"] = [None, None, None, -1, 1][parameters["max_tokens"] % 5]
     return Many(prompt, parameters, delay=rng.choice([0, 0, 0.002, 0.01]))
 
 
