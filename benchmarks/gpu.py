@@ -28,7 +28,7 @@ from benchmarks.generated import (
     speculator_of,
 )
 from seedspec.errors import StartupError
-from seedspec.workers.paging import pages_for
+from seedspec.workers.paging import Paging
 from seedspec.workers.sampling import Sampling
 from seedspec_engine import self_check
 from seedspec_engine.backends.cuda.platform import cuda_platforms, open_device
@@ -87,8 +87,8 @@ def stock_step(model: Any, case: Case) -> Callable[[], object]:
     return step
 
 
-def our_step(backend: Backend, page_size: int, case: Case) -> Callable[[], object]:
-    pages = pages_for(case.context + case.rows, page_size)
+def our_step(backend: Backend, paging: Paging, case: Case) -> Callable[[], object]:
+    pages = paging.table_size(case.context + case.rows)
     sampling = replace(SAMPLING, top_p=case.top_p)
     tables = [list(range(first, first + pages)) for first in range(0, case.streams * pages, pages)]
     if case.context:
@@ -113,9 +113,9 @@ def take_turns(steps: Sequence[Callable[[], object]], repeats: int) -> list[str]
     ]
 
 
-def compare_bits(stock: Any, backend: Backend, page_size: int, tokens: list[int]) -> bool:
+def compare_bits(stock: Any, backend: Backend, paging: Paging, tokens: list[int]) -> bool:
     """Compares the last token's hidden state from a prefill with that from a step of its own."""
-    table = range(pages_for(len(tokens), page_size))
+    table = range(paging.table_size(len(tokens)))
 
     def ours(start: int) -> Tensor:
         (output,) = backend.step(
@@ -151,13 +151,13 @@ def time_target(
         print(f"  {failure}")
         return False
     print(f"  the self-check passes, {error:.2%} from the reference")
-    size = platform.page_size
-    num_pages = max(case.streams * pages_for(case.context + case.rows, size) for case in cases)
+    paging = Paging(platform.page_size, model.kv_groups.windows)
+    num_pages = max(case.streams * paging.table_size(case.context + case.rows) for case in cases)
     backend = platform.load(model, num_pages)
-    is_sound = compare_bits(stock, backend, size, list(range(cases[-1].rows)))
+    is_sound = compare_bits(stock, backend, paging, list(range(cases[-1].rows)))
     print("\n| Step | seedspec, ms | stock PyTorch, ms |\n|---|---|---|")
     for case in cases:
-        steps = [our_step(backend, size, case), stock_step(stock, case)]
+        steps = [our_step(backend, paging, case), stock_step(stock, case)]
         print(f"| {case.name} |", " | ".join(take_turns(steps, repeats)), "|", flush=True)
     return is_sound
 

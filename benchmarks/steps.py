@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from seedspec.workers.paging import pages_for
 from seedspec.workers.sampling import Sampling
 from seedspec_cli.options import DEFAULT_MODEL
 from seedspec_engine.backends.interface import Segment
@@ -29,7 +28,7 @@ def main(
 ) -> None:
     counts, starts = ([*map(int, listed.split(","))] for listed in (rows, contexts))
     engine = load_engine(EngineConfig(model, quantize=quantize, device="cpu"), memory_share=0.5)
-    table = range(pages_for(max(starts) + max(counts), engine.info.page_size))
+    table = range(engine.info.paging.table_size(max(starts) + max(counts)))
     sampling = Sampling(seed=0, temperature=0.8)
 
     def milliseconds(start: int, count: int) -> float:

@@ -4,6 +4,9 @@ import hashlib
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from typing import TypeAlias
+
+GroupKey: TypeAlias = tuple[bytes, int]  # a `page_key`, and a group of layers
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -34,8 +37,8 @@ class PageAllocator:
         self._cold: list[int] = []  # empty, and discarded
         self._untouched = 0  # pages from here on have never been used
         self._holders: Counter[int] = Counter()
-        self._by_key: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._by_key: dict[GroupKey, int] = {}
+        self._key_of: dict[int, GroupKey] = {}
         self._kept: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     @property
@@ -63,15 +66,18 @@ class PageAllocator:
                 else:
                     self._warm.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: GroupKey) -> None:
         if self._by_key.setdefault(key, page) == page:
             self._key_of[page] = key
 
-    def share(self, key: bytes) -> int | None:
-        """Returns the page with that key, if there is one, with one more holder."""
-        if (page := self._by_key.get(key)) is not None:
-            self._kept.pop(page, None)
-            self._holders[page] += 1
+    def is_published(self, key: GroupKey) -> bool:
+        return key in self._by_key
+
+    def share(self, key: GroupKey) -> int:
+        """Returns the published page with that key, with one more holder."""
+        page = self._by_key[key]
+        self._kept.pop(page, None)
+        self._holders[page] += 1
         return page
 
     def cool(self, keep: int) -> list[int]:

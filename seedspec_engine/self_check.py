@@ -171,8 +171,9 @@ def check_backend(platform: Platform, backend: Backend, model: Model, num_pages:
     That must be unused.
     """
     tokens = _some_tokens(model, min(_PICKS + 1, model.context_length))
-    _check_invariance(platform, backend, tokens, num_pages)
-    backend.discard_pages(range(min(num_pages, 1 + len(_NEIGHBOURS))))
+    groups = len(model.kv_groups)
+    _check_invariance(platform, backend, tokens, num_pages, groups)
+    backend.discard_pages(range(min(num_pages, (1 + len(_NEIGHBOURS)) * groups)))
 
 
 def check_speculator(
@@ -202,19 +203,19 @@ def check_speculator(
 
 
 def _check_invariance(
-    platform: Platform, backend: Backend, tokens: Sequence[int], num_pages: int
+    platform: Platform, backend: Backend, tokens: Sequence[int], num_pages: int, groups: int = 1
 ) -> None:
     """Compares the last rows of `tokens`: alone; behind neighbours, in other pages; and in
     chunks.
     """
     length, picks = len(tokens), min(_PICKS, len(tokens))
-    own = range(pages_for(length, platform.page_size))
+    own = range(pages_for(length, platform.page_size) * groups)
     whole = Segment(tokens, 0, own, picks, _TRUNCATING)
     expected = _bits(backend.step([whole], hidden_states=True))
 
-    spare = range(len(own), num_pages)
+    spare = range(len(own), num_pages, groups)
     neighbours = [
-        Segment(tokens[-count:], 0, [page], 1, _NOISY)
+        Segment(tokens[-count:], 0, range(page, page + groups), 1, _NOISY)
         for count, page in zip(_NEIGHBOURS, spare, strict=False)
     ]
     moved = replace(whole, block_table=own[::-1])

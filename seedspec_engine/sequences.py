@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 
 from seedspec.model.grammar import GrammarCompiler
 from seedspec.workers.messages import Refusal, RefusalReason, SequenceSetup, SequenceUpdate
-from seedspec.workers.paging import pages_for
+from seedspec.workers.paging import Paging, first_page_seen
 from seedspec.workers.sampling import Sampling
 from seedspec.workers.token_log import TokenLog
 from seedspec_engine.backends.interface import LeafRow, Masks, PickContext, Segment, Slot
+from seedspec_engine.block_table import BlockTable
 from seedspec_engine.entry_checks import problem_with
 from seedspec_engine.masking import Masker
 from seedspec_engine.pages import PageAllocator, page_key, root_key
@@ -23,8 +24,8 @@ from seedspec_engine.pages import PageAllocator, page_key, root_key
 class CachedSequence:
     setup: SequenceSetup
     masker: Masker
+    table: BlockTable
     tokens: TokenLog = field(default_factory=TokenLog)  # those whose keys and values are stored
-    block_table: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)  # of its first pages, which are published
     num_committed: int = 0  # the tokens after these are drafts
     leaves: list[LeafRow] = field(default_factory=list)  # they last until it is next truncated
@@ -44,7 +45,7 @@ class CachedSequence:
         held = self.tokens
         context = PickContext(held, self.setup.prompt_length)
         return Segment(
-            tokens, len(held), self.block_table, num_picks, sampling, context, (), self.slot
+            tokens, len(held), self.table.pages, num_picks, sampling, context, (), self.slot
         )
 
     def masks_after(
@@ -65,20 +66,34 @@ class CacheLimits:
     vocab_size: int
     context_length: int
     page_size: int
-    num_pages: int
+    num_pages: int  # the pool has this many for each group of layers
     lease_seconds: float
     prefix_cache: bool
+    group_windows: Sequence[int] = ()
 
 
 class SequenceCache:
     def __init__(self, limits: CacheLimits, grammars: GrammarCompiler | None) -> None:
         self._grammars = grammars
         self.limits = limits
-        self.pages = PageAllocator(limits.num_pages)
+        self._paging = Paging(limits.page_size, limits.group_windows)
+        self._slides = any(limits.group_windows)
+        self.pages = PageAllocator(limits.num_pages * self._paging.num_groups)
+        self.num_given_back = 0  # pages that have fallen behind a window, ever
         self._sequences: dict[str, CachedSequence] = {}
 
     def __len__(self) -> int:
         return len(self._sequences)
+
+    @property
+    def free_pages(self) -> int:
+        """The pages that no sequence holds, where a page of each group counts as one."""
+        return self.pages.num_free // self._paging.num_groups
+
+    @property
+    def kept_pages(self) -> int:
+        """Those of the `free_pages` that are kept for their prefixes."""
+        return self.pages.num_kept // self._paging.num_groups
 
     def open(self, updates: Sequence[SequenceUpdate]) -> list[CachedSequence | Refusal]:
         """Truncates each sequence to its update's offset, and finds room for the new tokens."""
@@ -96,28 +111,29 @@ class SequenceCache:
 
     def reserve_lookahead(self, sequence: CachedSequence, length: int, wanted: int) -> int:
         """Finds room for up to `wanted` drafted tokens after `length`, and returns how many."""
-        room = (len(sequence.block_table) + self.pages.num_free) * self.limits.page_size
+        pages = len(sequence.table.pages) + self.pages.num_free
+        room = pages // self._paging.num_groups * self.limits.page_size
         granted = min(wanted, min(room, self.limits.context_length) - length)
-        self._resize(sequence, length + granted)
+        sequence.table.resize(length + granted)
         return granted
 
     def add_leaf(self, sequence: CachedSequence, position: int, token: int) -> None:
-        """Does nothing if no page is free."""
-        if self.pages.num_free:
-            sequence.leaves.append(LeafRow(position, token, *self.pages.allocate(1)))
+        """Does nothing unless a page is free for each group."""
+        if self.pages.num_free >= (count := self._paging.num_groups):
+            sequence.leaves.append(LeafRow(position, token, self.pages.allocate(count)))
 
     def take_leaf(self, sequence: CachedSequence, leaf: LeafRow) -> None:
-        """Rolls back to the leaf's position, and goes on with its token and its page."""
+        """Rolls back to the leaf's position, and goes on with its token and its pages."""
         sequence.leaves.remove(leaf)
         self.truncate(sequence, leaf.position)
-        self._resize(sequence, leaf.position - leaf.position % self.limits.page_size)
-        sequence.block_table.append(leaf.page)
+        sequence.table.resize(leaf.position - leaf.position % self.limits.page_size)
+        sequence.table.pages += leaf.pages
         sequence.tokens.extend([leaf.token])
 
     def truncate(self, sequence: CachedSequence, length: int) -> None:
         """Rolls back to `length` tokens, and frees the pages beyond."""
         if sequence.leaves:
-            self.pages.free([leaf.page for leaf in sequence.leaves])
+            self.pages.free([page for leaf in sequence.leaves for page in leaf.pages])
             sequence.leaves.clear()
         if length < len(sequence.tokens):
             sequence.tokens.truncate(length)
@@ -125,21 +141,13 @@ class SequenceCache:
             sequence.slot.num_unchanged = min(sequence.slot.num_unchanged, length)
         if length < sequence.num_masked:
             sequence.num_masked = length
-        self._resize(sequence, length)
+        sequence.table.resize(length)
 
     def note_written(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
-        """Adds tokens that a step has stored, and offers the full pages of committed tokens to
-        other sequences.
-        """
+        """Adds tokens that a step has stored."""
         sequence.tokens.extend(tokens)
         sequence.slot.num_unchanged = len(sequence.tokens)
-        if not self.limits.prefix_cache:
-            return
-        size = self.limits.page_size
-        for index in range(len(sequence.page_keys), sequence.num_committed // size):
-            key = page_key(sequence.last_key, sequence.tokens[index * size : (index + 1) * size])
-            sequence.page_keys.append(key)
-            self.pages.publish(sequence.block_table[index], key)
+        self._settle(sequence, sequence.num_committed)
 
     def release(self, sequence_ids: Iterable[str]) -> None:
         for sequence_id in sequence_ids:
@@ -162,12 +170,14 @@ class SequenceCache:
         if setup and update.offset == 0 and not (sequence and sequence.setup == setup):
             self.release([update.sequence_id])
             masker = Masker(setup.constraints, self.limits.vocab_size, self._grammars)
-            sequence = self._sequences[update.sequence_id] = CachedSequence(setup, masker)
+            table = BlockTable(self._paging, self.pages)
+            sequence = self._sequences[update.sequence_id] = CachedSequence(setup, masker, table)
         if (
             sequence is None
             or update.offset > len(sequence.tokens)
             or update.prefix_hash != sequence.tokens.prefix_hash(update.offset)
             or self._is_inside_published_page(sequence, update.offset)
+            or (self._slides and not sequence.table.reaches(update.offset))
         ):
             self.release([update.sequence_id])
             return Refusal(RefusalReason.UNKNOWN_SEQUENCE, "the tokens before offset are not held")
@@ -177,36 +187,59 @@ class SequenceCache:
             return Refusal(RefusalReason.NOT_READY, "its grammar is being compiled")
         if update.offset == 0 and (held := self._adopt_prefix(sequence, update.reusable)):
             return Refusal(RefusalReason.PREFIX_HELD, "its first tokens were in the cache", held)
+        if self._slides:  # the last round's accepted drafts have moved the windows on
+            self._settle(sequence, update.offset)
         length = sequence.num_committed = update.offset + len(update.tokens)
-        needed = pages_for(length, self.limits.page_size) - len(sequence.block_table)
+        needed = sequence.table.lacks(length)
         if needed == 0:
             return sequence
         if needed > self.pages.num_free:
             message = f"{needed} more pages are needed, and {self.pages.num_free} are free"
             return Refusal(RefusalReason.NO_ROOM, message)
-        self._resize(sequence, length)
+        sequence.table.resize(length)
         return sequence
+
+    def _settle(self, sequence: CachedSequence, num_committed: int) -> None:
+        """Offers the full pages of committed tokens to other sequences, and then gives back those
+        that are behind a window. Drafts move no window, since they may be rolled back.
+        """
+        size = self.limits.page_size
+        if self.limits.prefix_cache:
+            for index in range(len(sequence.page_keys), num_committed // size):
+                tokens = sequence.tokens[index * size : (index + 1) * size]
+                sequence.page_keys.append(key := page_key(sequence.last_key, tokens))
+                sequence.table.publish(index, key)
+        if self._slides:
+            self.num_given_back += sequence.table.slide(self._paging.rollback_limit(num_committed))
 
     def _is_inside_published_page(self, sequence: CachedSequence, offset: int) -> bool:
         page, slot = divmod(offset, self.limits.page_size)
         return slot > 0 and page < len(sequence.page_keys)
 
     def _adopt_prefix(self, sequence: CachedSequence, tokens: Sequence[int]) -> int:
-        """Gives an empty sequence the published pages that start `tokens`. Returns its length."""
-        size = self.limits.page_size
-        for end in range(size, len(tokens) + 1, size):
-            key = page_key(sequence.last_key, tokens[end - size : end])
-            if (page := self.pages.share(key)) is None:
-                break
-            sequence.page_keys.append(key)
-            sequence.block_table.append(page)
-            sequence.tokens.extend(tokens[end - size : end])
+        """Gives an empty sequence the longest published prefix of `tokens`. Returns its length."""
+        if not self.limits.prefix_cache:
+            return 0
+        sequence.page_keys += self._published_prefix(sequence.last_key, tokens)
+        sequence.table.adopt(sequence.page_keys)
+        sequence.tokens.extend(tokens[: len(sequence.page_keys) * self.limits.page_size])
         return len(sequence.tokens)
 
-    def _resize(self, sequence: CachedSequence, length: int) -> None:
-        table, count = sequence.block_table, pages_for(length, self.limits.page_size)
-        if count > len(table):
-            table += self.pages.allocate(count - len(table))
-        elif count < len(table):
-            self.pages.free(table[count:])
-            del table[count:]
+    def _published_prefix(self, key: bytes, tokens: Sequence[int]) -> list[bytes]:
+        """Returns the keys of the longest prefix whose next row would find each page that it sees.
+
+        A page that is missing from a group with a window spoils only the prefixes that end within
+        a window of it.
+        """
+        size, keys, longest = self.limits.page_size, list[bytes](), 0
+        gaps: dict[int, int] = {}  # by window: the index of the last page that is missing
+        for index, end in enumerate(range(size, len(tokens) + 1, size)):
+            keys.append(key := page_key(key, tokens[end - size : end]))
+            for group, window in enumerate(self._paging.group_windows):
+                if not self.pages.is_published((key, group)):
+                    gaps[window] = index
+            if 0 in gaps:
+                break
+            if all(gap < first_page_seen(end, window, size) for window, gap in gaps.items()):
+                longest = len(keys)
+        return keys[:longest]

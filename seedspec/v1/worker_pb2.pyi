@@ -110,6 +110,7 @@ class WorkerInfo(_message.Message):
     EXPERT_SHARE_FIELD_NUMBER: _builtins.int
     ROUTED_SHARE_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    GROUP_WINDOWS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """New at each start. Calls carry it, and a worker answers another's with FAILED_PRECONDITION,
     so that a replaced worker is never used unchecked.
@@ -125,7 +126,7 @@ class WorkerInfo(_message.Message):
     page_size: _builtins.int
     """Tokens in a KV page."""
     num_pages: _builtins.int
-    """Pages in the KV pool."""
+    """Pages in the KV pool. Here and in WorkerLoad, a page is `page_size` tokens of every layer."""
     hidden_size: _builtins.int
     """The width of its model's hidden state, or for a speculator that of its target's."""
     embedding_rows: _builtins.int
@@ -154,6 +155,12 @@ class WorkerInfo(_message.Message):
     def seat(self) -> Global___Seat:
         """Where its model runs."""
 
+    @_builtins.property
+    def group_windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its layers are in groups of one size. This is each group's sliding window, or 0 for none. A
+        group gives back its share of the pages that are behind its window. Empty means no window.
+        """
+
     def __init__(
         self,
         *,
@@ -175,10 +182,11 @@ class WorkerInfo(_message.Message):
         expert_share: _builtins.float = ...,
         routed_share: _builtins.float = ...,
         revision: _builtins.str = ...,
+        group_windows: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "seat", b"seat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "expert_share", b"expert_share", "fingerprint_parts", b"fingerprint_parts", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "revision", b"revision", "routed_share", b"routed_share", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "expert_share", b"expert_share", "fingerprint_parts", b"fingerprint_parts", "group_windows", b"group_windows", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "revision", b"revision", "routed_share", b"routed_share", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -344,7 +352,9 @@ class SequenceUpdate(_message.Message):
     sequence_id: _builtins.str
     """Unique across gateways."""
     offset: _builtins.int
-    """How many tokens the worker is believed to hold."""
+    """How many tokens the worker is believed to hold. If it is over a page behind the end of the last
+    update's tokens, a worker with a sliding window may have given back what it needs to go on.
+    """
     prefix_hash: _builtins.int
     """64-bit FNV-1a of those tokens, taking a whole token id at each step."""
     traceparent: _builtins.str

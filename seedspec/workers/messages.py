@@ -294,10 +294,11 @@ class WorkerInfo:
     expert_share: float = 0.0
     routed_share: float = 0.0
     revision: str = ""
+    group_windows: Sequence[int] = ()
 
     @property
     def paging(self) -> Paging:
-        return Paging(self.page_size)
+        return Paging(self.page_size, self.group_windows)
 
     def encode(self, load: worker_pb2.WorkerLoad) -> worker_pb2.WorkerInfo:
         flat = {**vars(self)}
@@ -310,5 +311,6 @@ class WorkerInfo:
             it.name: getattr(info, it.name) for it in fields(WorkerInfo) if it.name != "processors"
         }
         flat["fingerprint_parts"], seat = dict(info.fingerprint_parts), info.seat
+        flat["group_windows"] = tuple(info.group_windows)
         processors = Processors(seat.machine, list(seat.cpus), seat.cores, seat.threads, seat.gpu)
         return WorkerInfo(**flat, processors=processors)

@@ -67,7 +67,10 @@ class Segment:
 
     tokens: Sequence[int]
     start: int  # the position of tokens[0]; the cache holds all before it
-    block_table: Sequence[int]  # the sequence's pages, with room for the new tokens
+    # The sequence's pages, with room for the new tokens. Entry `i * groups + g` is the i-th page of
+    # group g of the model's `kv_groups`. One that lies behind the window of the row at `start`
+    # names some page, which may be another sequence's: nothing in it may reach a result.
+    block_table: Sequence[int]
     num_picks: int  # each of this many last rows picks the token that follows it
     sampling: Sampling
     context: PickContext = field(default_factory=PickContext)
@@ -85,7 +88,8 @@ class LeafRow:
 
     position: int
     token: int
-    page: int  # fresh: it gets a copy of the earlier tokens of the page that `position` lies in
+    # A fresh one for each group. It gets the earlier tokens of the page that `position` lies in.
+    pages: Sequence[int]
 
 
 @dataclass(slots=True)
@@ -208,10 +212,12 @@ class Platform(ABC):
         return host.available_memory()
 
     @abstractmethod
-    def page_bytes(self, model: Model) -> int: ...
+    def page_bytes(self, model: Model) -> int:
+        """Returns the size of `page_size` tokens in every layer: about a page of each group."""
 
     @abstractmethod
-    def load(self, model: Model, num_pages: int) -> Backend: ...
+    def load(self, model: Model, num_pages: int) -> Backend:
+        """Loads the model with a pool of pages, each of which holds any one group's layers."""
 
     @abstractmethod
     def load_speculator(self, speculator: Speculator) -> SpeculatorBackend: ...

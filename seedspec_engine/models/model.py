@@ -7,6 +7,7 @@ from typing import Any
 
 from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.models.family import Family
+from seedspec_engine.models.kv_groups import KvGroups
 from seedspec_engine.models.network import Network
 from seedspec_engine.models.options import blaming_config
 from seedspec_engine.program.ops import Attend, Embed, Experts, Input
@@ -38,6 +39,9 @@ class Model(Network):
             self.context_length = self.family.served_context
         self.hidden_size, self.embedding_rows = self.body.output.width, self.family.embedding_rows
         self.heads, self.num_kv_layers = self.family.heads, len(self.body.of_kind(Attend))
+        windows = [op.window or 0 for op in self.body.of_kind(Attend)]
+        # A window that holds the whole context leaves nothing behind.
+        self.kv_groups = KvGroups([it if it < self.context_length else 0 for it in windows])
         # Rows past the tokenizer's ids are padding, and take no part in sampling or logprobs.
         self.vocab_size = min(self.num_token_ids, self.embedding_rows)
         self._held: dict[Weight, Matrix] = {}

@@ -132,8 +132,10 @@ def test_a_row_whose_routing_is_not_finite_harms_no_other(tmp_path, backend):
 
 
 def test_more_rows_than_experts_take_at_once_keep_their_bits(saved):
-    backend, sampling = engine(saved("qwen3_moe")).backend, Sampling(0, logprobs=0)
-    segments = [Segment(TOKENS, 0, range(8 * it, 8 * it + 8), 120, sampling) for it in range(5)]
+    loaded, sampling = engine(saved("qwen3_moe")), Sampling(0, logprobs=0)
+    backend, size = loaded.backend, loaded.info.paging.table_size(len(TOKENS))
+    tables = (range(size * it, size * (it + 1)) for it in range(5))
+    segments = [Segment(TOKENS, 0, table, 120, sampling) for table in tables]
     (alone,) = backend.step(segments[:1])
     assert [output.picks for output in backend.step(segments)] == [alone.picks] * 5
 

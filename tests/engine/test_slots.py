@@ -36,7 +36,7 @@ def test_a_slot_that_is_rolled_back_anywhere_gives_the_reference_backends_penalt
         first_free = -(-len(tokens) // 16)
         table[first_free:] = rng.sample(table[first_free:], 16 - first_free)
         new = rng.choices(range(40, 46), k=rng.randint(2, 9))
-        leaf = LeafRow(len(tokens) + len(new) - 1, rng.randrange(40, 48), 20)
+        leaf = LeafRow(len(tokens) + len(new) - 1, rng.randrange(40, 48), [20])
         segment = Segment(new, len(tokens), table, 2, sampling, PickContext(tokens, 11))
         segment.leaves = [leaf]
 

@@ -137,10 +137,14 @@ def test_native_code_checks_its_own_bounds(loaded, tokens, start, table, picks):
 
 
 @pytest.mark.parametrize(
-    "leaf", [(4, 1, -1), (4, 1, 0), (4, 1, 4), (3, 1, 1), (5, 1, 1), (4, VOCAB_SIZE, 1)]
+    "leaf",
+    [
+        *((4, 1, pages) for pages in ([-1], [0], [4], [], [1, 2])),
+        *((3, 1, [1]), (5, 1, [1]), (4, VOCAB_SIZE, [1])),
+    ],
 )
 def test_native_code_checks_a_leaf(loaded, leaf):
-    assert loaded.backend.step([Segment([1, 2], 3, [0], 2, SAMPLING, leaves=[LeafRow(4, 1, 1)])])
+    assert loaded.backend.step([Segment([1, 2], 3, [0], 2, SAMPLING, leaves=[LeafRow(4, 1, [1])])])
     with pytest.raises(ValueError, match=r"leaf|token"):
         loaded.backend.step([Segment([1, 2], 3, [0], 2, SAMPLING, leaves=[LeafRow(*leaf)])])
 

@@ -26,7 +26,9 @@ from benchmarks.generated import (
 )
 from seedspec.workers.sampling import Proposal, Sampling
 from seedspec_engine.backends.cuda.attention import TritonAttention
+from seedspec_engine.backends.cuda.batch import Batch, buffer_size
 from seedspec_engine.backends.cuda.interpreter import Interpreter
+from seedspec_engine.backends.cuda.kernels import advance
 from seedspec_engine.backends.cuda.platform import CudaPlatform
 from seedspec_engine.backends.cuda.sampler import Sampled
 from seedspec_engine.backends.cuda.tuning import tuning_for
@@ -152,6 +154,8 @@ def main(capability):
         other = platform.load(model_of(config, untouched(dtype)), num_pages=8)
         for rows in (1, 100):
             other.step([Segment([1] * rows, 0, range(8), 0, Sampling(0))])
+    buffer, tables = (torch.zeros(size, dtype=torch.int32) for size in (buffer_size(4, 2), (2, 4)))
+    advance.follow(Batch.views(buffer, 4, tables), 16)
     others = [resources(kernel) for key, kernel in compiled.items() if key not in first]
     json.dump(
         {"llama": [*map(resources, first.values())], "again": again, "others": others}, sys.stdout

@@ -45,7 +45,7 @@ def batch_of(device, layout: Layout, spans):
         segment = Segment([0] * length, start, table, 0, Sampling(0), leaves=leaves)
         runs += runs_of(segment, lease)
     bucket, array = layout.lay_out(runs)
-    return Batch.view(device.upload(array), bucket, tables.flatten().to(device.location))
+    return Batch.views(device.upload(array), bucket, tables.view(1, -1).to(device.location))[0]
 
 
 def padded(rows, batch):

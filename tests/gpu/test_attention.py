@@ -62,7 +62,7 @@ def check(device, attention, dtype, heads, window, sinks=None):
 
     # A leaf reads its own page, a copy, in the place of the table's last.
     pages.keys[table[-1]] = torch.nan
-    batch = batch_of(device, layout, [(length - 1, 1, table, LeafRow(length - 1, 0, 0))])
+    batch = batch_of(device, layout, [(length - 1, 1, table, LeafRow(length - 1, 0, [0]))])
     with_leaf = attention.prepare(batch, layout, tuning)(
         padded(queries[[-1, -1]], batch), pages, *options
     )

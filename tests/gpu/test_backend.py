@@ -22,8 +22,10 @@ SAMPLING = Sampling(seed=1, logprobs=1)
 @pytest.mark.parametrize("family", SAMPLES)
 def test_each_family_matches_transformers(platform, tmp_path, family):
     theirs, tokens = SAMPLES[family].build(), TOKENS[:27]  # past the window
-    backend = platform.load(saved(theirs, tmp_path, torch.float32), num_pages=2)
-    segment = Segment(tokens, 0, [1, 0], 2, SAMPLING, scored_tokens=tokens[-3:-1])
+    model = saved(theirs, tmp_path, torch.float32)
+    table = range(2 * len(model.kv_groups))[::-1]
+    backend = platform.load(model, len(table))
+    segment = Segment(tokens, 0, table, 2, SAMPLING, scored_tokens=tokens[-3:-1])
     (output,) = backend.step([segment], hidden_states=True)
     expected = theirs(torch.tensor([tokens]), output_hidden_states=True)
     picks, logprobs = [*output.scores, *output.picks], expected.logits[0, -4:].log_softmax(-1)
@@ -60,7 +62,7 @@ def test_passes_and_chunks_of_logits_change_no_bit_and_add_no_wait(device, backe
         Segment(TOKENS[:3], 0, [2], 0, SAMPLING),
         Segment(TOKENS[:13], 0, [0], 4, sampling, PickContext([], 2), TOKENS[7:10]),
     ]
-    segments[1].leaves = [LeafRow(11, 9, 1)]  # it comes in the pass after its segment's last
+    segments[1].leaves = [LeafRow(11, 9, [1])]  # it comes in the pass after its segment's last
 
     def bits():
         outputs = backend.step(segments, hidden_states=True)
@@ -80,7 +82,7 @@ def test_a_leaf_has_the_bits_of_plain_decoding(backend):
         [Segment([*tokens[:18], 9], 0, [0, 1], 1, PENALIZED, context)], hidden_states=True
     )
     chain = Segment(tokens[16:], 16, [0, 2], 4, PENALIZED, replace(context, history=tokens))
-    (output,) = backend.step([replace(chain, leaves=[LeafRow(18, 9, 3)])], hidden_states=True)
+    (output,) = backend.step([replace(chain, leaves=[LeafRow(18, 9, [3])])], hidden_states=True)
     assert repr(output.leaves) == repr(plain.picks)
     assert_same_bits(output.hidden_states[4:], plain.hidden_states)
 
@@ -118,9 +120,10 @@ def test_a_drafted_token_that_overflows_harms_no_row_before_it(platform, tmp_pat
         {"start": 512, "block_table": [0] * 40},
         {"block_table": [8]},
         {"start": 16, "block_table": [-1, 0]},
-        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(1, 5, -2)]},
-        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(1, 10**6, 1)]},
-        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(2, 5, 1)]},
+        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(1, 5, [-2])]},
+        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(1, 10**6, [1])]},
+        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(2, 5, [1])]},
+        {"tokens": [5, 6], "num_picks": 2, "leaves": [LeafRow(1, 5, [1, 2])]},
         {"num_picks": 2},
         {"sampling": Sampling(0, logit_bias=((10**6, 1.0),))},
     ],

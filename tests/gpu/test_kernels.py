@@ -156,7 +156,7 @@ def test_kv_writes_without_rope_at_an_odd_head_size(device):
 
 
 def test_a_leaf_copies_the_tokens_before_it_as_they_are_written(device):
-    _, keys, values = store(device, normal(5, 10, 24), [(16, 4, [0, 2], LeafRow(19, 0, 1))])
+    _, keys, values = store(device, normal(5, 10, 24), [(16, 4, [0, 2], LeafRow(19, 0, [1]))])
     for stored in (keys, values):
         assert_same_bits(stored[16:19], stored[32:35])
         assert stored[19].all()

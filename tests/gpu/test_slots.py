@@ -55,7 +55,7 @@ def test_a_step_reads_only_what_is_new(backend):
             backend.step([Segment([5], start, table, 1, PENALIZED, context, slot=slot)])
         return history.num_read, table.num_read
 
-    assert num_read(20) == num_read(100) == (0, 3)
+    assert num_read(20) == num_read(100) == (0, 2)
 
 
 def test_a_step_that_is_refused_leaves_its_slots_sound(backend):

@@ -128,7 +128,7 @@ class Segment:
         tokens: Sequence[int],
         start: int,
         num_picks: int,
-        leaves: Sequence[tuple[int, int, int]],
+        leaves: Sequence[tuple[int, int, Sequence[int]]],
         masks: NDArray[np.uint32] | None,
         proposals: Sequence[Proposal],
         scored_tokens: Sequence[int],
@@ -154,6 +154,7 @@ class Decoder:
         path: str,
         threads: int,
         num_pages: int,
+        places: Sequence[tuple[int, int]],
     ) -> None: ...
     def step(self, segments: Sequence[Segment], with_hidden_states: bool) -> StepOutput: ...
     def roll_out(self, rollouts: Sequence[Rollout]) -> list[list[Pick]]: ...

@@ -44,9 +44,10 @@ class CpuPlatform(Platform):
         head, body = packer.program(model.head), packer.program(model.body)
         decoder = _native.Decoder(
             *(body, head, native_dtype(model.dtype), model.vocab_size),
-            *(self._path, self._threads, num_pages),
+            *(self._path, self._threads, num_pages, model.kv_groups.places),
         )
-        return CpuBackend(decoder, NativeSlots(model.vocab_size, num_pages), model.hidden_size)
+        slots = NativeSlots(model.vocab_size, num_pages, len(model.kv_groups))
+        return CpuBackend(decoder, slots, model.hidden_size)
 
     def load_speculator(self, speculator: Speculator) -> SpeculatorBackend:
         packer, vocab_size = Packer(speculator, self._threads), speculator.shape.vocab_size
@@ -111,7 +112,7 @@ class CpuBackend(Backend):
             segment.tokens,
             segment.start,
             segment.num_picks,
-            [(it.position, it.token, it.page) for it in leaves] if leaves else (),
+            [(it.position, it.token, it.pages) for it in leaves] if leaves else (),
             context.masks,
             list(map(native_proposal, proposals)) if proposals else (),
             segment.scored_tokens,

@@ -20,8 +20,8 @@ class _Held:
 
 
 class NativeSlots:
-    def __init__(self, vocab_size: int, num_pages: int) -> None:
-        self._limits = vocab_size, num_pages
+    def __init__(self, vocab_size: int, num_pages: int, num_groups: int = 1) -> None:
+        self._limits, self._num_groups = (vocab_size, num_pages), num_groups
 
     def update(
         self,
@@ -41,7 +41,7 @@ class NativeSlots:
             _configure(held, sampling, context)
             held.settings = settings
 
-        first = min(held.num_pages, slot.num_unchanged // _native.PAGE_SIZE)
+        first = min(held.num_pages, slot.num_unchanged // _native.PAGE_SIZE * self._num_groups)
         held.native.set_pages(first, block_table[first:])
         held.num_pages = len(block_table)
         if held.num_counted is not None:

@@ -34,6 +34,7 @@ class CudaBackend(Backend):
         self._hidden_size, self._context_length = model.hidden_size, model.context_length
         self._vocab_size, self._tuning = model.vocab_size, tuning
         self._num_pages, self._page_size, self._device = num_pages, attention.page_size, device
+        self._num_groups = len(model.kv_groups)
         with device.current():
             self._decoder = Decoder(model, num_pages, attention, tuning, device)
             self._counts = Counts(HEAD_ROWS, model.vocab_size, device)
@@ -125,7 +126,8 @@ class CudaBackend(Backend):
         and the history are checked as they are uploaded.
         """
         start, end = segment.start, segment.start + len(segment.tokens)
-        room = min(self._context_length, len(segment.block_table) * self._page_size)
+        listed = len(segment.block_table) // self._num_groups
+        room = min(self._context_length, listed * self._page_size)
         if not 0 <= start < end <= room - ahead:
             raise ValueError("a segment lies outside its block table or the model's positions")
         if not 0 <= segment.num_picks <= end - start - len(segment.scored_tokens):
@@ -139,7 +141,9 @@ class CudaBackend(Backend):
             tokens.append(leaf.token)
             if not end - segment.num_picks < leaf.position < end:
                 raise ValueError("a leaf does not follow its segment's first pick")
-            if not 0 <= leaf.page < self._num_pages:
+            if len(leaf.pages) != self._num_groups:
+                raise ValueError("a leaf needs a page in each group")
+            if not 0 <= min(leaf.pages) <= max(leaf.pages) < self._num_pages:
                 raise ValueError("no such KV page")
         if not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise ValueError("a token id is out of range")

@@ -8,42 +8,50 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from seedspec.workers.paging import pages_for
 from seedspec_engine.backends.cuda.leases import Lease
 from seedspec_engine.backends.interface import LeafRow, Segment
 
 # A graph is captured for each of these numbers of rows. A longer step is cut into passes. Each is
 # a multiple of 4, which keeps the arrays aligned.
 BUCKETS = (4, 8, 16, 32, *range(64, 512, 64), *range(512, 1025, 128))
-_ARRAYS = 9
+_SHARED_ARRAYS, _GROUP_ARRAYS = 6, 3
+_HEADER = 4  # the number of tiles, and padding
 
 
-def buffer_size(bucket: int) -> int:
-    return bucket * _ARRAYS + 1
+def buffer_size(bucket: int, num_groups: int) -> int:
+    return _HEADER + bucket * (_SHARED_ARRAYS + _GROUP_ARRAYS * num_groups)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One pass's rows and tiles, on the device.
+    """One pass's rows and tiles on the device, with the pages of one group of layers.
 
     All but the last two have a bucket's length. A tile is a few adjacent rows of one segment.
     """
 
     tokens: Tensor
     positions: Tensor
-    slots: Tensor  # page * page_size + place in the page; -1 for a row that is padding
-    copied_pages: Tensor  # or -1
     tile_starts: Tensor  # its first row
     tile_rows: Tensor  # 0 for a tile that is padding
     tile_ends: Tensor  # one past its last row's position
     tile_tables: Tensor  # where its block table starts in `tables`
+    # The groups share the arrays above, and each has its own of these three.
+    slots: Tensor  # page * page_size + place in the page; -1 for a row that is padding
+    copied_pages: Tensor  # or -1
     tile_last_pages: Tensor  # its last row's page. A leaf's is not the one in the table.
     num_tiles: Tensor  # [1], without the padding
     tables: Tensor
 
     @staticmethod
-    def view(buffer: Tensor, bucket: int, tables: Tensor) -> "Batch":
-        bounds = [bucket * count for count in range(1, _ARRAYS + 1)]
-        return Batch(*[*buffer[: buffer_size(bucket)].tensor_split(bounds), tables])
+    def views(buffer: Tensor, bucket: int, tables: Tensor) -> list["Batch"]:
+        """Returns each group's. `tables` has a row for each."""
+        arrays = buffer[_HEADER : buffer_size(bucket, len(tables))].view(-1, bucket)
+        shared, by_group = arrays[:_SHARED_ARRAYS], arrays[_SHARED_ARRAYS:].split(_GROUP_ARRAYS)
+        return [
+            Batch(*[*shared, *own, buffer[:1], table])
+            for own, table in zip(by_group, tables, strict=True)
+        ]
 
 
 class Run(NamedTuple):
@@ -80,36 +88,48 @@ def cut_into_passes(runs: Iterable[Run]) -> Iterator[list[Run]]:
 class Layout:
     page_size: int
     tile_rows: int
-    table_pages: int  # the most in a block table
+    table_pages: int  # the most in one group's block table
+    num_groups: int = 1
 
     def table_at(self, lease: Lease) -> int:
         return lease.row * self.table_pages
 
     def lay_out(self, runs: Sequence[Run]) -> tuple[int, NDArray[np.int32]]:
         """Returns one pass's bucket, and the start of its buffer."""
-        size, num_rows = self.page_size, 0
+        size, groups, num_rows = self.page_size, self.num_groups, 0
+        # Lines of a page for each group. Rows and tiles name a line, so that the work done here for
+        # each of them does not grow with the groups. Line 0 is no page.
+        lines = [-1] * groups
         rows: list[int] = []  # 4 for each
         tiles: list[int] = []  # 5 for each
         for segment, lease, begin, end, leaf in runs:
-            table, table_at = segment.block_table, self.table_at(lease)
-            first, stop = segment.start + begin, segment.start + end
+            first, stop, table_at = segment.start + begin, segment.start + end, self.table_at(lease)
+            line = len(lines) // groups - first // size  # page i of its table is line + i
+            lines += segment.block_table[first // size * groups : pages_for(stop, size) * groups]
             if leaf:
-                tiles += (num_rows, 1, stop, table_at, leaf.page)
-                rows += (leaf.token, first, leaf.page * size + first % size)
-                rows.append(table[first // size])
+                lines += leaf.pages
+                copied = line + first // size
+                tiles += (num_rows, 1, stop, table_at, copied + 1)
+                rows += (leaf.token, first, (copied + 1) * size + first % size, copied)
             else:
                 for start in range(first, stop, self.tile_rows):
                     tile_end = min(start + self.tile_rows, stop)
                     tiles += (num_rows + start - first, tile_end - start, tile_end, table_at)
-                    tiles.append(table[(tile_end - 1) // size])
+                    tiles.append(line + (tile_end - 1) // size)
                 for at, token in enumerate(segment.tokens[begin:end], first):
-                    rows += (token, at, table[at // size] * size + at % size, -1)
+                    rows += (token, at, line * size + at, 0)
             num_rows += end - begin
 
         bucket = next(bucket for bucket in BUCKETS if bucket >= num_rows)
-        buffer, num_tiles = np.zeros(buffer_size(bucket), np.int32), len(tiles) // 5
-        arrays, buffer[-1] = buffer[:-1].reshape(_ARRAYS, bucket), num_tiles
-        arrays[:4, :num_rows] = np.array(rows, np.int32).reshape(-1, 4).T
-        arrays[2:4, num_rows:] = -1
-        arrays[4:, :num_tiles] = np.array(tiles, np.int32).reshape(-1, 5).T
+        buffer, num_tiles = np.zeros(buffer_size(bucket, groups), np.int32), len(tiles) // 5
+        arrays, buffer[0] = buffer[_HEADER:].reshape(-1, bucket), num_tiles
+        by_row = np.array(rows, np.int32).reshape(-1, 4).T
+        by_tile = np.array(tiles, np.int32).reshape(-1, 5).T
+        arrays[:2, :num_rows], arrays[2:_SHARED_ARRAYS, :num_tiles] = by_row[:2], by_tile[:4]
+        pages = np.array(lines, np.int32).reshape(-1, groups).T
+        own = arrays[_SHARED_ARRAYS:].reshape(groups, _GROUP_ARRAYS, bucket)
+        own_lines, places = np.divmod(by_row[2], size)
+        own[:, 0, :num_rows] = pages.take(own_lines, axis=1) * size + places
+        own[:, 1, :num_rows], own[:, :2, num_rows:] = pages.take(by_row[3], axis=1), -1
+        own[:, 2, :num_tiles] = pages.take(by_tile[4], axis=1)
         return bucket, buffer

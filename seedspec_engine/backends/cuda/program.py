@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,15 +38,22 @@ class Uploader:
         return vector().to(self.location)
 
 
+class KvLayer(NamedTuple):
+    """One layer's part of the pool, with its group's batch and attention."""
+
+    batch: Batch
+    attend: Attend
+    pages: KvPages
+
+
 @dataclass
 class Pass:
     """What one run of a program is given: those of these that its ops need."""
 
     given: Tensor | None = None
     tokens: Tensor | None = None
-    batch: Batch | None = None
-    attend: Attend | None = None
-    pages: list[KvPages] = field(default_factory=list)  # by layer
+    batch: Batch | None = None  # any group's
+    layers: list[KvLayer] = field(default_factory=list)
 
 
 _Value = TypeVar("_Value")
@@ -143,9 +150,9 @@ class DeviceProgram:
             head_norms, queries, keys = HeadNorms(gains, keys.eps), queries.x, keys.x
 
         def launch(results: _Results, given: Pass) -> Tensor:
-            pages, inputs = given.pages[layer], [results[it] for it in (queries, keys, op.values)]
-            turned = rotate_and_store(inputs, head_norms, turning, _required(given.batch), pages)
-            attend = _required(given.attend)
+            batch, attend, pages = given.layers[layer]
+            inputs = [results[it] for it in (queries, keys, op.values)]
+            turned = rotate_and_store(inputs, head_norms, turning, batch, pages)
             return attend(turned, pages, op.score_divisor, op.window, sinks).flatten(1)
 
         return launch

@@ -48,9 +48,10 @@ class RolloutGraphs:
 
         buckets = [bucket for bucket in reversed(BUCKETS) if bucket <= HEAD_ROWS]
         # A program writes its buffer, which would then be no batch of another size.
-        self._buffers = {rows: zeros(buffer_size(rows)) for rows in buckets}
-        batches = [Batch.view(self._buffers[rows], rows, decoder.tables.pages) for rows in buckets]
-        graphs = device.capture([partial(self._step, batch) for batch in batches], decoder.pool)
+        tables = decoder.tables.pages
+        self._buffers = {rows: zeros(buffer_size(rows, len(tables))) for rows in buckets}
+        batches = [Batch.views(self._buffers[rows], rows, tables) for rows in buckets]
+        graphs = device.capture([partial(self._step, each) for each in batches], decoder.pool)
         self._graphs = dict(zip(buckets, graphs, strict=True))
 
     def run(
@@ -116,15 +117,15 @@ class RolloutGraphs:
         dtype = str(array.dtype).removeprefix("torch.")
         array[: len(values)] = self._device.upload(np.array(values, dtype))
 
-    def _step(self, batch: Batch) -> Picked:
+    def _step(self, batches: Sequence[Batch]) -> Picked:
         """Queues one step, and its picks.
 
         It is captured, so only tensors' contents may differ from one step to the next.
         """
         decoder, counts = self._decoder, self._counts
         last, tables = (self._tokens, self._confidences), (self._settings, self._edits, self._lists)
-        advance.advance(batch, last, self._plans, self._chances, tables, decoder.layout.page_size)
-        raw = decoder.logits(decoder.forward(batch))
+        advance.advance(batches, last, self._plans, self._chances, tables, decoder.layout.page_size)
+        raw = decoder.logits(decoder.forward(batches))
         edited = bias_and_penalize(raw, self._edits, self._lists, counts)
         vocab_size = counts.replied.shape[1]
         picked = queue_picks((raw, edited, raw), self._settings, vocab_size, _TOP_WIDTH)

@@ -7,6 +7,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from seedspec.workers.paging import first_page_seen
 from seedspec_engine.backends.interface import Backend, LeafRow, PickContext, Segment, SegmentOutput
 from seedspec_engine.backends.reference import exact
 from seedspec_engine.backends.reference.interpreter import Interpreter
@@ -21,9 +22,9 @@ class ReferenceBackend(Backend):
     def __init__(self, model: Model, matmul: exact.Matmul) -> None:
         read, heads = cache(model.read), model.heads
         self._body, self._head = (Interpreter(it, read, matmul) for it in (model.body, model.head))
-        self._vocab_size = model.vocab_size
+        self._vocab_size, self._groups = model.vocab_size, model.kv_groups
         # Each token has its keys, and then its values.
-        self._page_shape = (model.num_kv_layers, PAGE_SIZE, 2, heads.num_kv_heads, heads.head_dim)
+        self._page_shape = (self._groups.size, PAGE_SIZE, 2, heads.num_kv_heads, heads.head_dim)
         self._pages: dict[int, Tensor] = {}  # each is made on first use
 
     def discard_pages(self, pages: Sequence[int]) -> None:
@@ -47,12 +48,13 @@ class ReferenceBackend(Backend):
         return outputs
 
     def _segment_of(self, segment: Segment, leaf: LeafRow) -> Segment:
-        """Copies the leaf's page, and returns the leaf as a segment of its own."""
-        shared = leaf.position // PAGE_SIZE
-        self._pages[leaf.page] = self._page(segment.block_table[shared]).clone()
+        """Copies the leaf's pages, and returns the leaf as a segment of its own."""
+        shared = leaf.position // PAGE_SIZE * len(self._groups)
+        for entry, page in enumerate(leaf.pages, shared):
+            self._pages[page] = self._page(segment.block_table[entry]).clone()
         history = _with_whole_history(segment).context.history[: leaf.position]
         context = PickContext([*history, leaf.token], segment.context.prompt_length)
-        table = [*segment.block_table[:shared], leaf.page]
+        table = [*segment.block_table[:shared], *leaf.pages]
         return Segment([leaf.token], leaf.position, table, 1, segment.sampling, context)
 
     def _run(self, segments: Sequence[Segment], hidden_states: bool) -> list[SegmentOutput]:
@@ -78,16 +80,20 @@ class ReferenceBackend(Backend):
         return SegmentOutput(picks, scores, states[num_scored:] if hidden_states else None)
 
     def _store(self, segments: Sequence[Segment], layer: int, entries: Tensor) -> list[Tensor]:
-        """Writes the rows' keys and values. Returns, for each row, its sequence's up to its own."""
+        """Writes the rows' keys and values. Returns them as a `Store` does."""
         pasts: list[Tensor] = []
+        groups, place = self._groups, self._groups.places[layer]
         for segment, own in zip(
             segments, entries.split([len(it.tokens) for it in segments]), strict=True
         ):
-            pages = [self._page(page)[layer] for page in segment.block_table]
-            for position, entry in enumerate(own, segment.start):
-                pages[position // PAGE_SIZE][position % PAGE_SIZE] = entry
+            first = first_page_seen(segment.start, groups.windows[place.group], PAGE_SIZE)
+            seen = segment.block_table[place.group :: len(groups)][first:]
+            pages = [self._page(page)[place.layer] for page in seen]
+            start = segment.start - first * PAGE_SIZE
+            for at, entry in enumerate(own, start):
+                pages[at // PAGE_SIZE][at % PAGE_SIZE] = entry
             whole = torch.cat(pages)
-            pasts += (whole[: segment.start + row + 1] for row in range(len(own)))
+            pasts += (whole[: start + row + 1] for row in range(len(own)))
         return pasts
 
     def _page(self, page: int) -> Tensor:

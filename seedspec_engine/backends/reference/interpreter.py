@@ -16,7 +16,7 @@ from seedspec_engine.program.program import Program
 from seedspec_engine.program.weights import Matrix, Vector, Weight
 
 # Stores a step's keys and values, [rows, 2, kv heads, head_dim], in a layer of the cache. Returns,
-# for each row, those of its sequence up to its own.
+# for each row, those of its sequence up to its own, from at least as far back as its window.
 Store: TypeAlias = Callable[[int, Tensor], list[Tensor]]
 
 

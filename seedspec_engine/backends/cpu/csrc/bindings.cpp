@@ -86,12 +86,12 @@ Pick pick(const std::string& path, Array<float, 1> logits, const Slot& slot, con
 }
 
 void init_segment(Segment* self, std::shared_ptr<Slot> slot, Ids tokens, int start, int num_picks,
-                  const std::vector<std::tuple<int, int32_t, int32_t>>& leaves, Masks masks,
+                  const std::vector<std::tuple<int, int32_t, Ids>>& leaves, Masks masks,
                   std::vector<Proposal> proposals, Ids scored_tokens) {
   new (self) Segment{std::move(slot),      std::move(tokens),       start, num_picks, {}, {},
                      std::move(proposals), std::move(scored_tokens)};
-  for (const auto& [position, token, page] : leaves) {
-    self->leaves.push_back({position, token, page});
+  for (const auto& [position, token, pages] : leaves) {
+    self->leaves.push_back({position, token, pages});
   }
   if (masks) self->masks.assign(masks->data(), masks->data() + masks->size());
 }
@@ -188,11 +188,15 @@ void bind_decoder(nb::module_& m) {
       .def(
           "__init__",
           [](Decoder* self, Program body, Program head, DType type, int vocab_size,
-             const std::string& path, int threads, int num_pages) {
+             const std::string& path, int threads, int num_pages,
+             const std::vector<std::pair<int, int>>& pairs) {
+            std::vector<Place> places;
+            for (const auto& [group, layer] : pairs) places.push_back({group, layer});
             new (self) Decoder(std::move(body), std::move(head), type, vocab_size, path_named(path),
-                               threads, num_pages);
+                               threads, num_pages, std::move(places));
           },
-          "body"_a, "head"_a, "dtype"_a, "vocab_size"_a, "path"_a, "threads"_a, "num_pages"_a)
+          "body"_a, "head"_a, "dtype"_a, "vocab_size"_a, "path"_a, "threads"_a, "num_pages"_a,
+          "places"_a)
       .def("step", &Decoder::step, "segments"_a, "with_hidden_states"_a,
            nb::call_guard<nb::gil_scoped_release>())
       .def("roll_out", &Decoder::roll_out, "rollouts"_a, nb::call_guard<nb::gil_scoped_release>())

@@ -18,12 +18,12 @@ Program validated(Program body, int vocab_size, int threads, int num_pages) {
 }  // namespace
 
 Decoder::Decoder(Program body, Program head, DType weight_type, int vocab_size,
-                 const Kernels& kernels, int threads, int num_pages)
+                 const Kernels& kernels, int threads, int num_pages, std::vector<Place> places)
     : vocab_size_(vocab_size),
       pool_(threads),
       body_(validated(std::move(body), vocab_size, threads, num_pages), kernels, pool_),
       head_(std::move(head), kernels, pool_),
-      attention_(body_.program(), weight_type, num_pages, kernels, pool_),
+      attention_(body_.program(), weight_type, num_pages, std::move(places), kernels, pool_),
       samplers_(threads, Sampler(kernels, vocab_size)) {
   head_.program().check_as_head(body_.program().output.width, vocab_size);
   head_.reserve(kHeadRows);
@@ -76,11 +76,11 @@ std::vector<std::vector<Pick>> Decoder::roll_out(const std::vector<Rollout>& rol
 void Decoder::add_runs(const Segment& segment) {
   runs_.push_back({&segment, segment.tokens, segment.start, segment.num_picks, true, {}});
   const auto tokens = segment.tokens.begin(), pages = segment.slot->block_table().begin();
-  for (const auto& [position, token, page] : segment.leaves) {
+  for (const auto& [position, token, own] : segment.leaves) {
     runs_.push_back({&segment, {tokens, tokens + (position - segment.start)}, position, 1, false,
-                     {pages, pages + position / kLanes}});
+                     {pages, pages + int64_t{position / kLanes} * attention_.num_groups()}});
     runs_.back().tokens.push_back(token);
-    runs_.back().leaf_table.push_back(page);
+    runs_.back().leaf_table.insert(runs_.back().leaf_table.end(), own.begin(), own.end());
   }
 }
 
@@ -119,8 +119,8 @@ void Decoder::discard_pages(const std::vector<int32_t>& pages) {
 }
 
 void Decoder::validate(const Segment& segment, int lookahead) {
-  segment.validate(vocab_size_, attention_.kv().num_pages(), body_.program().num_positions,
-                   lookahead);
+  segment.validate(vocab_size_, attention_.kv().num_pages(), attention_.num_groups(),
+                   body_.program().num_positions, lookahead);
 }
 
 void Decoder::sample(const Row& row, float* logits, Sampler& sampler, Pick& out) const {

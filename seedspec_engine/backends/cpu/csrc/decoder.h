@@ -12,9 +12,9 @@ namespace seedspec {
 class Decoder {
  public:
   // `body` gives a row's hidden state, and `head` that state's logits. Those from `vocab_size` on
-  // are padding. `weight_type` decides the KV cache's.
+  // are padding. `weight_type` decides the KV cache's, and `places` has one for each of its layers.
   Decoder(Program body, Program head, DType weight_type, int vocab_size, const Kernels& kernels,
-          int threads, int num_pages);
+          int threads, int num_pages, std::vector<Place> places);
 
   // These two throw std::invalid_argument, before they change anything, for what is out of bounds.
   StepOutput step(const std::vector<Segment>& segments, bool with_hidden_states);

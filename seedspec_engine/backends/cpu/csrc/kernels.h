@@ -96,6 +96,7 @@ struct Attention {
   const std::byte* first_block;  // the head's block in page 0 of the pool
   size_t page_bytes;
   const int32_t* block_table;
+  size_t table_stride;  // from one of its pages to the next
   int num_queries;
   float* queries[kMaxQueries];  // [head_dim] each, replaced by the results
   int starts[kMaxQueries];      // a query sees the tokens [start, length), which is never empty

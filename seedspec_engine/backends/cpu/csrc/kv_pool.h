@@ -6,8 +6,8 @@
 
 namespace seedspec {
 
-// A page holds kLanes tokens as [layer][kv head] blocks (see `Attention`). It is one run of whole
-// OS pages, so that it can be given back by itself.
+// A page holds kLanes tokens of one group of layers, as [layer][kv head] blocks (see `Attention`).
+// It is one run of whole OS pages, so that it can be given back by itself.
 struct KvLayout {
   KvLayout(DType weight_type, int num_layers, int num_kv_heads, int head_dim);
 

@@ -3,17 +3,37 @@
 #include <algorithm>
 
 #include "exact_math.h"
+#include "require.h"
 
 namespace seedspec {
+namespace {
+
+// Returns one more than the highest `member` of the places.
+int extent(const std::vector<Place>& places, int Place::*member) {
+  int highest = 0;
+  for (const Place& place : places) {
+    require(place.*member >= 0 && place.*member < static_cast<int>(places.size()),
+            "a layer's place is out of range");
+    highest = std::max(highest, place.*member);
+  }
+  return highest + 1;
+}
+
+}  // namespace
 
 PagedAttention::PagedAttention(const Program& program, DType weight_type, int num_pages,
-                               const Kernels& kernels, ThreadPool& pool)
+                               std::vector<Place> places, const Kernels& kernels, ThreadPool& pool)
     : heads_(program.heads),
+      places_(std::move(places)),
+      num_groups_(extent(places_, &Place::group)),
       kernels_(kernels),
       pool_(pool),
-      kv_(KvLayout(weight_type, program.num_kv_layers, heads_.num_kv_heads, heads_.head_dim),
+      kv_(KvLayout(weight_type, extent(places_, &Place::layer), heads_.num_kv_heads,
+                   heads_.head_dim),
           num_pages),
-      scratch_(pool.size()) {}
+      scratch_(pool.size()) {
+  require(static_cast<int>(places_.size()) == program.num_kv_layers, "each layer needs a place");
+}
 
 // A segment's tiles for one KV head, its leaves' included, read the same keys and values. So
 // they follow each other in one task, as far as that leaves enough tasks for the threads.
@@ -53,14 +73,15 @@ void PagedAttention::plan(const std::vector<Row>& rows) {
 
 void PagedAttention::write(const Row& row, int layer, const float* keys,
                            const float* values) const {
-  kv_.write(row.run->block_table()[row.position / kLanes], row.position % kLanes, layer, keys,
-            values);
+  kv_.write(page_of(row.run->block_table(), row.position, layer), row.position % kLanes,
+            places_[layer].layer, keys, values);
 }
 
 void PagedAttention::fill_leaf_pages(int layer) {
   pool_.run(static_cast<int>(leaves_.size()), [&](int leaf, int) {
     const Run& run = *leaves_[leaf];
-    kv_.copy(run.segment->slot->block_table()[run.first / kLanes], run.leaf_table.back(), layer,
+    kv_.copy(page_of(run.segment->slot->block_table().data(), run.first, layer),
+             page_of(run.block_table(), run.first, layer), places_[layer].layer,
              run.first % kLanes);
   });
 }
@@ -74,11 +95,12 @@ void PagedAttention::attend(const op::Attend& op, const std::vector<Row>& rows,
     job.head_dim = heads_.head_dim;
     job.scale = op.scale;
     job.page_bytes = kv_.layout().page_bytes;
+    job.table_stride = num_groups_;
     job.scratch = scratch_[thread].data();
     for (size_t index = task_starts_[task]; index < task_starts_[task + 1]; ++index) {
       const QueryTile& tile = tiles_[index];
-      job.first_block = kv_.block(0, op.layer, tile.kv_head);
-      job.block_table = rows[tile.first_row].run->block_table();
+      job.first_block = kv_.block(0, places_[op.layer].layer, tile.kv_head);
+      job.block_table = rows[tile.first_row].run->block_table() + places_[op.layer].group;
       job.num_queries = tile.count;
       for (int q = 0; q < tile.count; ++q) {
         const int row = tile.first_row + (tile.first + q) / group;

@@ -9,12 +9,19 @@
 
 namespace seedspec {
 
+// Where a layer's keys and values are kept. See models/kv_groups.py.
+struct Place {
+  int group;
+  int layer;  // within the group's pages
+};
+
 class PagedAttention {
  public:
-  PagedAttention(const Program& program, DType weight_type, int num_pages, const Kernels& kernels,
-                 ThreadPool& pool);
+  PagedAttention(const Program& program, DType weight_type, int num_pages,
+                 std::vector<Place> places, const Kernels& kernels, ThreadPool& pool);
 
   KvPool& kv() { return kv_; }
+  int num_groups() const { return num_groups_; }
 
   // Lists the tasks for these rows, which the other functions must then be given.
   void plan(const std::vector<Row>& rows);
@@ -38,7 +45,14 @@ class PagedAttention {
     int count;
   };
 
+  // Returns the page of a block table in which a layer keeps `position`.
+  int32_t page_of(const int32_t* block_table, int position, int layer) const {
+    return block_table[int64_t{position / kLanes} * num_groups_ + places_[layer].group];
+  }
+
   const Heads heads_;
+  const std::vector<Place> places_;  // by layer
+  const int num_groups_;
   const Kernels& kernels_;
   ThreadPool& pool_;
   KvPool kv_;

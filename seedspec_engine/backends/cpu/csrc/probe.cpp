@@ -76,7 +76,7 @@ class Probe {
     std::vector<float> scratch(attention_scratch_size(kHeadDim, kShortest + num_queries));
     float* out = output(num_queries * kHeadDim);
     std::memcpy(out, queries.data(), queries.size() * sizeof(float));
-    Attention job{type, kHeadDim, 0.2f, pool.data(), page_bytes, kTable, num_queries,
+    Attention job{type, kHeadDim, 0.2f, pool.data(), page_bytes, kTable, 1, num_queries,
                   {}, {}, {}, {}, scratch.data()};
     for (int q = 0; q < num_queries; ++q) {
       job.queries[q] = out + q * kHeadDim;

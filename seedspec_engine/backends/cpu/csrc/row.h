@@ -14,7 +14,7 @@ struct Run {
   int first;                    // the first row's position
   int num_picks;
   bool is_own;  // only these rows have the segment's masks, proposals and scored tokens
-  std::vector<int32_t> leaf_table;  // a leaf's block table, which ends in its own page
+  std::vector<int32_t> leaf_table;  // a leaf's block table, which ends in its own pages
 
   int end() const { return segment->start + static_cast<int>(tokens.size()); }
   int num_head_rows() const {

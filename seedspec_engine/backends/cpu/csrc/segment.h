@@ -12,7 +12,7 @@ namespace seedspec {
 struct LeafRow {
   int position;
   int32_t token;
-  int32_t page;
+  std::vector<int32_t> pages;  // by group of layers
 };
 
 // Tokens that extend one sequence from position `start`. Each of the last `num_picks` rows picks
@@ -30,7 +30,8 @@ struct Segment {
   int end() const { return start + static_cast<int>(tokens.size()); }
 
   // Throws std::invalid_argument unless it lies within these, with room for `lookahead` more tokens.
-  void validate(int vocab_size, int num_pages, int num_positions, int lookahead) const;
+  void validate(int vocab_size, int num_pages, int num_groups, int num_positions,
+                int lookahead) const;
 };
 
 struct Rollout {

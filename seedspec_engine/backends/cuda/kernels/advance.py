@@ -1,5 +1,7 @@
 """Between two steps of a rollout: ends each row or feeds its pick back, as Rollout specifies."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,25 +15,56 @@ STEPS_LEFT, END_TOKENS, NUM_END_TOKENS, WIDTH = map(tl.constexpr, range(4))
 
 
 def advance(
-    batch: Batch,
+    batches: Sequence[Batch],
     picked: tuple[Tensor, Tensor],
     plans: Tensor,
     chances: Tensor,
     tables: tuple[Tensor, Tensor, Tensor],
     page_size: int,
 ) -> None:
-    """Rewrites the batch, in which each row is a tile, and the tables, for the next step.
+    """Rewrites each group's batch, in which each row is a tile, and the tables, for the next step.
 
     `picked` is the last step's tokens and confidences. `chances` is [rows, 2] in fp64: the product
     of the confidences before those, and the least that it may be. `tables` is the settings, the
     edits and the edits' list.
     """
+    batch = batches[0]
     _advance[len(batch.tokens),](
         *(*picked, plans, chances, *tables, batch.tokens, batch.positions, batch.slots),
         *(batch.tile_ends, batch.tile_last_pages, batch.tile_tables, batch.tables, page_size),
         num_warps=1,
         **UNFUSED,
     )
+    follow(batches, page_size)
+
+
+def follow(batches: Sequence[Batch], page_size: int) -> None:
+    """Finds each row's page in the other groups, once it has one in the first."""
+    batch, *others = batches
+    for other in others:
+        _follow[len(batch.tokens),](
+            *(batch.slots, batch.positions, batch.tile_tables),
+            *(other.tables, other.slots, other.tile_last_pages, page_size),
+            num_warps=1,
+            **UNFUSED,
+        )
+
+
+@triton.jit
+def _follow(
+    first_slots: tl.tensor,
+    positions: tl.tensor,
+    tile_tables: tl.tensor,
+    tables: tl.tensor,
+    slots: tl.tensor,
+    tile_last_pages: tl.tensor,
+    PAGE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    goes, position = tl.load(first_slots + row) >= 0, tl.load(positions + row)
+    page = tl.load(tables + tl.load(tile_tables + row) + position // PAGE, goes, other=0)
+    tl.store(slots + row, tl.where(goes, page * PAGE + position % PAGE, -1))
+    tl.store(tile_last_pages + row, page)
 
 
 @triton.jit

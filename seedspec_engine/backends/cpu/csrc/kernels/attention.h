@@ -2,14 +2,15 @@
 //
 // A score is a matmul output, with a page's keys as the panel. A query's softmax and its sum of
 // values run over exactly the tokens that it sees, in order of position, so neither the other
-// queries nor stale rows of the last page can reach its result.
+// queries nor stale rows of the last page can reach its result. No page is read that lies behind
+// the first query's window.
 #pragma once
 
 namespace seedspec {
 namespace {
 
 inline const std::byte* block_of(const Attention& job, int page) {
-  return job.first_block + job.block_table[page] * job.page_bytes;
+  return job.first_block + job.block_table[page * job.table_stride] * job.page_bytes;
 }
 
 // Pages lie far apart, so the hardware can't guess the next one.
