@@ -71,7 +71,8 @@ def load(config: EngineConfig) -> Engine | DrafterWithoutKv:
     engine = load_engine(config, KV_MEMORY_SHARE)
     if config.self_check and engine.info.processors.gpu:
         # Otherwise the first request would capture its graphs.
-        engine.backend.roll_out([Rollout(Segment([0], 0, [0], 1, Sampling(seed=0)), steps=2)])
+        table = range(engine.info.paging.num_groups)
+        engine.backend.roll_out([Rollout(Segment([0], 0, table, 1, Sampling(seed=0)), steps=2)])
     return engine
 
 

@@ -101,10 +101,11 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     kv_tokens = num_pages * platform.page_size
     context_length = _context_length(config, model, kv_tokens)
     model = replace(model, served_context=context_length)
+    windows = tuple(model.kv_groups.windows)  # the pool has `num_pages` for each group
     with self_check.reporting(platform):
-        backend = platform.load(model, num_pages)
+        backend = platform.load(model, num_pages * len(windows))
         if config.self_check:
-            self_check.check_backend(platform, backend, model, num_pages)
+            self_check.check_backend(platform, backend, model, num_pages * len(windows))
 
     for warning in sorted(model.family.warnings):
         logger.warning("in config.json of model %r, %s", files.name, warning)
@@ -131,6 +132,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         expert_share=model.expert_share,
         routed_share=model.routed_share,
         revision=files.revision or "",
+        group_windows=windows,
     )
     limits = CacheLimits(
         model.vocab_size,
@@ -139,10 +141,11 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         num_pages,
         config.lease_seconds,
         config.prefix_cache,
+        windows,
     )
     grammars = GrammarCompiler(TokenBytes(vocabulary.tokenizer), model.vocab_size)
     cache = SequenceCache(limits, grammars)
-    return Engine(info, backend, cache, _WARM_BYTES // platform.page_bytes(model))
+    return Engine(info, backend, cache, _WARM_BYTES * len(windows) // platform.page_bytes(model))
 
 
 def _warn_of_unserved_weights(files: ModelFiles, model: Model) -> None:
