@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM
 
 from seedspec.model.files import ModelFiles
 from seedspec.model.vocabulary import Vocabulary
-from seedspec.workers.paging import pages_for
 from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.interface import Segment
 from seedspec_engine.engine import Engine
@@ -41,7 +40,7 @@ def our_logprobs(engine: Engine, tokens: Sequence[int]) -> Tensor:
     """Returns the logprobs that a request would get after each token, as [tokens, vocab]."""
     vocab_size = engine.info.vocab_size
     sampling = Sampling(seed=0, temperature=0, logprobs=vocab_size)
-    table = range(pages_for(len(tokens), engine.info.page_size))
+    table = range(engine.info.paging.table_size(len(tokens)))
     logprobs = torch.empty(len(tokens), vocab_size)
     gc.disable()  # it would spend most of the time on these millions of tuples
     try:

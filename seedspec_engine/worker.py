@@ -91,9 +91,9 @@ class Worker:
     def load(self) -> worker_pb2.WorkerLoad:
         cache = self._engine.cache
         return worker_pb2.WorkerLoad(
-            free_pages=cache.pages.num_free,
+            free_pages=cache.free_pages,
             num_sequences=len(cache),
-            kept_pages=cache.pages.num_kept,
+            kept_pages=cache.kept_pages,
             model_seconds=self._engine.model_seconds,
             draining=self._drain.requested.is_set(),
         )
