@@ -52,13 +52,25 @@ class CachedSequence:
         self, new_tokens: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
     ) -> Masks | None:
         """Returns Masker.masks once `new_tokens` are added, or None if nothing is masked there."""
-        held, prompt_length = len(self.tokens), self.setup.prompt_length
-        if not self.masker.is_active(held + len(new_tokens) - prompt_length):
+        if not self._is_masked_after(new_tokens):
             return None
+        return self.masker.masks(*self._unseen_by_masker(new_tokens), draft, seconds)
+
+    def commit_to_masker(self, new_tokens: Sequence[int]) -> bool:
+        """Gives the masker the committed tokens, and returns whether it is ready for them."""
+        return not self._is_masked_after(new_tokens) or self.masker.commit(
+            *self._unseen_by_masker(new_tokens)
+        )
+
+    def _is_masked_after(self, new_tokens: Sequence[int]) -> bool:
+        return self.masker.is_active(len(self.tokens) + len(new_tokens) - self.setup.prompt_length)
+
+    def _unseen_by_masker(self, new_tokens: Sequence[int]) -> tuple[int, list[int]]:
+        """Returns where in the reply the masker's copy ends, and the tokens from there on."""
+        held, prompt_length = len(self.tokens), self.setup.prompt_length
         first = max(min(self.num_masked, held), prompt_length)
-        tail = [*self.tokens[first:], *new_tokens[max(first - held, 0) :]]
         self.num_masked = held + len(new_tokens)
-        return self.masker.masks(first - prompt_length, tail, draft, seconds)
+        return first - prompt_length, [*self.tokens[first:], *new_tokens[max(first - held, 0) :]]
 
 
 @dataclass(frozen=True)
@@ -184,11 +196,13 @@ class SequenceCache:
 
         self.truncate(sequence, update.offset)
         if not sequence.masker.ready:
-            return Refusal(RefusalReason.NOT_READY, "its grammar is being compiled")
+            return Refusal(RefusalReason.NOT_READY, "its grammar is not ready")
         if update.offset == 0 and (held := self._adopt_prefix(sequence, update.reusable)):
             return Refusal(RefusalReason.PREFIX_HELD, "its first tokens were in the cache", held)
         if self._slides:  # the last round's accepted drafts have moved the windows on
             self._settle(sequence, update.offset)
+        if not sequence.commit_to_masker(update.tokens):
+            return Refusal(RefusalReason.NOT_READY, "its grammar is not ready")
         length = sequence.num_committed = update.offset + len(update.tokens)
         needed = sequence.table.lacks(length)
         if needed == 0:

@@ -102,7 +102,8 @@ class Verifier:
             # The reply may end before a later position that has no token. If not, it fails then.
             usable = tokens.index(NO_TOKEN) if NO_TOKEN in tokens else len(tokens)
             draft = segment.tokens[1 - len(kept) :]
-            last_row = accepted = count_accepted(draft[: usable - 1], tokens)
+            accepted = count_accepted(draft[: usable - 1], tokens)
+            last_row = accepted = sequence.masker.confirm(accepted)
             kept, position = kept[: accepted + 1], len(sequence.tokens) - len(draft) + accepted
             for index, leaf in enumerate(segment.leaves):
                 is_right = leaf.position == position and leaf.token == kept[-1].token

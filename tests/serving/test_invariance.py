@@ -93,6 +93,7 @@ class Trial:
             verifier = services.verifier(
                 pair.target, **self.kind, max_model_len=CONTEXT, prefix_cache=False
             )
+            self.has_window = any(verifier.engine.info.group_windows)
             client = services.gateway(pair.target, verifier).client
             self.references = [[*map(bits, each.send(client))] for each in self.requests]
 
@@ -110,7 +111,7 @@ class Trial:
         assert set(+self.seen) == {
             *("accepted", "rejected", "preempted", "cached", "overlap", "leaf", "rollout"),
             *("stream", "unary call", "early prefill", "shared piece", "round after a stop"),
-            *("claim", "priority"),
+            *("claim", "priority", *["pages given back"] * self.has_window),
         }
 
     def differences(self, verifier=None, crowded=False, draft=None, plan=None, late=False):
@@ -187,6 +188,7 @@ class Trial:
                 oldest = scheduler.running[0]
             served = [[*map(bits, reply.result())] for reply in replies]
         assert served == [self.references[index] for index in order]
+        self.seen["pages given back"] += verifier.engine.cache.num_given_back
         self.seen["priority"] += oldest in preempted
 
     @contextmanager

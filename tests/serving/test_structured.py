@@ -2,11 +2,15 @@
 
 import json
 import re
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher, LLParserLimits
 
 from seedspec import Completion, InvalidRequestError
 from seedspec.model import grammar
@@ -241,3 +245,39 @@ def test_a_worker_that_is_compiling_stalls_no_other_stream(services, target, pla
         assert slow == "drafter" or not outcome.done()
         finish.set()
     assert bits(outcome.result()) == bits(constrained.send(plain))
+
+
+def test_a_grammar_outgrows_its_limits_at_the_same_token_with_drafts(
+    speculative, plain, monkeypatch
+):
+    """The drafting matchers keep the usual limits, as if rejected drafts had done their work."""
+    begin = grammar.GrammarCursor.__init__
+
+    def with_ample_fuel_for_drafts(cursor, compiler, source):
+        begin(cursor, compiler, source)
+        ample = LLMatcher(compiler._tokenizer, grammar._OPTIONS + source)
+        cursor._drafting = grammar.Matcher(ample, tokenizers.VOCAB_SIZE)
+
+    monkeypatch.setattr(grammar.GrammarCursor, "__init__", with_ample_fuel_for_drafts)
+    limits = LLParserLimits(step_lexer_fuel=2000, verbose_errors=False)
+    monkeypatch.setattr(grammar, "_LIMITS", limits)
+    likely = dict.fromkeys([*ids("a"), *ids("b"), *ids(" "), *ids(" the"), *ids("and")], 20)
+    parameters = {"regex": "([a-z]+ ?){1,60}", "logit_bias": likely, "max_tokens": 30}
+
+    def error(client, seed):
+        with pytest.raises(InvalidRequestError, match=r"after \d+ tokens.*too many") as failure:
+            client.generate("Hello", seed=seed, **parameters)
+        return str(failure.value)
+
+    for seed in range(4):
+        assert error(speculative, seed) == error(plain, seed)
+
+
+def test_a_check_ends_when_its_http_client_leaves(front):
+    body = json.dumps({"prompt": "Hello", "guided_regex": "a?" * 100_001})
+    slow = front.gateway._grammars._slow
+    with closing(HTTPConnection(front.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/v1/completions", body)
+        wait_until(lambda: slow._busy)
+        (helper,) = slow._busy.values()
+    wait_until(lambda: not slow._busy and helper.returncode == -signal.SIGKILL)
