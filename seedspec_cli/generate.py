@@ -49,7 +49,7 @@ def generate(
     parameters.update({"stop": stop, "logprobs": logprobs, "return_receipt": receipt or None})
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
         if prompt is None and input_file and output:
-            from seedspec_cli.batch.lines import read_jobs
+            from seedspec_cli.batch.jobs import read_jobs
             from seedspec_cli.batch.run import run_batch
 
             run_batch(client, read_jobs(input_file, parameters, opening), output, seed, concurrency)

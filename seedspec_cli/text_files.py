@@ -5,9 +5,13 @@ import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from seedspec.errors import SeedspecError, one_line
+
+MAX_LINE_LENGTH = 64 << 20  # characters. No gRPC message is longer.
+_PIECE_LENGTH = 64 << 10
 
 
 @contextmanager
@@ -28,19 +32,39 @@ def read_text_file(path: Path, flag: str) -> str:
     return text
 
 
-def read_lines(path: Path, flag: str) -> Iterator[tuple[int, str]]:
-    """Yields the lines that are not blank, stripped, with their numbers.
+def read_pieces(path: Path, flag: str) -> Iterator[str]:
+    """Yields a file's lines with their newlines, a long line in several pieces.
 
     A byte that is not UTF-8 comes as a lone surrogate, so that it spoils its own line and no other.
     """
     is_empty = True
     with _reading(path, flag, "surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            if text := line.removeprefix("\ufeff").strip():  # each of joined files may have a BOM
-                is_empty = False
-                yield number, text
+        while piece := file.readline(_PIECE_LENGTH):
+            is_empty = is_empty and not piece.removeprefix("\ufeff").strip()
+            yield piece
     if is_empty:
         raise SeedspecError(f"{flag} {str(path)!r} is empty")
+
+
+def read_lines(path: Path, flag: str) -> Iterator[tuple[int, str]]:
+    """Yields the lines that are not blank, stripped, with their numbers.
+
+    It raises at a line that is too long, having read no more of it than the limit.
+    """
+    number, held, length = 1, list[str](), 0
+    for piece in chain(read_pieces(path, flag), "\n"):
+        held.append(piece)
+        length += len(piece)
+        if length - piece.endswith("\n") > MAX_LINE_LENGTH:
+            raise SeedspecError(
+                f"line {number} of {flag}: is longer than {MAX_LINE_LENGTH} characters"
+            )
+        if piece.endswith("\n"):
+            text = "".join(held).removeprefix("\ufeff").strip()  # joined files may each have a BOM
+            held, length = [], 0
+            if text:
+                yield number, text
+            number += 1
 
 
 def check_destination(path: Path | None) -> None:

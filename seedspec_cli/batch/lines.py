@@ -1,85 +1,116 @@
-"""The input. A line is a body of either of the HTTP routes, and is read by the same code."""
+"""One line of the input. It is a body of either HTTP route, and is read by the same code."""
 
+import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, cast
 
 from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message as Encoded
 
 from gateway.fronts.http.requests import Translation, translate_chat, translate_completion
 from gateway.validation.parameters import check_sampling, check_stops
-from seedspec import InvalidRequestError, Message, Parameters, SeedspecError
+from seedspec import InvalidRequestError, Message, Parameters
+from seedspec.errors import one_line
 from seedspec.model.fingerprint import digest
 from seedspec.parameters import PARAMETERS
 from seedspec.transport import api_messages
 from seedspec.transport.strict_json import parse_object
-from seedspec_cli.text_files import read_lines
 
 _LABELS = ("id", "custom_id", "metadata")  # they are the user's, and go into the row as they are
-_MOST_NAMED = 10
+_ROUTE = re.compile(r"(?:^|/)(chat/)?completions/?(?:\?|$)")  # with any host, prefix or query
+_INTEGER_FIELDS = {
+    *(name for name, parameter in PARAMETERS.items() if parameter.type is int),
+    *("best_of", "max_completion_tokens", "prompt", "stop_token_ids", "top_logprobs"),
+}
 
 
 @dataclass(frozen=True)
-class Job:
-    number: int  # of its line, for people
-    index: int  # among the lines that are not blank
+class Line:
     labels: dict[str, Any]
     request: Translation
-    digest: str  # of all that it asks for, however that was spelt
+    encoded: list[Encoded]  # its prompts, then its parameters
+
+    def digest(self) -> str:
+        """Returns a digest of all that it asks for, however that was spelt. Rows store it."""
+        *prompts, parameters = map(MessageToDict, self.encoded)
+        parameters.pop("priority", None)  # it changes no row, so a run may resume with another
+        return digest([self.labels, [*prompts, parameters]])
 
 
-def read_jobs(path: Path, defaults: Parameters, opening: list[Message] | None) -> list[Job]:
-    """Reads the input file's requests.
+def read_line(text: str, defaults: Parameters, opening: list[Message] | None) -> Line:
+    """Reads a line, or raises InvalidRequestError.
 
-    With `opening`, each `prompt` is a user's message after those. Nothing runs unless every line
-    can be read.
+    With `opening`, a `prompt` is a user's message after those.
     """
-    _check_ranges(defaults)  # or every line would be blamed for a flag
-    jobs, problems = [], []
-    for index, (number, text) in enumerate(read_lines(path, "--input")):
-        try:
-            jobs.append(_read_job(number, index, text, defaults, opening))
-        except InvalidRequestError as error:
-            problems.append(f"line {number} of --input: {error if error.field else error.problem}")
-    if (more := len(problems) - _MOST_NAMED) > 0:
-        problems[_MOST_NAMED:] = [f"and {more} more"]
-    if problems:
-        raise SeedspecError("\n".join(problems))
-    return jobs
-
-
-def _read_job(
-    number: int, index: int, text: str, defaults: Parameters, opening: list[Message] | None
-) -> Job:
     body = parse_object(text, "")
     labels = {name: body.pop(name) for name in _LABELS if name in body}
     if isinstance(body.get("body"), dict) and body.keys() <= {"body", "method", "url"}:
-        body = body["body"]  # as in the input of OpenAI's Batch API
+        body = _unwrap(body, is_chat=opening is not None)
+    for name in sorted(_INTEGER_FIELDS.intersection(body)):
+        body[name] = _as_integers(body[name], name)
     request = _translate(body, opening)
-    given = {name: value for name, value in request.parameters.items() if value is not None}
-    parameters = cast(Parameters, {**defaults, **given})
+    given = {
+        name: value
+        for source in (defaults, request.parameters)
+        for name, value in source.items()
+        if value is not None
+    }
     if body.get("logprobs") is False:
-        parameters["logprobs"] = None
+        given.pop("logprobs", None)
+    parameters = cast(Parameters, given)
     try:
-        _check_ranges(parameters)
-        prompts = [
+        check_ranges(parameters)
+        encoded: list[Encoded] = [
             api_messages.encode_prompt(it, f"prompts[{i}]") for i, it in enumerate(request.prompts)
         ]
-        asked = list(map(MessageToDict, [*prompts, api_messages.encode_parameters(parameters)]))
+        encoded.append(api_messages.encode_parameters(parameters))
     except InvalidRequestError as error:
         raise request.rename(error) from error
-    request = replace(request, parameters=parameters)
-    return Job(number, index, labels, request, digest([labels, asked]))
+    return Line(labels, replace(request, parameters=parameters), encoded)
 
 
-def _check_ranges(parameters: Parameters) -> None:
+def check_ranges(parameters: Parameters) -> None:
     """Makes those of the gateway's checks that need no model."""
-    check_sampling(parameters, vocab_size=2**32)
+    for name in parameters:
+        PARAMETERS[name].value_in(parameters)
+    if parameters.get("logit_bias"):  # the table's bounds cover the rest of the sampling
+        check_sampling(parameters, vocab_size=2**32)
     check_stops(parameters.get("stop"))
-    for parameter in PARAMETERS.values():
-        parameter.value_in(parameters)
     if parameters.get("return_origins"):
         raise InvalidRequestError("return_origins", "varies with load, so no row may hold it")
+
+
+def _unwrap(line: dict[str, Any], is_chat: bool) -> dict[str, Any]:
+    """Returns the body of a line for OpenAI's Batch API, if its method and route agree with it."""
+    body: dict[str, Any] = line["body"]
+    if (method := line.get("method")) is not None and str(method).upper() != "POST":
+        raise InvalidRequestError("method", f"must be POST, not {one_line(method, 40)}")
+    if (url := line.get("url")) is None:
+        return body
+    if not (isinstance(url, str) and (route := _ROUTE.search(url))):
+        problem = f"must be /v1/chat/completions or /v1/completions, not {one_line(url, 80)}"
+        raise InvalidRequestError("url", problem)
+    has_messages = body.get("messages") is not None
+    if route[1] and not (has_messages or is_chat):
+        raise InvalidRequestError("url", "is the chat route, but the body has no `messages`")
+    if has_messages and not route[1]:
+        raise InvalidRequestError("url", "is the completions route, but the body has `messages`")
+    return body
+
+
+def _as_integers(value: Any, field: str) -> Any:
+    """Returns the value with each whole float as an integer.
+
+    pandas writes 7.0 for 7 in a column that has gaps. From 2**53 on, that may have changed it.
+    """
+    if isinstance(value, list):
+        return [it if type(it) is int else _as_integers(it, field) for it in value]
+    if not (isinstance(value, float) and value.is_integer()):
+        return value
+    if abs(value) >= 2**53:
+        problem = f"{value!r} is too large to be exact as a float; write it as an integer"
+        raise InvalidRequestError(field, problem)
+    return int(value)
 
 
 def _translate(body: dict[str, Any], opening: list[Message] | None) -> Translation:

@@ -29,12 +29,18 @@ class RowFile:
         since the file may be something else.
         """
         self._file.seek(0)
-        for number, line in enumerate(self._file, 1):
-            is_whole = line.endswith(b"\n")
-            if not is_whole and _START.startswith(line.rstrip(b"\0")[: len(_START)]):
-                return  # a power cut can leave zeros
+        for number, line in enumerate(iter(self._next_line, b""), 1):
+            if not line.endswith(b"\n") and _may_start_a_row(line):
+                return
             yield _parse(number, line)
             self._length += len(line)
+
+    def _next_line(self) -> bytes:
+        """Returns the next line, or only its start if that shows that it is no row."""
+        start = self._file.readline(len(_START))
+        if start.endswith(b"\n") or not _may_start_a_row(start):
+            return start
+        return start + self._file.readline()
 
     def cut_torn_row(self) -> None:
         """Removes a last row that was cut short.
@@ -49,12 +55,16 @@ class RowFile:
         self._file.flush()
 
 
+def _may_start_a_row(data: bytes) -> bool:
+    return _START.startswith(data.rstrip(b"\0")[: len(_START)])  # a power cut can leave zeros
+
+
 def _parse(number: int, line: bytes) -> dict[str, Any]:
     try:
         row = json.loads(line) if line.startswith(_START) and line.endswith(b"}\n") else None
     except (ValueError, RecursionError):
         row = None
-    if row is None:
+    if row is None or (row["batch_version"] == VERSION and type(row.get("run_seed", 0)) is not int):
         raise SeedspecError(
             f"line {number} of --output is not a row as a batch writes it; name a new file"
         )

@@ -2,8 +2,8 @@
 
 import hashlib
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from gateway.validation.parameters import fresh_seed
 from seedspec import Client, Completion, InvalidRequestError, ModelInfo, RequestError, SeedspecError
 from seedspec.errors import UnknownModelError, one_line
-from seedspec_cli.batch.lines import Job
+from seedspec_cli.batch.jobs import Job, Jobs
 from seedspec_cli.batch.rows import open_rows
 from seedspec_cli.display import progress_bar
 from seedspec_cli.parallel import in_order
@@ -27,12 +27,15 @@ class _Tally:
 
     num_rows: int = 0
     run_seed: int | None = None
-    refused: list[int] = field(default_factory=list)  # line numbers
+    num_refused: int = 0
+    first_refused: int = 0  # its line's number
 
-    def add(self, job: Job, row: dict[str, Any]) -> None:
+    def add(self, number: int, row: dict[str, Any]) -> None:
         self.num_rows += 1
         self.run_seed = row.get("run_seed", self.run_seed)
-        self.refused += [job.number] * ("error" in row)
+        if "error" in row:
+            self.num_refused += 1
+            self.first_refused = self.first_refused or number
 
 
 def seed_of(run_seed: int, index: int) -> int:
@@ -41,27 +44,29 @@ def seed_of(run_seed: int, index: int) -> int:
 
 
 def run_batch(
-    client: Client, jobs: Sequence[Job], output: Path, run_seed: int | None, concurrency: int
+    client: Client, jobs: Jobs, output: Path, run_seed: int | None, concurrency: int
 ) -> None:
     model = client.model()
-    for job in jobs:
-        if (named := job.request.body.model) is not None and named != model.name:
-            problem = UnknownModelError(named, model.name)
-            raise SeedspecError(f"line {job.number} of --input: {problem}")
+    if other := jobs.first_for_another_model(model.name):
+        number, named = other
+        raise SeedspecError(f"line {number} of --input: {UnknownModelError(named, model.name)}")
+    for warning in jobs.warnings():
+        _say(f"warning: {warning}")
 
     with open_rows(output) as rows:
-        tally = _check_stored(rows.stored(), jobs, run_seed, model)
+        rest = iter(jobs)
+        tally = _check_stored(rows.stored(), rest, run_seed, model)
         rows.cut_torn_row()
-        num_stored, rest = tally.num_rows, jobs[tally.num_rows :]
+        num_stored = tally.num_rows
         run_seed = next(it for it in (tally.run_seed, run_seed, fresh_seed()) if it is not None)
-        send = partial(_row_of, client, run_seed, model)
+        row_of = partial(_row_of, client, run_seed, model)
         try:
             with progress_bar("rows", len(jobs), num_stored) as step:
-                for job, row in zip(rest, in_order(send, rest, concurrency), strict=True):
+                for number, row in in_order(lambda it: (it.number, row_of(it)), rest, concurrency):
                     rows.append(row)
-                    tally.add(job, row)
+                    tally.add(number, row)
                     if "error" in row:
-                        _say(f"line {job.number} of --input: {one_line(row['error'])}")
+                        _say(f"line {number} of --input: {one_line(row['error'])}")
                     step()
         except KeyboardInterrupt:
             _say(f"interrupted: {_RESUME}")
@@ -69,36 +74,37 @@ def run_batch(
 
     facts = [f"{len(jobs)} rows", *[f"{num_stored} from before"] * bool(num_stored)]
     facts += [f"run seed {run_seed}"] * (tally.run_seed is not None)
-    print(", ".join([*facts, model.fingerprint]), file=sys.stderr)
-    if refused := tally.refused:
+    print(one_line(", ".join([*facts, model.fingerprint])), file=sys.stderr)
+    if tally.num_refused:
         raise SeedspecError(
-            f"the server refused {len(refused)} of the lines, first line {refused[0]}; "
-            "their rows have an `error`"
+            f"the server refused {tally.num_refused} of the lines, "
+            f"first line {tally.first_refused}; their rows have an `error`"
         )
 
 
 def _check_stored(
-    stored: Iterable[dict[str, Any]], jobs: Sequence[Job], run_seed: int | None, model: ModelInfo
+    stored: Iterable[dict[str, Any]], jobs: Iterator[Job], run_seed: int | None, model: ModelInfo
 ) -> _Tally:
-    """Tallies the stored rows, and refuses to resume unless this run would have written the
-    same.
+    """Tallies the stored rows, and takes a job for each. It refuses to resume unless this run
+    would have written the same.
     """
     tally = _Tally()
-    for index, row in enumerate(stored):
-        if index == len(jobs):
-            raise _cannot_resume(f"it has more rows than --input's {len(jobs)} lines")
-        if (row.get("index"), row.get("request")) != (index, jobs[index].digest):
-            raise _cannot_resume(
-                f"its row {index + 1} is not of line {jobs[index].number} of --input, "
-                "with these flags"
-            )
-        run_seed = row.get("run_seed") if run_seed is None else run_seed
-        ours = {"run_seed": run_seed, "fingerprint": model.fingerprint}
-        for name, value in {**ours, "context_length": model.context_length}.items():
-            if row.get(name, value) != value:
-                theirs = one_line(row[name], 40)
-                raise _cannot_resume(f"its row {index + 1} has the {name} {theirs}, not {value}")
-        tally.add(jobs[index], row)
+    with progress_bar("stored rows checked") as step:
+        for index, row in enumerate(stored):
+            if (job := next(jobs, None)) is None:
+                raise _cannot_resume(f"it has more rows than --input's {index} lines")
+            if (row.get("index"), row.get("request")) != (index, job.digest):
+                raise _cannot_resume(
+                    f"its row {index + 1} is not of line {job.number} of --input, with these flags"
+                )
+            run_seed = row.get("run_seed") if run_seed is None else run_seed
+            ours = {"run_seed": run_seed, "fingerprint": model.fingerprint}
+            for name, value in {**ours, "context_length": model.context_length}.items():
+                if row.get(name, value) != value:
+                    theirs = f"{name} {one_line(row[name], 40)}"
+                    raise _cannot_resume(f"its row {index + 1} has the {theirs}, not {value}")
+            tally.add(job.number, row)
+            step()
     return tally
 
 
@@ -122,7 +128,9 @@ def _row_of(client: Client, run_seed: int, model: ModelInfo, job: Job) -> dict[s
     except RequestError as error:
         if is_about_the_request(error):
             return row | {"error": str(error)}
-        raise SeedspecError(f"line {job.number} of --input: {error}; {_RESUME}") from error
+        raise SeedspecError(
+            f"line {job.number} of --input: {one_line(error)}; {_RESUME}"
+        ) from error
     if (fingerprint := replies[0].fingerprint) != model.fingerprint:
         raise SeedspecError(f"the server changed from {model.fingerprint} to {fingerprint}")
     return row | {"choices": list(map(_choice_of, replies))}

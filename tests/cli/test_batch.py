@@ -2,15 +2,19 @@
 
 import fcntl
 import json
+import os
 import random
 import signal
 import subprocess
+import tracemalloc
+from pathlib import Path
 
 import pytest
 
 from gateway.config import RequestLimits
 from seedspec import SeedspecError
-from seedspec_cli.batch.lines import read_jobs
+from seedspec_cli import text_files
+from seedspec_cli.batch.jobs import read_jobs
 from seedspec_cli.batch.run import run_batch, seed_of
 from tests.support.processes import COMMAND, seedspec
 from tests.support.services import wait_until
@@ -189,6 +193,7 @@ def test_it_never_mixes_two_runs_or_spoils_another_file(
         (whole, {"source": shorter}, "more rows than --input's 2 lines"),
         (whole.replace(b":1,", b":2,", 1), {}, "has batch_version 2"),
         (b"my notes", {}, "line 1 of --output is not a row"),
+        (whole.replace(b'seed":1,', b'seed":"\\u001b",'), {}, "line 1 of --output is not a row"),
         (source.read_bytes(), {}, "line 1 of --output is not a row"),
     ]:
         output.write_bytes(stored)
@@ -208,3 +213,129 @@ def test_lines_may_be_added_to_a_finished_run(plain, source, output):
     run(plain, source, output)
     source.write_text(jsonl(LINES))
     assert run(plain, source, output) == whole
+
+
+def test_a_run_resumes_with_another_priority(plain, source, output):
+    whole = run(plain, source, output)
+    output.write_bytes(whole[: whole.index(b"\n") + 1])
+    assert run(plain, source, output, defaults={**DEFAULTS, "priority": 5}) == whole
+
+
+def test_the_input_may_be_a_pipe(plain, source, output):
+    whole = run(plain, source, output, 1)
+    output.write_bytes(whole[: whole.index(b"\n") + 1])
+    reader, writer = os.pipe()
+    with os.fdopen(reader), os.fdopen(writer, "wb") as pipe:
+        pipe.write(source.read_bytes())
+        pipe.close()
+        assert run(plain, Path(f"/dev/fd/{reader}"), output, 1) == whole
+
+
+def test_what_was_checked_is_what_runs(plain, source, output):
+    whole, jobs = run(plain, source, output, 1), read_jobs(source, DEFAULTS, None)
+    source.write_text("something else")
+    output.unlink()
+    run_batch(plain, jobs, output, 1, 4)
+    assert output.read_bytes() == whole
+
+
+def test_no_line_is_kept_in_memory(source):
+    source.write_text(jsonl({"custom_id": f"{i}" * 200, "prompt": "a" * 9000} for i in range(150)))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in read_jobs(source, {}, None)) == 150
+        assert tracemalloc.get_traced_memory()[1] < source.stat().st_size / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_enormous_line_is_named(source, monkeypatch):
+    line = json.dumps({"prompt": "a" * 200_000})
+    monkeypatch.setattr(text_files, "MAX_LINE_LENGTH", len(line), raising=False)
+    source.write_text(f"{line}\n{line}")
+    assert [job.request.prompts for job in read_jobs(source, {}, None)] == [["a" * 200_000]] * 2
+    source.write_text(f"{line}\n{line} \n")
+    with pytest.raises(SeedspecError, match=f"^line 2 of --input: is longer than {len(line)} char"):
+        read_jobs(source, {}, None)
+
+
+PROMPT, CHAT = {"prompt": "a"}, {"messages": MESSAGES}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ({"url": "/v1/embeddings", "body": PROMPT}, "url: must be .*, not /v1/embeddings"),
+        ({"url": "/v1/embeddings", "body": {"input": "a"}}, "url: must be .*, not /v1/embeddings"),
+        ({"url": "\x1b[2J", "body": PROMPT}, r"url: must be .*, not \\x1b\[2J"),
+        ({"url": ["/v1/completions"], "body": PROMPT}, "url: must be"),
+        ({"url": "/v1/chat/completions", "body": PROMPT}, "url: is the chat route, but"),
+        ({"url": "/v1/completions", "body": CHAT}, "url: is the completions route, but"),
+        ({"method": "GET", "body": PROMPT}, "method: must be POST, not GET"),
+        ({**PROMPT, "seed": 2.0**53}, "seed: 9007199254740992.0 is too large to be exact"),
+        ({**PROMPT, "seed": -1e18}, "seed: -1e.18 is too large to be exact"),
+        ({**PROMPT, "seed": 7.5}, "seed: Input should be a valid integer"),
+        ({**PROMPT, "metadata": {"score": float("nan")}}, "(?=.*metadata.score)(?=.*NaN)"),
+    ],
+)
+def test_a_line_that_asks_for_something_else_is_named(source, line, cause):
+    source.write_text(jsonl([PROMPT, line]))
+    with pytest.raises(SeedspecError, match=f"^line 2 of --input: {cause}.*$"):
+        read_jobs(source, {}, None)
+
+
+@pytest.mark.parametrize(
+    ("line", "same"),
+    [
+        ({"method": "post", "url": "/chat/completions", "body": CHAT}, CHAT),
+        ({"method": None, "url": "https://a.test/v1/completions/?b=c", "body": PROMPT}, PROMPT),
+        ({**PROMPT, "seed": 7.0}, {**PROMPT, "seed": 7}),
+        ({"body": {**PROMPT, "seed": 1 - 2.0**53}}, {**PROMPT, "seed": 1 - 2**53}),
+        *(
+            ({**PROMPT, name: 2.0}, {**PROMPT, name: 2})
+            for name in ("max_tokens", "min_tokens", "n", "top_k", "logprobs", "priority")
+        ),
+        (
+            {"prompt": [[7.0]], "stop_token_ids": [2.0], "best_of": 1.0},
+            {"prompt": [7], "stop_token_ids": [2]},
+        ),
+        (
+            {**CHAT, "max_completion_tokens": 2.0, "logprobs": True, "top_logprobs": 1.0},
+            {**CHAT, "max_tokens": 2, "logprobs": True, "top_logprobs": 1},
+        ),
+    ],
+)
+def test_lines_that_mean_the_same(source, line, same):
+    source.write_text(jsonl([line, same]))
+    one, other = read_jobs(source, {}, None)
+    assert one.digest == other.digest
+
+
+def test_chat_makes_a_prompt_fit_the_chat_route(source):
+    source.write_text(jsonl([{"url": "/v1/chat/completions", "body": PROMPT}, PROMPT]))
+    one, other = read_jobs(source, {}, [])
+    assert one.digest == other.digest
+
+
+def test_a_whole_float_is_an_integer_only_where_one_is_due(plain, source, output):
+    source.write_text(jsonl([{"id": 1.0, "metadata": {"seed": 7.0}, **PROMPT, "seed": 7.0}]))
+    assert b'"id":1.0,"metadata":{"seed":7.0},"seed":7,' in run(plain, source, output)
+
+
+def test_a_repeated_custom_id_is_warned_of(plain, source, output, capsys):
+    labels = ["\x1b[2J", None, 1, "1", None, "\x1b[2J", *[1] * 11]
+    source.write_text(jsonl({"custom_id": it, **PROMPT, "max_tokens": 1} for it in labels))
+    assert [row["custom_id"] for row in rows_of(run(plain, source, output))] == labels
+    said = [it.removeprefix("seedspec: warning: ") for it in capsys.readouterr().err.splitlines()]
+    assert said[:-1] == [
+        r'line 6 of --input repeats the custom_id "\u001b[2J" of line 1',
+        *(f"line {number} of --input repeats the custom_id 1 of line 3" for number in range(7, 16)),
+        "and 2 more repeat a custom_id",
+    ]
+
+
+def test_a_line_for_another_model_is_named_before_anything_runs(plain, source, output):
+    source.write_text(jsonl({**PROMPT, "model": it} for it in (None, plain.model().name, "b", "a")))
+    with pytest.raises(SeedspecError, match=r"^line 3 of --input: model: 'b' is not served"):
+        run(plain, source, output)
+    assert not output.exists()

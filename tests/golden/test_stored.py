@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from seedspec_cli.batch.lines import read_jobs
+from seedspec_cli.batch.jobs import read_jobs
 from seedspec_cli.batch.run import run_batch
 from tests.golden.replies import PRETRAINED
 from tests.support.services import Services

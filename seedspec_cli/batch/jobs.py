@@ -1,0 +1,122 @@
+"""The input file: checked whole before anything runs, and then streamed from a copy.
+
+The copy is what runs, so the input may be a pipe, or be edited meanwhile. It is a temporary SQLite
+database, which keeps a few megabytes in memory and the rest in a file that has no name.
+"""
+
+import json
+import sqlite3
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gateway.fronts.http.requests import Translation
+from seedspec import InvalidRequestError, Message, Parameters, SeedspecError
+from seedspec.errors import one_line
+from seedspec_cli.batch.lines import check_ranges, read_line
+from seedspec_cli.display import progress_bar
+from seedspec_cli.text_files import read_lines
+
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int  # of its line, for people
+    index: int  # among the lines that are not blank
+    labels: dict[str, Any]
+    request: Translation
+    digest: str
+
+
+class Jobs:
+    """The requests of a file whose every line can be read. It may be iterated many times."""
+
+    def __init__(self, path: Path, defaults: Parameters, opening: list[Message] | None) -> None:
+        self._defaults, self._opening = defaults, opening
+        self._copy = sqlite3.connect("", check_same_thread=False)  # any thread may finalize it
+        weakref.finalize(self, self._copy.close)
+        with _using_the_copy(), self._copy:
+            self._copy.execute(
+                "CREATE TABLE lines (number INTEGER PRIMARY KEY, model, custom_id, text)"
+            )
+            insert = "INSERT INTO lines VALUES (?, ?, ?, ?)"
+            self._length = self._copy.executemany(insert, self._check(path)).rowcount
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Job]:
+        lines = self._select("SELECT number, text FROM lines ORDER BY number")
+        for index, (number, text) in enumerate(lines):
+            line = read_line(text, self._defaults, self._opening)
+            yield Job(number, index, line.labels, line.request, line.digest())
+
+    def first_for_another_model(self, served: str) -> tuple[int, str] | None:
+        """Returns the first line that names a model other than `served`, and that model."""
+        query = "SELECT number, model FROM lines WHERE model != ? ORDER BY number LIMIT 1"
+        return next(self._select(query, served), None)
+
+    def warnings(self) -> list[str]:
+        """Names the lines whose `custom_id` an earlier line has, which would spoil a join on it."""
+        query = """
+            SELECT number, first, custom_id, count(*) OVER () FROM lines JOIN (
+                SELECT custom_id, min(number) AS first FROM lines WHERE custom_id IS NOT NULL
+                GROUP BY custom_id HAVING count(*) > 1
+            ) USING (custom_id) WHERE number > first ORDER BY number LIMIT ?
+        """
+        repeats = list(self._select(query, _MOST_NAMED))
+        named = [
+            f"line {number} of --input repeats the custom_id {one_line(label, 80)} of line {first}"
+            for number, first, label, _ in repeats
+        ]
+        more = repeats[0][-1] - len(repeats) if repeats else 0
+        return named + [f"and {more} more repeat a custom_id"] * bool(more)
+
+    def _check(self, path: Path) -> Iterator[tuple[int, str | None, str | None, str]]:
+        """Yields each line's columns. After the last, it raises if any line was bad."""
+        problems, num_bad = list[str](), 0
+        with progress_bar("lines checked") as step:
+            for number, text in read_lines(path, "--input"):
+                step()
+                try:
+                    line = read_line(text, self._defaults, self._opening)
+                except InvalidRequestError as error:
+                    if (num_bad := num_bad + 1) <= _MOST_NAMED:
+                        problem = one_line(error if error.field else error.problem, 500)
+                        problems.append(f"line {number} of --input: {problem}")
+                    continue
+                if not num_bad:
+                    label = line.labels.get("custom_id")
+                    custom_id = None if label is None else json.dumps(label)
+                    yield number, line.request.body.model, custom_id, text
+        if more := num_bad - len(problems):
+            problems.append(f"and {more} more")
+        if problems:
+            raise SeedspecError("\n".join(problems))
+
+    def _select(self, query: str, *values: object) -> Iterator[Any]:
+        with _using_the_copy():
+            yield from self._copy.execute(query, values)
+
+
+def read_jobs(path: Path, defaults: Parameters, opening: list[Message] | None) -> Jobs:
+    """Reads the input file's requests, or raises an error that names its bad lines.
+
+    With `opening`, each `prompt` is a user's message after those.
+    """
+    check_ranges(defaults)  # or every line would be blamed for a flag
+    return Jobs(path, defaults, opening)
+
+
+@contextmanager
+def _using_the_copy() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise SeedspecError(
+            f"cannot keep a copy of --input in the temporary folder, which TMPDIR names: {error}"
+        ) from error
