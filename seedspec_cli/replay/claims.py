@@ -1,15 +1,14 @@
 """Finds the receipts in a file, and holds the replies around them to them."""
 
-import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from seedspec import InvalidRequestError
 from seedspec.transport.strict_json import parse_object
-from seedspec_cli.text_files import read_lines
+from seedspec_cli.replay.records import split_records
+from seedspec_cli.text_files import read_pieces
 
 _IN_PIECES = ("text", "token_ids", "logprobs", "tool_calls")  # a last chunk has only their ends
 
@@ -24,37 +23,18 @@ class Claim:
 
 def read_claims(path: Path) -> Iterator[Claim]:
     """Yields a file's claims. It is read as they are needed, since a gateway's may be long."""
-    for number, text in _records(read_lines(path, "the file of receipts")):
-        yield from _claims_in(f"line {number}", text)
+    return claims_in(read_pieces(path, "the file of receipts"))
 
 
-def _records(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Yields each record: a line, or an object that is indented over many, as jq prints it."""
-    first, held = 0, list[str]()
-    for number, text in lines:
-        if held and text.startswith('{"'):  # what is held was torn
-            yield first, "".join(held)
-            held = []
-        if not held and text != "{":
-            yield number, text
-            continue
-        first = first if held else number
-        held.append(text)
-        if text == "}" and _is_json("".join(held)):
-            yield first, "".join(held)
-            held = []
-    if held:
-        yield first, "".join(held)
+def claims_in(pieces: Iterable[str]) -> Iterator[Claim]:
+    for record in split_records(pieces):
+        if record.problem:
+            yield Claim(record.place, problem=f"it {record.problem}")
+        else:
+            yield from _claims_of_record(record.place, record.text)
 
 
-def _is_json(text: str) -> bool:
-    with suppress(ValueError, RecursionError):
-        json.loads(text)
-        return True
-    return False
-
-
-def _claims_in(place: str, text: str) -> Iterator[Claim]:
+def _claims_of_record(place: str, text: str) -> Iterator[Claim]:
     """Yields a record's claims.
 
     A record is a receipt, a reply with one, or an object whose `choices` are such replies.
@@ -62,7 +42,7 @@ def _claims_in(place: str, text: str) -> Iterator[Claim]:
     try:
         record = parse_object(text, "")
     except InvalidRequestError as error:
-        yield Claim(place, problem=f"it {error.problem}")
+        yield Claim(place, problem=str(error) if error.field else f"it {error.problem}")
         return
     match record:
         case {"receipt_version": _}:

@@ -31,7 +31,7 @@ class Outcome:
 
 
 def replay(
-    file: Annotated[Path, typer.Argument(help="Receipts, or replies that carry them, as JSONL.")],
+    file: Annotated[Path, typer.Argument(help="Receipts, or replies with them, as JSON(L).")],
     as_json: Annotated[bool, opt.flag("json", "Print a line of JSON for each receipt.")] = False,
     concurrency: opt.Concurrency = 8,
     host: opt.Host = opt.DEFAULT_HOST,
@@ -52,6 +52,8 @@ def replay(
             elif outcome.finding:
                 print(f"{outcome.place}: {one_line(outcome.finding, 2000)}", flush=True)
             step()
+    if not counts:
+        raise SeedspecError(f"{str(file)!r} has no receipts")
     unproved = counts["failed"] + counts["not audited"]
     summary = f"{counts['proved']} of {counts['proved'] + unproved} receipts proved"
     if unproved:
@@ -70,7 +72,7 @@ def _audit(client: Client, claim: Claim, salt: str) -> Outcome:
     except RequestError as error:
         if is_about_the_request(error) or error.code in _OF_ONE_RECEIPT:
             return Outcome(claim.place, "not audited", str(error))
-        raise SeedspecError(f"{claim.place}: {error}") from error
+        raise SeedspecError(f"{claim.place}: {one_line(error)}") from error
     finding = audit.finding
     if audit.proved and claim.mismatch:
         finding = f"the receipt is proved, but the reply around it differs in {claim.mismatch}"

@@ -97,11 +97,20 @@ def test_each_line_that_is_not_proved_is_named_and_the_rest_go_on(replay, receip
     assert (rows[1]["proved_tokens"], rows[1]["expected_token_id"]) == (7, token)
 
 
+def test_a_torn_indented_receipt_costs_no_other(replay, plain):
+    receipt = plain.generate("Hello", seed=1, max_tokens=1, return_receipt=True).receipt
+    indented = json.dumps(json.loads(receipt), indent=2) + "\n"
+    result = replay(indented[: indented.index('"top_p"')] + "\n" + indented * 20)
+    assert result.stdout == "line 1: it is not valid JSON: it is cut short\n"
+    assert result.stderr == "seedspec: 20 of 21 receipts proved, 0 failed, 1 not audited\n"
+
+
 def test_a_file_as_windows_saves_it(replay, receipt):
     result = replay(f"{receipt}\r\n\r\n{receipt}", encoding="utf-16")
     assert result.stdout == "2 of 2 receipts proved: 40 tokens\n"
 
 
-def test_an_empty_file_proves_nothing(replay):
-    result = replay("\n")
-    assert (result.returncode, result.stderr.endswith("is empty\n")) == (1, True)
+@pytest.mark.parametrize(("text", "cause"), [("\n", "is empty\n"), ("[]", "has no receipts\n")])
+def test_an_empty_file_proves_nothing(replay, text, cause):
+    result = replay(text)
+    assert (result.returncode, result.stderr.endswith(cause)) == (1, True)
