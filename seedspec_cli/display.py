@@ -38,16 +38,16 @@ def print_stream(pieces: Iterable[Completion]) -> Timed:
     for piece in pieces:
         seen.append(piece)
         times.append(time.perf_counter())
-        text = _harmless(piece.text) if sys.stdout.isatty() else piece.text
+        text = harmless(piece.text) if sys.stdout.isatty() else piece.text
         if piece.origins:
-            text = "".join(_STYLES[it.origin][1].render(_harmless(it.text)) for it in piece.origins)
+            text = "".join(_STYLES[it.origin][1].render(harmless(it.text)) for it in piece.origins)
         print(text, end="", flush=True)
     print()
     later = sum(len(piece.token_ids) for piece in seen[1:])
     return Timed(Completion.join(seen), later / (times[-1] - times[0]) if later else None)
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """Escapes control characters, so that a terminal shows them and obeys none."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 

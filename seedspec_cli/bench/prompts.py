@@ -63,10 +63,10 @@ def read_prompts(path: Path, per_task: int | None) -> list[BenchPrompt]:
 def _from_json(line: str) -> BenchPrompt | None:
     try:
         row = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     match row:
         case {"turns": [str(text), *_]} | {"prompt": str(text)} if text:
-            category = str(row.get("category", "all"))
+            category = "all" if row.get("category") is None else str(row["category"])
             return BenchPrompt("conversation" if category in _CONVERSATION else category, text)
     return None

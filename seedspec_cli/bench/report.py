@@ -7,6 +7,8 @@ from typing import Any
 
 from rich.table import Table
 
+from seedspec.errors import one_line
+
 
 def table(rows: Sequence[Mapping[str, Any]]) -> Table:
     shown = Table(box=None)
@@ -24,7 +26,7 @@ def table(rows: Sequence[Mapping[str, Any]]) -> Table:
         shown.add_column(heading, justify="right")
     for row in rows:
         shown.add_row(
-            row["name"],
+            one_line(row["name"]),
             str(row["concurrency"]),
             _median(row["throughput"]),
             _ratio(row["throughput_ratio"]),
@@ -44,7 +46,7 @@ def task_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     for task, row in product(rows[0]["by_task"], rows):
         own = row["by_task"][task]
         figures = _median(own["decode_rate"]), _ratio(own["decode_ratio"])
-        shown.add_row(task, row["name"], str(row["concurrency"]), *figures)
+        shown.add_row(one_line(task, 60), one_line(row["name"]), str(row["concurrency"]), *figures)
     return shown
 
 
@@ -74,7 +76,7 @@ def plot(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
             middle, low, high = (
                 [row[name][key] for row in own] for key in ("median", "min", "max")
             )
-            axes.plot(x, middle, marker="o", label=server.replace("$", r"\$"))
+            axes.plot(x, middle, marker="o", label=one_line(server).replace("$", r"\$"))
             axes.fill_between(x, low, high, alpha=0.2)
         axes.set_xscale("log", base=2)
         axes.set_xticks(levels, [str(level) for level in levels])

@@ -14,7 +14,7 @@ from seedspec_cli import options as opt
 from seedspec_cli.check.checks import CHECKS, Trial, run_check
 from seedspec_cli.check.results import Result
 from seedspec_cli.check.subject import Route, Settings, Subject
-from seedspec_cli.display import progress_bar
+from seedspec_cli.display import harmless, progress_bar
 from seedspec_cli.openai_server import Server
 from seedspec_cli.text_files import check_destination, write_json
 
@@ -125,6 +125,6 @@ def _run(names: Sequence[str], trial: Trial) -> Iterator[tuple[str, Result]]:
 
 def _show(name: str, result: Result) -> None:
     status = result.status.upper() if result.status == "failed" else result.status
-    print(f"{name:11} {status:8} {result.summary}", flush=True)
+    print(f"{name:11} {status:8} {harmless(result.summary)}", flush=True)
     for finding in result.findings[:_MOST_SHOWN]:
-        print(f"    {finding.request.describe()}\n        {finding.problem}", flush=True)
+        print(f"    {finding.request.describe()}\n        {harmless(finding.problem)}", flush=True)

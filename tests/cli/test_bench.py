@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from typer.testing import CliRunner
 
 from seedspec import SeedspecError
+from seedspec_cli.app import build_app
 from seedspec_cli.bench.figures import Run, summarize
 from seedspec_cli.bench.prompts import BenchPrompt, read_prompts
 from seedspec_cli.bench.timing import Sample
@@ -26,6 +28,16 @@ def test_two_servers_take_turns_and_tokens_come_from_usage(front, services, targ
     assert runs == [(0, 1, 8), (1, 1, 8)] * 2 + [(0, 12, 12), (1, 12, 12)] * 2
     assert {each["completion_tokens"] for run in written["runs"] for each in run["samples"]} == {20}
     assert [row["acceptance"] is None for row in written["results"]] == [True, False] * 2
+
+
+def test_a_category_and_a_servers_name_are_shown_as_text(front, tmp_path):
+    path, categories = tmp_path / "prompts", ["\x1b]0;a\x07\x9b2J", "[/b]:smile:", "a\u202eb"]
+    path.write_text("\n".join(json.dumps({"prompt": "a", "category": it}) for it in categories))
+    flags = ["--prompts", str(path), "--repeats", "1", "--max-tokens", "2"]
+    shown = CliRunner().invoke(build_app(), ["bench", f"\x1b[2J={front.url}", *flags]).stdout
+    for text in (r"\x1b]0;a\x07\x9b2J", "[/b]:smile:", r"a\u202eb", r"\x1b[2J"):
+        assert text in shown
+    assert shown.replace("\n", "").isprintable()
 
 
 def test_a_refusal_is_reported_in_one_line(front):
@@ -60,8 +72,9 @@ def test_prompt_files_as_people_save_them(tmp_path, encoding):
     assert read_prompts(path, 1) == [BenchPrompt("conversation", "stem"), BenchPrompt("qa", "qa")]
 
 
-def test_a_bad_line_is_named(tmp_path):
+@pytest.mark.parametrize("line", ['{"turns": []}', "[" * 9000], ids=["no turn", "too deep"])
+def test_a_bad_line_is_named(tmp_path, line):
     path = tmp_path / "prompts"
-    path.write_text('{"prompt": "a"}\n\n{"turns": []}\n')
+    path.write_text(f'{{"prompt": "a"}}\n\n{line}\n')
     with pytest.raises(SeedspecError, match="line 3 of --prompts"):
         read_prompts(path, None)
