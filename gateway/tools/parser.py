@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NoReturn
 
+from gateway.tools.extent import Extent, skip
 from gateway.tools.offer import ToolOffer
 from seedspec.model.fingerprint import digest
 from seedspec.types import ToolCall
@@ -38,6 +39,7 @@ class CallParser:
         self._names = [tool.name for tool in offer.tools]
         self._identity = identity
         self._held = ""
+        self._extent = Extent()  # of the JSON of the call that is being read
         self._after_text = False  # as against at the start, or just after a call
         self.num_calls = 0
 
@@ -54,6 +56,7 @@ class CallParser:
                 call = self._take_call(start + len(self._style.opener), final)
             except _Unfinished:
                 return released, calls
+            self._extent = Extent()
             if call:
                 calls.append(call)
             else:
@@ -97,17 +100,22 @@ class CallParser:
     def _take_call(self, start: int, final: bool) -> ToolCall | None:
         """Reads the call whose JSON is at `start`. None if it is no call."""
         held, closer = self._held, self._style.closer
-        start = _skip(_SPACE, held, start)
+        start = skip(_SPACE, held, start)
+        if held[start : start + 1] not in ("", "{"):
+            return None
+        self._extent.read(held, start)
+        if not self._extent.is_closed:
+            if final or self._extent.is_hopeless:
+                return None
+            raise _Unfinished
         try:
             body, end = _DECODER.raw_decode(held, start)
-        except (ValueError, RecursionError):
-            if final or held[start : start + 1] not in ("", "{"):
-                return None
-            raise _Unfinished from None
-        if not isinstance(body, dict) or body.get("name") not in self._names:
+        except ValueError:
+            return None
+        if body.get("name") not in self._names:
             return None
         if closer:
-            end = _skip(_SPACE, held, end)
+            end = skip(_SPACE, held, end)
             written = held[end : end + len(closer)]
             if not closer.startswith(written):
                 return None
@@ -128,19 +136,14 @@ class CallParser:
         )
 
 
-def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
-    match = pattern.match(text, start)
-    return match.end() if match else start
-
-
 def _members(text: str, start: int) -> Iterator[tuple[str, str]]:
     """Yields the keys of a valid JSON object, each with its value as it was written, digit for
     digit.
     """
-    at = _skip(_BETWEEN_MEMBERS, text, start + 1)
+    at = skip(_BETWEEN_MEMBERS, text, start + 1)
     while text[at] != "}":
         key, at = _DECODER.raw_decode(text, at)
-        first = _skip(_BETWEEN_MEMBERS, text, at)
+        first = skip(_BETWEEN_MEMBERS, text, at)
         _, at = _DECODER.raw_decode(text, first)
         yield key, text[first:at]
-        at = _skip(_BETWEEN_MEMBERS, text, at)
+        at = skip(_BETWEEN_MEMBERS, text, at)

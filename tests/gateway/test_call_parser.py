@@ -1,5 +1,7 @@
 """Reading tool calls out of text, however it is cut."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -55,6 +57,7 @@ def test_calls_are_found_with_their_arguments_as_written(style, text, content, c
         (TAGGED, '<tool_call>{"name": ["clock"]}</tool_call>'),
         (TAGGED, '<tool_call>{"name": "clock", "arguments": 3}</tool_call>'),
         (TAGGED, '<tool_call>{"name":' + "[" * 1500),
+        (TAGGED, '<tool_call>{"name": "clock", "arguments": {"a": %s}}' % ("[" * 600 + "]" * 600)),
         (LLAMA_3, ' {"answer": 42}'),
         (LLAMA_3, f"Like this: {BARE}"),
         (LLAMA_3, '{"name": "weather", "score": 3}'),
@@ -76,3 +79,22 @@ def test_the_cuts_change_nothing(style, parts):
 def test_text_before_a_call_is_not_held_back():
     parser = CallParser(ToolOffer([CLOCK], TAGGED, False, True), identity=0)
     assert parser.feed("Let me see. <tool", final=False) == ("Let me see.", [])
+
+
+def test_text_after_a_malformed_call_is_not_held_back():
+    parser = CallParser(ToolOffer([CLOCK], TAGGED, False, True), identity=0)
+    assert parser.feed("<tool_call>{oops} So", final=False) == ("<tool_call>{oops} So", [])
+
+
+def test_a_long_call_is_not_decoded_again_for_each_piece(monkeypatch):
+    decode, lengths = json.JSONDecoder.raw_decode, []
+
+    def counted(decoder, text, start):
+        lengths.append(len(text) - start)
+        return decode(decoder, text, start)
+
+    monkeypatch.setattr(json.JSONDecoder, "raw_decode", counted)
+    arguments = json.dumps({"rows": [{"a": "}"}] * 100})
+    text = f'<tool_call>{{"name": "clock", "arguments": {arguments}}}'
+    assert parse(TAGGED, text) == ("", [("clock", arguments)])
+    assert sum(lengths) < 10 * len(text)
