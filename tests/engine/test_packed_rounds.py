@@ -19,6 +19,7 @@ from seedspec.workers.messages import (
     VerifyEntry,
 )
 from seedspec.workers.packed import draft, verify
+from seedspec.workers.packed.arrays import PackingError
 from seedspec.workers.sampling import Proposal, Sampling
 from tests.support.updates import PROMPT, update
 
@@ -82,6 +83,8 @@ def test_a_drafters_round_survives_packing(entries, outcomes):
         lambda request: request.drafts.lengths.append(0),
         lambda request: request.prefill_only.extend([True, True]),
         lambda request: request.leaves.chances.pop(),
+        lambda request: request.leaves.ClearField("tokens"),
+        lambda request: request.updates.setups.get_or_create(1),
     ],
 )
 def test_arrays_that_do_not_fit_together_end_only_their_stream(services, target, spoil):
@@ -97,3 +100,12 @@ def test_arrays_that_do_not_fit_together_end_only_their_stream(services, target,
         first, again = (verify.unpack_outcomes(it, 1) for it in rounds(iter([good, good])))
     assert first == again
     assert first[0].tokens
+
+
+@pytest.mark.parametrize("packing", [verify, draft])
+@pytest.mark.parametrize("reason", [worker_pb2.REFUSAL_REASON_UNSPECIFIED, 99])
+def test_an_unknown_refusal_reason_is_a_packing_error(packing, reason):
+    response = packing.pack_response([Refusal(RefusalReason.FAILED, "")], worker_pb2.WorkerLoad())
+    response.refusals[0].reason = reason
+    with pytest.raises(PackingError, match=f"unknown reason {reason}"):
+        packing.unpack_outcomes(sent(response), 1)

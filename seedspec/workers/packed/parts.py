@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from seedspec.v1 import worker_pb2 as pb
-from seedspec.workers.messages import Leaf, Refusal, SequenceSetup, SequenceUpdate
+from seedspec.workers.messages import Leaf, Refusal, RefusalReason, SequenceSetup, SequenceUpdate
 from seedspec.workers.packed.arrays import (
     PackingError,
     flatten,
@@ -18,6 +18,8 @@ from seedspec.workers.packed.arrays import (
 from seedspec.workers.sampling import Proposal
 
 _Outcome = TypeVar("_Outcome")
+
+_REFUSAL_REASONS = {reason.value for reason in RefusalReason}
 
 
 def pack_updates(updates: Sequence[SequenceUpdate]) -> pb.PackedUpdates:
@@ -35,6 +37,8 @@ def pack_updates(updates: Sequence[SequenceUpdate]) -> pb.PackedUpdates:
 def unpack_updates(packed: pb.PackedUpdates) -> list[SequenceUpdate]:
     count = len(packed.sequence_ids)
     setups = {index: SequenceSetup.decode(setup) for index, setup in packed.setups.items()}
+    if setups and max(setups) >= count:
+        raise PackingError("a round's setup is for none of its entries")
     return rows(
         SequenceUpdate,
         packed.sequence_ids[:],
@@ -58,7 +62,7 @@ def pack_leaves(leaves: Sequence[Sequence[Leaf]]) -> pb.PackedLeaves | None:
 
 
 def unpack_leaves(packed: pb.PackedLeaves, count: int) -> Sequence[Sequence[Leaf]]:
-    if not packed.HasField("tokens"):
+    if not packed.ListFields():
         return [()] * count
     leaves = rows(Leaf, packed.indices[:], packed.tokens.values[:], packed.chances[:])
     return split(leaves, packed.tokens.lengths, count)
@@ -75,7 +79,7 @@ def pack_proposals(proposals: Sequence[Sequence[Proposal]]) -> pb.PackedProposal
 
 
 def unpack_proposals(packed: pb.PackedProposals, count: int) -> Sequence[Sequence[Proposal]]:
-    if not packed.HasField("tokens"):
+    if not packed.ListFields():
         return [()] * count
     tokens = packed.tokens.values[:]
     supports = unpack_lists(packed.supports, len(tokens))
@@ -98,5 +102,7 @@ def with_refusals(
     for index, refusal in refusals.items():
         if index >= len(merged):
             raise PackingError("a round's refusal is for none of its entries")
+        if refusal.reason not in _REFUSAL_REASONS:
+            raise PackingError(f"a round's refusal has the unknown reason {refusal.reason}")
         merged[index] = Refusal.decode(refusal)
     return merged
