@@ -8,6 +8,9 @@ PART      :=
 RESULTS   := build/gpu-check.json
 GPU_FLAGS :=
 
+FUZZ_SECONDS := 600
+FUZZERS      := fuzz-receipts fuzz-batch-lines fuzz-tool-calls fuzz-packed-arrays
+
 PROTOS := $(wildcard protos/seedspec/v1/*.proto)
 NATIVE := CMakeLists.txt $(shell find seedspec_engine/backends/cpu/csrc -type f)
 
@@ -18,7 +21,7 @@ generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
 	$(PROTOS)
 
 .PHONY: demo test test-sanitized soak check-models check-install check-deploy gpu-check gpu-pin
-.PHONY: lint install protos check-protos format clean
+.PHONY: lint install protos check-protos format clean $(FUZZERS)
 
 demo: $(VENV)/runnable  ## Stream a reply from the default models, then show the promise holding.
 	$(BIN)/seedspec demo
@@ -36,6 +39,9 @@ test-sanitized: install  ## The extension's tests under AddressSanitizer and UBS
 
 soak: install  ## 5,000 requests, through workers that are killed and paused.
 	$(BIN)/python -m tests.soak
+
+$(FUZZERS): fuzz-%: $(VENV)/fuzzable  ## Coverage-guided fuzzing of one parser, for FUZZ_SECONDS.
+	$(BIN)/python -m tests.fuzz $* -max_total_time=$(FUZZ_SECONDS)
 
 check-models: install  ## Published checkpoints, against transformers and under `seedspec check`.
 	$(BIN)/pytest -m large
@@ -72,6 +78,10 @@ $(VENV)/installed: pyproject.toml constraints.txt $(NATIVE)
 	@echo "Installing the dependencies and compiling the kernels. The first time takes minutes."
 	$(PIP) --quiet --editable '.[dev]'
 	touch $(VENV)/dependencies $(VENV)/runnable $@
+
+$(VENV)/fuzzable: $(VENV)/installed
+	$(PIP) --quiet atheris
+	touch $@
 
 # The demo's smaller install, in two steps that show their progress. The full one includes both.
 $(VENV)/dependencies: pyproject.toml constraints.txt
