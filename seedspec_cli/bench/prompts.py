@@ -1,6 +1,7 @@
 """The prompts to send, by task."""
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,7 @@ def read_prompts(path: Path, per_task: int | None) -> list[BenchPrompt]:
     `turns` and `category`.
     """
     numbered = list(read_lines(path, "--prompts"))
-    is_json = path.suffix == ".jsonl" or numbered[0][1].startswith('{"')
+    is_json = path.suffix in (".json", ".jsonl") or re.match(r'\[?\s*\{\s*"', numbered[0][1])
     by_task = defaultdict(list)
     for number, line in numbered:
         prompt = _from_json(line) if is_json else BenchPrompt("all", line)

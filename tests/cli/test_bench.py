@@ -78,3 +78,10 @@ def test_a_bad_line_is_named(tmp_path, line):
     path.write_text(f'{{"prompt": "a"}}\n\n{line}\n')
     with pytest.raises(SeedspecError, match="line 3 of --prompts"):
         read_prompts(path, None)
+
+
+@pytest.mark.parametrize(("name", "indent"), [("prompts.json", 2), ("prompts", None)])
+def test_a_json_array_is_not_taken_for_text(tmp_path, name, indent):
+    (tmp_path / name).write_text(json.dumps([{"prompt": "a"}], indent=indent))
+    with pytest.raises(SeedspecError, match="line 1 of --prompts is not a JSON object"):
+        read_prompts(tmp_path / name, None)
