@@ -50,9 +50,11 @@ def generate(
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
         if prompt is None and input_file and output:
             from seedspec_cli.batch.jobs import read_jobs
+            from seedspec_cli.batch.rows import count_rows
             from seedspec_cli.batch.run import run_batch
 
-            run_batch(client, read_jobs(input_file, parameters, opening), output, seed, concurrency)
+            jobs = read_jobs(input_file, parameters, opening, count_rows(output))
+            run_batch(client, jobs, output, seed, concurrency)
             return
         if prompt is None or input_file or output:
             raise SeedspecError("give either a prompt, or both --input and --output")

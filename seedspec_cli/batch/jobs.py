@@ -16,7 +16,7 @@ from typing import Any
 from gateway.fronts.http.requests import Translation
 from seedspec import InvalidRequestError, Message, Parameters, SeedspecError
 from seedspec.errors import one_line
-from seedspec_cli.batch.lines import check_ranges, read_line
+from seedspec_cli.batch.lines import Line, check_ranges, read_line
 from seedspec_cli.display import progress_bar
 from seedspec_cli.text_files import read_lines
 
@@ -35,25 +35,36 @@ class Job:
 class Jobs:
     """The requests of a file whose every line can be read. It may be iterated many times."""
 
-    def __init__(self, path: Path, defaults: Parameters, opening: list[Message] | None) -> None:
+    def __init__(
+        self, path: Path, defaults: Parameters, opening: list[Message] | None, num_stored: int
+    ) -> None:
         self._defaults, self._opening = defaults, opening
         self._copy = sqlite3.connect("", check_same_thread=False)  # any thread may finalize it
         weakref.finalize(self, self._copy.close)
         with _using_the_copy(), self._copy:
             self._copy.execute(
-                "CREATE TABLE lines (number INTEGER PRIMARY KEY, model, custom_id, text)"
+                "CREATE TABLE lines (number INTEGER PRIMARY KEY, model, custom_id, digest, text)"
             )
-            insert = "INSERT INTO lines VALUES (?, ?, ?, ?)"
-            self._length = self._copy.executemany(insert, self._check(path)).rowcount
+            insert = "INSERT INTO lines VALUES (?, ?, ?, ?, ?)"
+            self._length = self._copy.executemany(insert, self._check(path, num_stored)).rowcount
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Job]:
-        lines = self._select("SELECT number, text FROM lines ORDER BY number")
-        for index, (number, text) in enumerate(lines):
-            line = read_line(text, self._defaults, self._opening)
+        return self.starting_at(0)
+
+    def starting_at(self, first: int) -> Iterator[Job]:
+        query = "SELECT number, text FROM lines ORDER BY number LIMIT -1 OFFSET ?"
+        for index, (number, text) in enumerate(self._select(query, first), first):
+            line = self._read(text)
             yield Job(number, index, line.labels, line.request, line.digest())
+
+    def digests(self) -> Iterator[tuple[int, str]]:
+        """Yields each line's number and digest."""
+        query = "SELECT number, digest, text FROM lines ORDER BY number"
+        for number, digest, text in self._select(query):
+            yield number, digest or self._read(text).digest()
 
     def first_for_another_model(self, served: str) -> tuple[int, str] | None:
         """Returns the first line that names a model other than `served`, and that model."""
@@ -76,14 +87,14 @@ class Jobs:
         more = repeats[0][-1] - len(repeats) if repeats else 0
         return named + [f"and {more} more repeat a custom_id"] * bool(more)
 
-    def _check(self, path: Path) -> Iterator[tuple[int, str | None, str | None, str]]:
+    def _check(self, path: Path, num_stored: int) -> Iterator[tuple[object, ...]]:
         """Yields each line's columns. After the last, it raises if any line was bad."""
         problems, num_bad = list[str](), 0
         with progress_bar("lines checked") as step:
-            for number, text in read_lines(path, "--input"):
+            for index, (number, text) in enumerate(read_lines(path, "--input")):
                 step()
                 try:
-                    line = read_line(text, self._defaults, self._opening)
+                    line = self._read(text)
                 except InvalidRequestError as error:
                     if (num_bad := num_bad + 1) <= _MOST_NAMED:
                         problem = one_line(error if error.field else error.problem, 500)
@@ -92,24 +103,31 @@ class Jobs:
                 if not num_bad:
                     label = line.labels.get("custom_id")
                     custom_id = None if label is None else json.dumps(label)
-                    yield number, line.request.body.model, custom_id, text
+                    digest = line.digest() if index < num_stored else None
+                    yield number, line.request.body.model, custom_id, digest, text
         if more := num_bad - len(problems):
             problems.append(f"and {more} more")
         if problems:
             raise SeedspecError("\n".join(problems))
+
+    def _read(self, text: str) -> Line:
+        return read_line(text, self._defaults, self._opening)
 
     def _select(self, query: str, *values: object) -> Iterator[Any]:
         with _using_the_copy():
             yield from self._copy.execute(query, values)
 
 
-def read_jobs(path: Path, defaults: Parameters, opening: list[Message] | None) -> Jobs:
+def read_jobs(
+    path: Path, defaults: Parameters, opening: list[Message] | None, num_stored: int = 0
+) -> Jobs:
     """Reads the input file's requests, or raises an error that names its bad lines.
 
-    With `opening`, each `prompt` is a user's message after those.
+    With `opening`, each `prompt` is a user's message after those. The first `num_stored` lines are
+    digested as they are checked, which spares a run that resumes a second reading of them.
     """
     check_ranges(defaults)  # or every line would be blamed for a flag
-    return Jobs(path, defaults, opening)
+    return Jobs(path, defaults, opening, num_stored)
 
 
 @contextmanager

@@ -7,7 +7,8 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -74,6 +75,15 @@ def _parse(number: int, line: bytes) -> dict[str, Any]:
             f"and this release reads version {VERSION}"
         )
     return dict(row)
+
+
+def count_rows(path: Path) -> int:
+    """Returns how many rows an output seems to have. `open_rows` says what is wrong with one."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return sum(it.count(b"\n") for it in iter(partial(file.read, 1 << 20), b""))
+    return 0
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -54,10 +54,9 @@ def run_batch(
         _say(f"warning: {warning}")
 
     with open_rows(output) as rows:
-        rest = iter(jobs)
-        tally = _check_stored(rows.stored(), rest, run_seed, model)
+        tally = _check_stored(rows.stored(), jobs, run_seed, model)
         rows.cut_torn_row()
-        num_stored = tally.num_rows
+        num_stored, rest = tally.num_rows, jobs.starting_at(tally.num_rows)
         run_seed = next(it for it in (tally.run_seed, run_seed, fresh_seed()) if it is not None)
         row_of = partial(_row_of, client, run_seed, model)
         try:
@@ -83,19 +82,20 @@ def run_batch(
 
 
 def _check_stored(
-    stored: Iterable[dict[str, Any]], jobs: Iterator[Job], run_seed: int | None, model: ModelInfo
+    stored: Iterable[dict[str, Any]], jobs: Jobs, run_seed: int | None, model: ModelInfo
 ) -> _Tally:
-    """Tallies the stored rows, and takes a job for each. It refuses to resume unless this run
-    would have written the same.
+    """Tallies the stored rows, and refuses to resume unless this run would have written the
+    same.
     """
-    tally = _Tally()
+    tally, digests = _Tally(), jobs.digests()
     with progress_bar("stored rows checked") as step:
         for index, row in enumerate(stored):
-            if (job := next(jobs, None)) is None:
+            if index == len(jobs):
                 raise _cannot_resume(f"it has more rows than --input's {index} lines")
-            if (row.get("index"), row.get("request")) != (index, job.digest):
+            number, digest = next(digests)
+            if (row.get("index"), row.get("request")) != (index, digest):
                 raise _cannot_resume(
-                    f"its row {index + 1} is not of line {job.number} of --input, with these flags"
+                    f"its row {index + 1} is not of line {number} of --input, with these flags"
                 )
             run_seed = row.get("run_seed") if run_seed is None else run_seed
             ours = {"run_seed": run_seed, "fingerprint": model.fingerprint}
@@ -103,7 +103,7 @@ def _check_stored(
                 if row.get(name, value) != value:
                     theirs = f"{name} {one_line(row[name], 40)}"
                     raise _cannot_resume(f"its row {index + 1} has the {theirs}, not {value}")
-            tally.add(job.number, row)
+            tally.add(number, row)
             step()
     return tally
 

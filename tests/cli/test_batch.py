@@ -50,7 +50,8 @@ def output(tmp_path):
 
 
 def run(client, source, output, run_seed=None, concurrency=4, defaults=DEFAULTS, opening=None):
-    run_batch(client, read_jobs(source, defaults, opening), output, run_seed, concurrency)
+    jobs = read_jobs(source, defaults, opening, num_stored=2)  # any guess must do
+    run_batch(client, jobs, output, run_seed, concurrency)
     return output.read_bytes()
 
 
