@@ -42,9 +42,11 @@ def read_line(text: str, defaults: Parameters, opening: list[Message] | None) ->
 
     With `opening`, a `prompt` is a user's message after those.
     """
+    if text.startswith("["):
+        raise InvalidRequestError("", "must be a JSON object; `jq -c '.[]'` splits an array")
     body = parse_object(text, "")
     labels = {name: body.pop(name) for name in _LABELS if name in body}
-    if isinstance(body.get("body"), dict) and body.keys() <= {"body", "method", "url"}:
+    if isinstance(body.get("body"), dict):
         body = _unwrap(body, is_chat=opening is not None)
     for name in sorted(_INTEGER_FIELDS.intersection(body)):
         body[name] = _as_integers(body[name], name)
@@ -83,12 +85,14 @@ def check_ranges(parameters: Parameters) -> None:
 def _unwrap(line: dict[str, Any], is_chat: bool) -> dict[str, Any]:
     """Returns the body of a line for OpenAI's Batch API, if its method and route agree with it."""
     body: dict[str, Any] = line["body"]
-    if (method := line.get("method")) is not None and str(method).upper() != "POST":
-        raise InvalidRequestError("method", f"must be POST, not {one_line(method, 40)}")
-    if (url := line.get("url")) is None:
+    if unknown := line.keys() - {"body", "method", "url"}:
+        raise InvalidRequestError(one_line(min(unknown), 100), "is not supported beside `body`")
+    if (method := line.get("method")) and str(method).strip().upper() != "POST":
+        raise InvalidRequestError("method", f"must be POST, not {one_line(repr(method), 40)}")
+    if not (url := line.get("url")):
         return body
-    if not (isinstance(url, str) and (route := _ROUTE.search(url))):
-        problem = f"must be /v1/chat/completions or /v1/completions, not {one_line(url, 80)}"
+    if not (isinstance(url, str) and (route := _ROUTE.search(url.strip()))):
+        problem = f"must be /v1/chat/completions or /v1/completions, not {one_line(repr(url), 80)}"
         raise InvalidRequestError("url", problem)
     has_messages = body.get("messages") is not None
     if route[1] and not (has_messages or is_chat):

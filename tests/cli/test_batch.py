@@ -266,13 +266,18 @@ PROMPT, CHAT = {"prompt": "a"}, {"messages": MESSAGES}
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ({"url": "/v1/embeddings", "body": PROMPT}, "url: must be .*, not /v1/embeddings"),
-        ({"url": "/v1/embeddings", "body": {"input": "a"}}, "url: must be .*, not /v1/embeddings"),
-        ({"url": "\x1b[2J", "body": PROMPT}, r"url: must be .*, not \\x1b\[2J"),
+        ({"url": "/v1/embeddings", "body": PROMPT}, "url: must be .*, not '/v1/embeddings'"),
+        (
+            {"url": "/v1/embeddings", "body": {"input": "a"}},
+            "url: must be .*, not '/v1/embeddings'",
+        ),
+        ({"url": "\x1b[2J", "body": PROMPT}, r"url: must be .*, not '\\x1b\[2J'"),
         ({"url": ["/v1/completions"], "body": PROMPT}, "url: must be"),
         ({"url": "/v1/chat/completions", "body": PROMPT}, "url: is the chat route, but"),
         ({"url": "/v1/completions", "body": CHAT}, "url: is the completions route, but"),
-        ({"method": "GET", "body": PROMPT}, "method: must be POST, not GET"),
+        ({"method": "GET", "body": PROMPT}, "method: must be POST, not 'GET'"),
+        ({"answer": 1, "body": PROMPT}, "answer: is not supported beside `body`"),
+        ([PROMPT], "must be a JSON object; `jq"),
         ({**PROMPT, "seed": 2.0**53}, "seed: 9007199254740992.0 is too large to be exact"),
         ({**PROMPT, "seed": -1e18}, "seed: -1e.18 is too large to be exact"),
         ({**PROMPT, "seed": 7.5}, "seed: Input should be a valid integer"),
@@ -289,6 +294,7 @@ def test_a_line_that_asks_for_something_else_is_named(source, line, cause):
     ("line", "same"),
     [
         ({"method": "post", "url": "/chat/completions", "body": CHAT}, CHAT),
+        ({"method": " POST ", "url": "", "body": PROMPT}, PROMPT),
         ({"method": None, "url": "https://a.test/v1/completions/?b=c", "body": PROMPT}, PROMPT),
         ({**PROMPT, "seed": 7.0}, {**PROMPT, "seed": 7}),
         ({"body": {**PROMPT, "seed": 1 - 2.0**53}}, {**PROMPT, "seed": 1 - 2**53}),
