@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from gateway.text.sandbox import DeterministicEnvironment, deterministic
 from seedspec.errors import InvalidRequestError, one_line
 from seedspec.types import Chat, Message, Tool
 
@@ -58,14 +58,14 @@ def _message(message: Message) -> Mapping[str, object]:
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
-        environment = ImmutableSandboxedEnvironment(
+        environment = DeterministicEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[jinja2.ext.loopcontrols, _GenerationTag],
         )
         environment.filters["tojson"] = _to_json
         self._template = environment.from_string(
-            source, globals={**special_tokens, "raise_exception": _raise_exception}
+            source, globals={**special_tokens, "raise_exception": deterministic(_raise_exception)}
         )
 
     def render(self, chat: Chat) -> str:
@@ -76,7 +76,7 @@ class ChatTemplate:
                 add_generation_prompt=True,
                 tools=list(map(_tool, chat.tools)) or None,
                 documents=None,
-                strftime_now=date.strftime,
+                strftime_now=deterministic(date.strftime),
                 date_string=date.strftime("%d %b %Y"),
             )
         except Exception as error:  # a template is a program, and can fail in any way

@@ -1,9 +1,8 @@
 """All that the gateway needs of a model: its tokenizer, chat template and EOS ids."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
-
-import jinja2
 
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.default_tokens import default_tokens
@@ -13,6 +12,8 @@ from seedspec.model.fingerprint import config_digest, digest
 from seedspec.model.token_bytes import TokenBytes
 from seedspec.model.vocabulary import ADDED_TOKENS, Vocabulary, special_tokens
 from seedspec.types import Chat
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_TOKENS = "default_tokens"
 # Parts of the fingerprint that earlier releases lacked. They change how a prompt becomes ids, and
@@ -40,7 +41,7 @@ class TextCodec:
             self._templates = {
                 name: ChatTemplate(text, defaults | special) for name, text in sources.items()
             }
-        except jinja2.TemplateError as error:
+        except Exception as error:  # Jinja passes on those of Python's compiler too
             if chat_template:
                 raise StartupError(f"cannot read --chat-template: {one_line(error)}") from error
             raise files.unreadable("the chat template", error) from error
@@ -88,7 +89,16 @@ def _templates(files: ModelFiles, settings: Mapping[str, Any]) -> dict[str, str]
     stored = settings.get("chat_template")
     named = {"default": stored}
     if isinstance(stored, list):
-        named = {entry["name"]: entry["template"] for entry in stored}
+        try:
+            named = {entry["name"]: entry["template"] for entry in stored}
+        except (KeyError, TypeError) as error:
+            problem = "chat_template is a list, so each entry must have a name and a template"
+            raise files.unreadable("tokenizer_config.json", problem) from error
+    if not all(isinstance(source, str | None) for source in named.values()):
+        logger.warning(
+            "tokenizer_config.json of model %r has a chat_template that is not text; it is ignored",
+            files.name,
+        )
     found = {
         name: files.read_text(path) or named.get(name) for name, path in TEMPLATE_FILES.items()
     }

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,17 @@ def _decoder_types(decoder: Mapping[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_decoder_types, decoder.get("decoders", [])))
 
 
+def _pieces_of_shared_ids(tokenizer: Tokenizer) -> dict[int, str]:
+    """Returns the first piece, in sorted order, of each id that several pieces have.
+
+    The library gives any one of them, and another at the next start.
+    """
+    ids = tokenizer.get_vocab(with_added_tokens=False)
+    counts, added = Counter(ids.values()), tokenizer.get_added_tokens_decoder()
+    shared = [piece for piece, it in ids.items() if counts[it] > 1 and it not in added]
+    return {ids[piece]: piece for piece in sorted(shared, reverse=True)}
+
+
 class TokenBytes:
     """The bytes of each token, by id.
 
@@ -36,7 +48,7 @@ class TokenBytes:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._shared = tokenizer, _pieces_of_shared_ids(tokenizer)
         decoder = tokenizer.decoder
         self._steps = _decoder_types(json.loads(decoder.__getstate__())) if decoder else set()
         self.is_byte_level = "ByteLevel" in self._steps
@@ -62,7 +74,7 @@ class TokenBytes:
         return self._known[token_id]
 
     def _look_up(self, token_id: int) -> bytes:
-        piece: str | None = self._tokenizer.id_to_token(token_id)
+        piece: str | None = self._shared.get(token_id) or self._tokenizer.id_to_token(token_id)
         if piece is None:  # a gap in the vocabulary
             return b""
         if self.is_byte_level and all(char in _ALPHABET for char in piece):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import BPE
 
 from seedspec.errors import StartupError
 from seedspec.model.files import ModelFiles
@@ -35,7 +36,9 @@ class Vocabulary:
     def load(files: ModelFiles) -> "Vocabulary":
         tokenizer = _read_tokenizer(files)
         ids = tokenizer.get_vocab(with_added_tokens=True)
-        base_size = max(ids.values(), default=-1) + 1
+        if not ids:
+            raise files.unreadable("tokenizer.json", "it has no tokens")
+        base_size = max(ids.values()) + 1
         try:
             added = _add_missing(tokenizer, files)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -74,6 +77,9 @@ def _read_tokenizer(files: ModelFiles) -> Tokenizer:
     # Some files were saved with these on, which would change prompts silently.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    # BPE dropout is for training: it skips merges at random. At 1 it skips them all, every time.
+    if isinstance(tokenizer.model, BPE) and 0 < (tokenizer.model.dropout or 0) < 1:
+        tokenizer.model.dropout = None
     return tokenizer
 
 

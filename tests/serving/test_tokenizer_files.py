@@ -150,3 +150,26 @@ def test_a_chats_reply_drops_the_space_that_sentencepiece_writes_first(services,
     assert client.generate(CHAT, choice=[" Hello"]).text == " Hello"
     released = {**json.loads(chat.receipt), "text": " Hello Hello"}
     assert all(client.replay(it).proved for it in (chat.receipt, continued.receipt, released))
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (["a", "b"], "each entry must have a name and a template"),
+        ([{"name": "default"}], "each entry must have a name and a template"),
+        ([{"name": [], "template": "a"}], "each entry must have a name and a template"),
+        ("{% break %}", "cannot read the chat template .* outside loop"),
+        ("{{" + "(" * 999, "cannot read the chat template .* recursion"),
+    ],
+    ids=["strings", "no template", "a list as a name", "not Python", "too deep"],
+)
+def test_a_malformed_template_is_named(folder, template, cause):
+    edit_settings(folder, chat_template=template)
+    with pytest.raises(StartupError, match=cause):
+        codec_of(folder)
+
+
+def test_a_template_that_is_not_text_is_warned_of(folder, caplog):
+    edit_settings(folder, chat_template={"default": "a"})
+    codec_of(folder)
+    assert "has a chat_template that is not text" in caplog.text
