@@ -1,6 +1,7 @@
 """The draft service's gRPC edge."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import grpc
 
@@ -8,6 +9,7 @@ from draft_service.model_drafter import ModelDrafter
 from draft_service.speculator_drafter import SpeculatorDrafter
 from draft_service.suffix_drafter import SuffixDrafter
 from draft_service.without_kv import DrafterWithoutKv
+from seedspec.errors import StartupError
 from seedspec.model.files import ModelFiles
 from seedspec.v1 import draft_pb2 as pb
 from seedspec.v1 import draft_pb2_grpc
@@ -65,8 +67,12 @@ def _describe(entry: ProposeEntry, draft: Draft) -> dict[str, int]:
 def load(config: EngineConfig) -> Engine | DrafterWithoutKv:
     """Loads the draft model, speculator or lookup drafter that `config.model` names."""
     if config.model == "suffix":
+        if config.revision:
+            raise StartupError("--draft suffix is not a model, so it takes no --draft-revision")
         return SuffixDrafter()
-    if is_speculator(ModelFiles.locate(config.model)):
+    files = ModelFiles.locate(config.model, config.revision)
+    config = replace(config, revision=files.revision)  # so that a branch is resolved only once
+    if is_speculator(files):
         return SpeculatorDrafter(load_speculator(config))
     engine = load_engine(config, KV_MEMORY_SHARE)
     if config.self_check and engine.info.processors.gpu:

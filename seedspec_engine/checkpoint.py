@@ -1,55 +1,59 @@
-"""Tensors from safetensors files, read one at a time and hashed on other threads meanwhile."""
+"""A model's tensors, read one at a time and hashed on other threads meanwhile."""
 
 import hashlib
+import logging
 import math
+from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from functools import cached_property, reduce
-from pathlib import Path
 
+import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from numpy.typing import NDArray
 
-from seedspec.errors import StartupError
-from seedspec.model.files import ModelFiles
+from seedspec.errors import StartupError, one_line
+from seedspec.model.files import SHARD_INDEX, UNSHARDED, ModelFiles
 from seedspec.model.fingerprint import digest
 from seedspec_engine import host
+from seedspec_engine.tensor_file import CHANGED, StoredTensor, TensorFile
+
+logger = logging.getLogger(__name__)
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _BACKLOG_SHARE = 0.05  # of the weights: how much may stay in memory only to be hashed
+_NUM_RECENT = 2  # a stack of experts and its biases, which are asked for once for each expert
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@dataclass(frozen=True)
-class _Stored:
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-
-
 class Checkpoint:
-    """A model's tensors. Their files are downloaded and opened when they are first needed."""
+    """A model's tensors. Their files are downloaded and opened when they are first needed.
+
+    Each tensor that it returns is a copy, and that copy is what it hashes. So the digest is of the
+    bytes that are served, whatever happens to the files.
+    """
 
     def __init__(self, files: ModelFiles) -> None:
         self.name, self._files = files.name, files
-        self._hashes: dict[str, Future[str]] = {}
+        self._hashes: dict[str, list[Future[str]]] = {}  # one for each time that it was copied
         self._backlog: dict[Future[str], int] = {}  # unfinished hashes, and their bytes
+        self._recent: dict[str, torch.Tensor] = {}
         self._hashers = ThreadPoolExecutor(host.default_threads(), thread_name_prefix="hash")
+        self._readers = ThreadPoolExecutor(host.default_threads(), thread_name_prefix="read")
 
     @cached_property
-    def _stored(self) -> dict[str, _Stored]:
-        stored = {}
-        for path in self._files.weight_files():
-            try:
-                with safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118 - it is not a mapping
-                        view = file.get_slice(name)
-                        stored[name] = _Stored(path, view.get_dtype(), (*view.get_shape(),))
-            except (SafetensorError, OSError) as error:
-                raise self._files.unreadable(path.name, error) from error
+    def _stored(self) -> dict[str, StoredTensor]:
+        filenames = self._files.weight_files()
+        stored = self._open(filenames)
+        has_both = filenames == [UNSHARDED] and self._files.has(SHARD_INDEX)
+        if has_both and (difference := self._difference_from_shards(stored)):
+            logger.warning(
+                "model %r has both %s and %s. The first is served, as in transformers; remove the "
+                "one that is stale, since %s",
+                *(self.name, UNSHARDED, SHARD_INDEX, difference),
+            )
         return stored
 
     @cached_property
@@ -71,8 +75,7 @@ class Checkpoint:
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """Returns a vector in fp32, a matrix in `self.dtype`, or a stack of matrices as stored.
 
-        The file is mapped afresh for each tensor, so its pages leave resident memory when the
-        tensor is dropped.
+        The caller must not write to it.
         """
         if name not in self._stored:
             raise StartupError(f"model {self.name!r} lacks the tensor {name}")
@@ -82,11 +85,10 @@ class Checkpoint:
                 f"tensor {name} of model {self.name!r} has the shape {list(stored.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
-        self._dtype_of(name)
-        with safe_open(stored.path, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        if name not in self._hashes:
-            self._hashes[name] = self._hash(tensor)
+        if (tensor := self._recent.get(name)) is None:
+            if len(self._recent) == _NUM_RECENT:
+                del self._recent[next(iter(self._recent))]
+            tensor = self._recent[name] = self._copy(name)
         return tensor.to({1: torch.float32, 2: self.dtype}.get(len(shape), tensor.dtype))
 
     def unread(self) -> list[str]:
@@ -94,30 +96,72 @@ class Checkpoint:
         return [name for name in self._stored if name not in self._hashes]
 
     def digest(self) -> str:
-        """Returns a digest of the tensors read so far, however they are spread over files."""
-        stored = self._stored
-        return digest(
-            {
-                name: [stored[name].dtype, stored[name].shape, content.result()]
-                for name, content in self._hashes.items()
-            }
-        )
+        """Returns a digest of the tensors read so far, however they are spread over files.
 
-    def _hash(self, tensor: torch.Tensor) -> Future[str]:
-        """Starts to hash the tensor, once the hashers have caught up far enough."""
+        Raises if two reads of one tensor differed, since either might be the one that is served.
+        """
+        described = {}
+        for name, hashes in self._hashes.items():
+            stored, (content, *others) = self._stored[name], {each.result() for each in hashes}
+            if others:
+                raise stored.file.unreadable(CHANGED)
+            described[name] = [stored.dtype, stored.shape, content]
+        return digest(described)
+
+    def close(self) -> None:
+        """Closes the files, and ends the threads. No tensor can be read after this."""
+        self._recent.clear()
+        self._hashers.shutdown()
+        self._readers.shutdown()
+        for stored in self._stored.values():
+            stored.file.close()
+
+    def _open(self, filenames: Iterable[str]) -> dict[str, StoredTensor]:
+        opened = [TensorFile(self._files, filename) for filename in filenames]
+        return {name: stored for file in opened for name, stored in file.tensors().items()}
+
+    def _copy(self, name: str) -> torch.Tensor:
+        """Reads a tensor from its file, and starts to hash it once the hashers have caught up."""
+        stored, dtype = self._stored[name], self._dtype_of(name)
+        if stored.num_bytes != math.prod(stored.shape) * dtype.itemsize:
+            raise stored.file.unreadable(f"the size of tensor {name} does not fit its shape")
         while sum(self._backlog.values()) > self._largest_backlog:
             for finished in wait(self._backlog, return_when=FIRST_COMPLETED).done:
                 del self._backlog[finished]
-        data = tensor.view(torch.uint8).numpy().data
-        content = self._hashers.submit(lambda: hashlib.sha256(data).hexdigest())
+        data = self._bytes_of(stored)
+        content = self._hashers.submit(lambda: hashlib.sha256(data.data).hexdigest())
         self._backlog[content] = data.nbytes
-        return content
+        self._hashes.setdefault(name, []).append(content)
+        return torch.from_numpy(data).view(dtype).view(stored.shape)
+
+    def _bytes_of(self, stored: StoredTensor) -> NDArray[np.uint8]:
+        return stored.file.read(stored, self._readers)
+
+    def _difference_from_shards(self, unsharded: dict[str, StoredTensor]) -> str | None:
+        """Returns the first way in which the shards differ from the unsharded tensors, if any."""
+        try:
+            filenames = self._files.shards(SHARD_INDEX)
+            if missing := [name for name in filenames if not self._files.has(name)]:
+                # The hub's are not worth a download.
+                return None if self._files.revision else f"the shard {missing[0]!r} is missing"
+            sharded = self._open(filenames)
+            for name in sorted({*sharded, *unsharded}):
+                if not self._are_equal(sharded.get(name), unsharded.get(name)):
+                    return f"they differ in the tensor {one_line(name)}"
+        except StartupError as error:
+            return f"seedspec {error}"
+        return None
+
+    def _are_equal(self, one: StoredTensor | None, other: StoredTensor | None) -> bool:
+        if not (one and other) or (one.dtype, one.shape) != (other.dtype, other.shape):
+            return False
+        return np.array_equal(self._bytes_of(one), self._bytes_of(other))
 
     def _dtype_of(self, name: str) -> torch.dtype:
         dtype = self._stored[name].dtype
         if dtype not in _DTYPES:
             raise StartupError(
-                f"tensor {name} of model {self.name!r} is {dtype}; "
+                f"tensor {one_line(name)} of model {self.name!r} is {one_line(dtype)}; "
                 f"seedspec runs {', '.join(_DTYPES)} weights"
             )
         return _DTYPES[dtype]

@@ -47,6 +47,7 @@ class EngineConfig:
     device: str = "auto"
     gpu_memory_fraction: float | None = None  # it takes the place of `memory_share` on a GPU
     self_check: bool = True
+    revision: str | None = None  # a commit, tag or branch of a model on the hub
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def load_engine(config: EngineConfig, memory_share: float) -> Engine:
 
 
 def load_speculator(config: EngineConfig) -> LoadedSpeculator:
-    files = ModelFiles.locate(config.model)
+    files = ModelFiles.locate(config.model, config.revision)
     speculator = open_speculator(files, int8=config.quantize == "int8")
     threads = config.threads or host.default_threads()
     platforms = select_platforms(config.backend, config.device, threads, attention=False)
@@ -78,7 +79,7 @@ def load_speculator(config: EngineConfig) -> LoadedSpeculator:
             backend = platform.load_speculator(speculator)
     logger.info(
         "loaded %s: %s of %s on %s; it drafts up to %d tokens",
-        *(config.model, _size(speculator.num_bytes), dtype_name(speculator.dtype)),
+        *(files.label, _size(speculator.num_bytes), dtype_name(speculator.dtype)),
         *(platform.description, speculator.num_stages),
     )
     parts = _fingerprint_parts(config, files, speculator.checkpoint, platform)
@@ -87,7 +88,7 @@ def load_speculator(config: EngineConfig) -> LoadedSpeculator:
 
 
 def _load(config: EngineConfig, memory_share: float) -> Engine:
-    files = ModelFiles.locate(config.model)
+    files = ModelFiles.locate(config.model, config.revision)
     if is_speculator(files):
         raise StartupError(f"model {config.model!r} is a speculator: name it with --draft")
     vocabulary = Vocabulary.load(files)
@@ -112,7 +113,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     _warn_of_unserved_weights(files, model)
     logger.info(
         "loaded %s: %s of %s on %s; threads: %d, context: %d tokens, KV pool: %d tokens",
-        *(config.model, _size(model.num_bytes), dtype_name(model.dtype), platform.description),
+        *(files.label, _size(model.num_bytes), dtype_name(model.dtype), platform.description),
         *(threads, context_length, kv_tokens),
     )
     info = WorkerInfo(
@@ -158,7 +159,7 @@ def _warn_of_unserved_weights(files: ModelFiles, model: Model) -> None:
             "wrong: %s%s",
             *(files.name, ", ".join(map(repr, unread[:_MOST_NAMED])), more),
         )
-    if (files.folder / ADAPTER_CONFIG).is_file():
+    if files.has(ADAPTER_CONFIG):
         logger.warning(
             "model %r also holds a PEFT adapter (%s), which is not applied. To serve it, merge it "
             "with PEFT's merge_and_unload(), and save the result to a folder of its own",
@@ -169,7 +170,11 @@ def _warn_of_unserved_weights(files: ModelFiles, model: Model) -> None:
 def _fingerprint_parts(
     config: EngineConfig, files: ModelFiles, checkpoint: Checkpoint, platform: Platform
 ) -> dict[str, str]:
-    """Returns a worker's parts of the fingerprint. Call it once all the weights are read."""
+    """Returns a worker's parts of the fingerprint, and closes the checkpoint.
+
+    So no weight can be read that the fingerprint does not cover.
+    """
+    checkpoint.close()
     return {
         "weights": checkpoint.digest(),
         "config": config_digest(files.read_json("config.json")),

@@ -1,0 +1,126 @@
+"""Files of one commit of a model on the Hugging Face hub, or from the cache if the hub is away."""
+
+import contextlib
+import logging
+import re
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, TypeVar
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from seedspec.errors import StartupError, one_line
+
+logger = logging.getLogger(__name__)
+
+# How long the hub may take to answer, when the cache could serve instead and when it could not.
+SECONDS_IF_CACHED, SECONDS_IF_NOT_CACHED = 5.0, 30.0
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_CONFIG = "config.json"
+_Result = TypeVar("_Result")
+
+
+def fetch(name: str, revision: str, filenames: Sequence[str], show_progress: bool = False) -> Path:
+    """Downloads those of the files that exist. Returns their folder, which is named by the commit.
+
+    The cache stands in for a hub that fails only if it has the first of the files.
+    """
+    download = partial(
+        huggingface_hub.snapshot_download,
+        name,
+        allow_patterns=[_CONFIG, *filenames],
+        tqdm_class=_NoProgress,
+    )
+    cached = None
+    with contextlib.suppress(OSError, ValueError):
+        folder = Path(download(revision=revision, local_files_only=True))
+        cached = folder if (folder / filenames[0]).is_file() else None
+
+    def find_commit() -> str:
+        """Makes the calls that have no time limit of their own. A cached commit needs neither."""
+        commit = revision
+        if not (cached and _COMMIT.fullmatch(revision)):
+            commit = str(huggingface_hub.HfApi().model_info(name, revision=revision).sha)
+        download(revision=commit, allow_patterns=[_CONFIG])  # it caches the commit's list of files
+        return commit
+
+    try:
+        commit = _call_with_timeout(
+            find_commit, SECONDS_IF_CACHED if cached else SECONDS_IF_NOT_CACHED
+        )
+        folder = Path(download(revision=commit, tqdm_class=None if show_progress else _NoProgress))
+    except hub_errors.RevisionNotFoundError as error:
+        raise StartupError(f"model {name!r} has no revision {revision!r} on the hub") from error
+    except Exception as error:  # the hub client passes on its HTTP library's errors too
+        if not cached:
+            raise StartupError(f"model {name!r} is {_explain(error)}") from error
+        logger.warning(
+            "using the cached commit %s of model %r, since asking the hub failed: %s",
+            *(cached.name, name, one_line(error)),
+        )
+        return cached
+    if commit != revision:
+        _record_ref(folder.parents[1] / "refs" / revision, commit)
+    return folder
+
+
+def _call_with_timeout(function: Callable[[], _Result], seconds: float) -> _Result:
+    """Returns a function's result, or raises TimeoutError and leaves it to a daemon thread."""
+    result: Future[_Result] = Future()
+
+    def call() -> None:
+        try:
+            result.set_result(function())
+        except Exception as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=call, name="hub", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not result.done():
+        raise TimeoutError(f"the hub gave no answer in {seconds:g} s")
+    return result.result()
+
+
+def _record_ref(ref: Path, commit: str) -> None:
+    """Writes a branch's or a tag's commit to the cache, for a later start without the hub.
+
+    The hub client would do that only for a download by that name, which would resolve it again.
+    """
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        staged = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}.tmp")
+        staged.write_text(commit)
+        staged.replace(ref)
+
+
+def _explain(error: Exception) -> str:
+    """Returns the end of a sentence that starts "model NAME is"."""
+    if isinstance(error, hub_errors.GatedRepoError):
+        return "gated: accept its licence on huggingface.co, and set HF_TOKEN"
+    if isinstance(error, hub_errors.HFValidationError):
+        return "neither a folder nor a model on the Hugging Face hub"
+    # To a stranger, a private repository and a missing one look the same.
+    status = error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
+    if isinstance(error, hub_errors.RepositoryNotFoundError) or status == HTTPStatus.UNAUTHORIZED:
+        return (
+            "neither a folder nor a public model on the Hugging Face hub; if it is private, set "
+            "HF_TOKEN to a token that may read it"
+        )
+    return f"not a folder or in the cache, and downloading it failed: {one_line(error)}"
+
+
+class _NoProgress(tqdm):
+    """A progress bar that shows nothing: the small files come in a moment, or from the cache."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call]

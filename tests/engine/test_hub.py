@@ -1,0 +1,125 @@
+"""Models from the hub: their commits, and a hub that refuses or does not answer."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from draft_service import server as draft_server
+from seedspec.errors import StartupError
+from seedspec.model import hub as hub_client
+from seedspec.model.files import ModelFiles
+from seedspec_engine.loading import EngineConfig
+from tests.support import models
+from tests.support.hub import NAME, Hub
+from tests.support.services import engine
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub(tmp_path / "home") as started:
+        for name, value in started.env.items():
+            monkeypatch.setenv(name, value)
+        # huggingface_hub has read its variables already.
+        template = started.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", started.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", started.env["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield started
+
+
+@pytest.fixture
+def fall_silent(hub, monkeypatch):
+    def start():
+        hub.is_silent = True
+        hub.asked.clear()
+        monkeypatch.setattr(hub_client, "SECONDS_IF_CACHED", 0.1)
+        monkeypatch.setattr(hub_client, "SECONDS_IF_NOT_CACHED", 0.2)
+
+    return start
+
+
+def weights(model, **options):
+    return engine(model, **options).info.fingerprint_parts["weights"]
+
+
+def test_a_commit_a_tag_or_a_branch_pins_the_model(hub, target, draft, caplog):
+    caplog.set_level("INFO", "seedspec_engine")
+    first, second = hub.push(target, "refs/pr/1"), hub.push(draft)
+    hub.refs["v1"] = first
+    for revision in (first, "v1", "refs/pr/1"):
+        info = engine(NAME, revision=revision).info
+        assert (info.revision, info.fingerprint_parts["weights"]) == (first, weights(target))
+    assert engine(NAME).info.revision == second
+    assert f"loaded {NAME} at commit {second}" in caplog.text
+    with pytest.raises(StartupError, match="has no revision 'v2'"):
+        engine(NAME, revision="v2")
+
+
+def test_a_drafter_resolves_its_branch_once(hub, draft):
+    commit = hub.push(draft)
+    config = EngineConfig(NAME, device="cpu", kv_cache_tokens=64, self_check=False)
+    assert draft_server.load(config).info.revision == commit
+    assert [path for path in hub.asked if commit not in path] == [
+        f"/api/models/{NAME}/revision/main"
+    ]
+
+
+def test_only_a_hub_model_has_a_revision(target):
+    with pytest.raises(StartupError, match="is a folder, so it has no revision 'v1'"):
+        engine(target, revision="v1")
+    with pytest.raises(StartupError, match="suffix is not a model"):
+        draft_server.load(EngineConfig("suffix", revision="v1"))
+
+
+def test_a_silent_hub_gives_way_to_the_cache(hub, fall_silent, target, caplog):
+    commit, expected = hub.push(target), weights(NAME)
+    fall_silent()
+    assert weights(NAME) == expected
+    assert f"using the cached commit {commit}" in caplog.text
+    assert "the hub gave no answer" in caplog.text
+
+
+def test_a_cached_commit_needs_no_hub(hub, tmp_path, caplog):
+    commit = hub.push(models.save(models.llama(), tmp_path / "sharded", max_shard_size="150KB"))
+    expected = weights(NAME)
+    hub.asked.clear()
+    assert weights(NAME, revision=commit) == expected
+    assert (hub.asked, caplog.text) == ([], "")
+
+
+@pytest.mark.parametrize("cached", ["nothing", "all but the weights"])
+def test_a_silent_hub_is_named_if_the_cache_lacks_files(hub, fall_silent, target, cached):
+    commit = hub.push(target)
+    if cached != "nothing":
+        ModelFiles.locate(NAME)
+    fall_silent()
+    with pytest.raises(StartupError, match=r"or in the cache.* the hub gave no answer"):
+        engine(NAME, revision=commit)
+
+
+def test_a_commit_that_another_program_cached_in_part_is_completed(hub, target):
+    commit = hub.push(target)
+    folder = ModelFiles.locate(NAME).folder
+    (folder / "generation_config.json").unlink()
+    shutil.rmtree(folder.parents[1] / "trees")
+    assert ModelFiles.locate(NAME, commit).read_json("generation_config.json")
+
+
+def test_a_private_repository_needs_a_token(hub, target, monkeypatch):
+    commit, hub.token = hub.push(target), "sesame"
+    with pytest.raises(StartupError, match="if it is private, set HF_TOKEN"):
+        ModelFiles.locate(NAME)
+    monkeypatch.setenv("HF_TOKEN", "sesame")
+    assert ModelFiles.locate(NAME).revision == commit
+
+
+def test_shards_beside_unsharded_weights_are_not_downloaded(hub, target, tmp_path):
+    both = models.save(models.llama(), tmp_path / "both", max_shard_size="150KB")
+    shutil.copy(Path(target) / "model.safetensors", both)
+    hub.push(both)
+    assert weights(NAME) == weights(target)
+    assert not any("-of-" in path for path in hub.asked)
