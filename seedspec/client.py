@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from typing import Any, Self, TypeVar, Unpack
 
 import grpc
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.parameters import Parameters
 from seedspec.tls import Tls
 from seedspec.transport import api_messages
+from seedspec.transport.otel_settings import configured_propagator
 from seedspec.transport.rpc import keepalive, open_async_channel, open_channel
 from seedspec.types import Audit, Completion, ModelInfo, Prompt
 from seedspec.v1 import generation_pb2 as pb
@@ -38,8 +38,8 @@ def _request(kind: type[_Request], prompts: Sequence[Prompt], parameters: Parame
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     """Returns a call's metadata: the key, and the caller's current span as the request's parent."""
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    TraceContextTextMapPropagator().inject(headers)
-    return tuple(headers.items())
+    configured_propagator().inject(headers)
+    return tuple((name.lower(), value) for name, value in headers.items())
 
 
 def _require_one_reply(parameters: Parameters) -> None:

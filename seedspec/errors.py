@@ -1,5 +1,7 @@
 """The errors that seedspec raises on purpose. Each message is one line that names the cause."""
 
+from typing import Any
+
 import grpc
 
 QUEUE_IS_FULL = "the queue is full"  # it starts the one RESOURCE_EXHAUSTED that is worth a retry
@@ -7,6 +9,16 @@ QUEUE_IS_FULL = "the queue is full"  # it starts the one RESOURCE_EXHAUSTED that
 
 class SeedspecError(Exception):
     """The base of all of seedspec's errors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the message and the fields. Python's own way would call `__init__` with the
+        message, which is not what most subclasses take.
+        """
+        return _without_init, (type(self), self.args), vars(self)
+
+
+def _without_init(kind: type[SeedspecError], args: tuple[object, ...]) -> SeedspecError:
+    return kind.__new__(kind, *args)
 
 
 class StartupError(SeedspecError):

@@ -1,7 +1,10 @@
 """gRPC set-up that the three services and their clients share."""
 
+import ipaddress
+import re
 import socket
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -30,7 +33,27 @@ def join_address(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or host.startswith("127.")
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower().removesuffix(".") == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_local(address: str) -> bool:
+    """Returns whether a URL or a gRPC address names this machine. A proxy would take that for its
+    own machine, so `http_proxy` must not apply.
+    """
+    host = host_of(address)
+    return is_loopback(host) or host in ("0.0.0.0", "::")
+
+
+def host_of(address: str) -> str:
+    """Returns the host in a URL or a gRPC address, or "" if it is malformed."""
+    try:
+        return urlsplit("//" + re.sub(r"^(\w+:/+|dns:|ipv[46]:)", "", address)).hostname or ""
+    except ValueError:
+        return ""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -68,10 +91,15 @@ def keepalive(every_seconds: float, patience_seconds: float) -> list[Option]:
     ]
 
 
+def _channel_options(address: str, more_options: Sequence[Option]) -> list[Option]:
+    direct = [("grpc.enable_http_proxy", 0)] if is_local(address) else []
+    return [*CHANNEL_OPTIONS, *direct, *more_options]
+
+
 def open_channel(
     address: str, tls: Tls | None, more_options: Sequence[Option] = ()
 ) -> grpc.Channel:
-    options = [*CHANNEL_OPTIONS, *more_options]
+    options = _channel_options(address, more_options)
     if tls:
         return grpc.secure_channel(address, tls.channel_credentials(), options)
     return grpc.insecure_channel(address, options)
@@ -80,7 +108,7 @@ def open_channel(
 def open_async_channel(
     address: str, tls: Tls | None, more_options: Sequence[Option] = ()
 ) -> grpc.aio.Channel:
-    options = [*CHANNEL_OPTIONS, *more_options]
+    options = _channel_options(address, more_options)
     if tls:
         return grpc.aio.secure_channel(address, tls.channel_credentials(), options)
     return grpc.aio.insecure_channel(address, options)

@@ -8,31 +8,44 @@ from contextlib import contextmanager
 
 from opentelemetry import trace
 from opentelemetry.context import Context
+from opentelemetry.propagators.textmap import TextMapPropagator
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from seedspec.errors import StartupError
+from seedspec.errors import one_line
+from seedspec.transport import otel_settings
+from seedspec.transport.rpc import host_of, is_local
 
 logger = logging.getLogger(__name__)
 
 tracer = trace.get_tracer("seedspec")
 
-_PROPAGATOR = TraceContextTextMapPropagator()
 _FLUSH_SECONDS = 2.0
+_TRACE_CONTEXT = TraceContextTextMapPropagator()  # what a gateway and its workers always use
+_incoming: TextMapPropagator = _TRACE_CONTEXT
+
+
+def use_configured_propagators() -> None:
+    """Makes `context_of` follow OTEL_PROPAGATORS. A gateway calls it before it imports FastAPI."""
+    global _incoming
+    _incoming = otel_settings.configured_propagator()
+    # FastAPI imports a module that reads the variable again, and raises for a name that it lacks.
+    os.environ.pop("OTEL_PROPAGATORS", None)
+    logging.getLogger("opentelemetry.baggage").setLevel(logging.ERROR)  # it quotes clients' text
 
 
 def context_of(headers: Mapping[str, str]) -> Context:
-    """Returns the context in `traceparent` and `tracestate`. A malformed one counts as absent."""
-    return _PROPAGATOR.extract(headers, Context())
+    """Returns the context that a request's headers carry. A malformed one counts as absent."""
+    return _incoming.extract(headers, Context())
 
 
 def traceparent_of(span: trace.Span) -> str:
     """Returns a span's `traceparent`, which is empty unless the span is sampled."""
     headers: dict[str, str] = {}
     if span.is_recording():
-        _PROPAGATOR.inject(headers, trace.set_span_in_context(span))
+        _TRACE_CONTEXT.inject(headers, trace.set_span_in_context(span))
     return headers.get("traceparent", "")
 
 
@@ -46,14 +59,14 @@ def exporting(service: str) -> Iterator[None]:
     """Spans leave on a thread of their own, from a bounded queue: a dead collector holds up no
     request, and the process's end by at most two seconds.
     """
-    if (exporter := _exporter()) is None:
+    try:
+        provider = _provider(service)
+    except Exception as error:  # the SDK raises for some malformed settings, and warns of others
+        logger.warning("tracing is off, since an OTEL_ variable is wrong: %s", one_line(error))
+        provider = None
+    if provider is None:
         yield
         return
-    resource = Resource.create()
-    if str(resource.attributes["service.name"]).startswith("unknown_service"):
-        resource = resource.merge(Resource({"service.name": f"seedspec-{service}"}))
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(_Quiet(exporter)))
     trace.set_tracer_provider(provider)
     try:
         yield
@@ -63,32 +76,21 @@ def exporting(service: str) -> Iterator[None]:
         flushing.join(_FLUSH_SECONDS)
 
 
-def _otlp_setting(name: str) -> str | None:
-    variables = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
-    return next(filter(None, map(os.environ.get, variables)), None)
-
-
-def _exporter() -> SpanExporter | None:
-    kind = os.environ.get("OTEL_TRACES_EXPORTER") or (
-        "otlp" if _otlp_setting("ENDPOINT") else "none"
-    )
-    if kind == "none" or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+def _provider(service: str) -> TracerProvider | None:
+    if not (exporters := otel_settings.configured_exporters()):
         return None
-    if kind != "otlp":
-        raise StartupError(f"OTEL_TRACES_EXPORTER is {kind!r}, not otlp or none")
-    match _otlp_setting("PROTOCOL") or "grpc":
-        case "grpc":
-            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-
-            return over_grpc.OTLPSpanExporter()
-        case "http/protobuf":
-            from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-
-            return over_http.OTLPSpanExporter()
-        case other:
-            raise StartupError(
-                f"OTEL_EXPORTER_OTLP_PROTOCOL is {other!r}, not grpc or http/protobuf"
-            )
+    if is_local(endpoint := otel_settings.otlp_endpoint() or "localhost"):
+        # The one setting that the exporters of both protocols heed.
+        listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        if listed != "*":
+            os.environ["no_proxy"] = ",".join(filter(None, [listed, host_of(endpoint)]))
+    resource = Resource.create()
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": f"seedspec-{service}"}))
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    for exporter in exporters:
+        provider.add_span_processor(BatchSpanProcessor(_Quiet(exporter.load()())))
+    return provider
 
 
 class _Quiet(SpanExporter):
