@@ -11,6 +11,9 @@ from typing import Annotated
 import typer
 
 from seedspec_cli.parent import Parent
+from seedspec_cli.signals import end_on_signals
+
+_SERVERS = ("serve", "gateway", "draft", "verify")
 
 
 def _print_version(is_asked: bool) -> None:
@@ -48,6 +51,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if sys.argv[1:] and sys.argv[1] in _SERVERS:  # before the imports, which take seconds
+        end_on_signals()
     # gRPC reads this when it is imported. Its own log lines would bury the one that helps.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -15,6 +15,7 @@ from seedspec_cli.check.cases import Case, waves
 from seedspec_cli.display import print_stream, print_summary
 from seedspec_cli.launcher import Launcher
 from seedspec_cli.parallel import in_order
+from seedspec_cli.serve import resolve_commit
 from seedspec_cli.stack import Stack
 
 QUESTION = "Write a Python function that checks whether a number is prime."
@@ -37,7 +38,7 @@ def demo(
     console = Console(markup=False, highlight=False)
     with Launcher() as launcher:
         console.rule("Starting the services")
-        stack = Stack(launcher, model, draft, threads=threads)
+        stack = Stack(launcher, model, draft, threads=threads, revision=resolve_commit(model))
         with stack.client(num_draft_tokens=DRAFT_TOKENS) as speculative:
             console.rule(QUESTION)
             question = [Message(role="user", content=QUESTION)]

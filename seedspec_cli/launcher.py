@@ -14,13 +14,19 @@ from typing import NoReturn, Self
 
 from seedspec.errors import SeedspecError, StartupError
 from seedspec_cli.parent import PARENT_FD_VARIABLE
+from seedspec_cli.signals import SignalQueue
 
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.02
 _NOT_FLAGS = {"SEEDSPEC_CPU_ISA"}
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 30.0  # seconds
 _STEADY_SECONDS = 60.0  # a child that served for this long starts its backoff afresh
+
+
+class StopRequested(Exception):
+    """The launcher has been sent SIGINT or SIGTERM."""
 
 
 class Child:
@@ -101,7 +107,18 @@ class Launcher:
         """The children are those of the install that `python` has."""
         self._python = python
         self._children: list[Child] = []
-        self.drain_seconds: float | None = None  # if set, children are drained on leaving
+        self._signals: SignalQueue | None = None
+        self._drain_seconds = 0.0
+
+    def stop_on_signals(self, drain_seconds: float) -> None:
+        """Makes its waits raise StopRequested after SIGINT or SIGTERM.
+
+        On leaving, it then drains the children for SIGTERM, and kills them for any second signal.
+        """
+        self._signals, self._drain_seconds = SignalQueue(), drain_seconds
+
+    def _received(self) -> list[int]:
+        return self._signals.received() if self._signals else []
 
     def start(self, command: str, **flags: object) -> Child:
         self._children.append(Child(command, flags, self._python))
@@ -127,28 +144,40 @@ class Launcher:
                     child.start()
 
     def _readable(self) -> list[Child]:
-        """Waits for a report, or until a restart is due."""
+        """Waits for a report or a signal, or until a restart is due."""
         running = {it.connection: it for it in self._children if it.restart_at is None}
         due = [it.restart_at for it in self._children if it.restart_at is not None]
         timeout = max(min(due) - time.monotonic(), 0) if due else None
-        return [running[each] for each in select.select(list(running), [], [], timeout)[0]]
+        watched = [*running, self._signals.socket] if self._signals else [*running]
+        readable = select.select(watched, [], [], timeout)[0]
+        if self._received():
+            raise StopRequested
+        return [running[each] for each in readable]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
-            deadline = time.monotonic() + (self.drain_seconds or 0) + _GRACE_SECONDS
-            for child in reversed(self._children):  # gateways first, so that they miss nobody
-                # One that is still loading has no handlers, and SIGTERM ends it without a word.
-                is_abrupt = self.drain_seconds is None and child.ready_at is not None
-                child.process.send_signal(signal.SIGINT if is_abrupt else signal.SIGTERM)
-                child.process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            pass
-        finally:  # also after a second Ctrl-C
+            self._stop_in_turn()
+        finally:
             for child in self._children:
                 child.end()
+            if self._signals:
+                self._signals.close()
+
+    def _stop_in_turn(self) -> None:
+        """Asks each child to end, and waits for it, until time is up or a second signal comes."""
+        drains = self._received() == [signal.SIGTERM]
+        deadline = time.monotonic() + (self._drain_seconds if drains else 0) + _GRACE_SECONDS
+        for child in reversed(self._children):  # gateways first, so that they miss nobody
+            # One that is still starting may ignore SIGINT, and SIGTERM ends it without a word.
+            is_abrupt = not drains and child.ready_at is not None
+            child.process.send_signal(signal.SIGINT if is_abrupt else signal.SIGTERM)
+            while child.process.poll() is None:
+                if len(self._received()) > 1 or time.monotonic() > deadline:
+                    return
+                time.sleep(_POLL_SECONDS)
 
 
 def _describe_exit(code: int) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 from seedspec import Tls
 from seedspec.errors import SeedspecError, one_line
 from seedspec.parameters import SAMPLED
+from seedspec.transport.rpc import is_local
 
 _SILENCE_SECONDS = 600
 _SALTED = ("seedspec", "vllm")
@@ -53,7 +54,11 @@ class Server:
             raise SeedspecError("an API key must be printable ASCII")
         self.name = named[1] if named else self.url.partition("://")[2]
         self._api_key = api_key
-        self._tls = Tls(authority=authority).client_context() if authority else None
+        tls = Tls(authority=authority).client_context() if authority else None
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({} if is_local(self.url) else None),
+            urllib.request.HTTPSHandler(context=tls),
+        )
         try:
             with self._call("models") as response:
                 listed = json.load(response)["data"][0]
@@ -113,9 +118,7 @@ class Server:
             request = urllib.request.Request(f"{self.url}/v1/{route}", data, headers)
             if self._api_key:  # a redirect may lead to another host
                 request.add_unredirected_header("authorization", f"Bearer {self._api_key}")
-            with urllib.request.urlopen(
-                request, timeout=_SILENCE_SECONDS, context=self._tls
-            ) as response:
+            with self._opener.open(request, timeout=_SILENCE_SECONDS) as response:
                 yield response
         except urllib.error.HTTPError as error:
             message = f"{self.url} answered {error.code}: {_explanation(error)}"

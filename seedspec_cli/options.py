@@ -90,6 +90,24 @@ Draft = Annotated[
     ),
 ]
 DraftModel = Annotated[str, flag("draft", "A hub name, a folder, or suffix.", "model")]
+Revision = Annotated[
+    str | None,
+    flag("revision", "The target's commit, tag or branch on the hub.", show_default="main"),
+]
+DraftRevision = Annotated[
+    str | None, flag("draft-revision", "The same, for the drafter.", show_default="main")
+]
+# It does not read SEEDSPEC_REVISION, which is the target's in an environment that services share.
+DraftModelRevision = Annotated[
+    str | None,
+    typer.Option(
+        "--draft-revision",
+        "--revision",
+        envvar="SEEDSPEC_DRAFT_REVISION",
+        help="Its commit, tag or branch on the hub.",
+        show_default="main",
+    ),
+]
 Backend = Annotated[
     BackendName, flag("backend", "auto is the fastest kernels that the device has.")
 ]

@@ -15,6 +15,7 @@ from seedspec.transport.rpc import bind
 from seedspec_cli.logs import start_logging
 from seedspec_cli.options import LogStyle
 from seedspec_cli.parent import Parent
+from seedspec_cli.signals import STOP_SIGNALS, limit_time_to_exit
 
 logger = logging.getLogger(__name__)
 
@@ -44,17 +45,30 @@ def run(
 
     async def main() -> None:
         task, loop = asyncio.create_task(service(on_ready)), asyncio.get_running_loop()
+        is_draining = is_cancelled = False
 
-        def terminate() -> None:
-            drain.requested.set()
-            if not parent:  # systemd signals a launcher's children too, and the launcher does again
-                loop.add_signal_handler(signal.SIGTERM, task.cancel)
+        def on_signal(number: int, _: object) -> None:
+            nonlocal is_draining, is_cancelled
+            if is_cancelled or loop.is_closed():
+                return
+            # systemd signals a launcher's children too, and the launcher does again.
+            if number == signal.SIGTERM and (parent or not is_draining):
+                is_draining = True
+                loop.call_soon_threadsafe(drain.requested.set)
+            else:
+                is_cancelled = True  # a second cancellation would cut its clean-up short
+                loop.call_soon_threadsafe(task.cancel)
+                limit_time_to_exit()
 
-        loop.add_signal_handler(signal.SIGTERM, terminate)
-        loop.add_signal_handler(signal.SIGINT, task.cancel)
+        # The loop's own handlers would go when it closes, and a late signal print a traceback.
+        for number in STOP_SIGNALS:
+            signal.signal(number, on_signal)
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
     # A full collection would walk all that torch imports, and stall every stream meanwhile.
     gc.freeze()
-    uvloop.run(main())
+    try:
+        uvloop.run(main())
+    finally:
+        limit_time_to_exit()

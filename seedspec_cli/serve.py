@@ -4,18 +4,17 @@ import contextlib
 import inspect
 import logging
 import shutil
-import signal
 from collections.abc import Callable
-from types import FrameType
 
 from gateway.config import BatchLimits, DraftSettings, RequestLimits, WorkerSettings
 from gateway.fronts.api_keys import ApiKeys
 from gateway.receipts.log import ReceiptLog
+from seedspec.errors import StartupError
 from seedspec.transport.drain import DEFAULT_DRAIN_SECONDS
 from seedspec.workers.sampling import Acceptance
 from seedspec_cli import options as opt
 from seedspec_cli import services
-from seedspec_cli.launcher import Launcher
+from seedspec_cli.launcher import Launcher, StopRequested
 from seedspec_cli.running import set_up
 
 logger = logging.getLogger(__name__)
@@ -23,7 +22,9 @@ logger = logging.getLogger(__name__)
 
 def serve(
     model: opt.Model = opt.DEFAULT_MODEL,
+    revision: opt.Revision = None,
     draft: opt.Draft = None,
+    draft_revision: opt.DraftRevision = None,
     num_draft_tokens: opt.NumDraftTokens = "auto",
     acceptance: opt.Acceptance = Acceptance.coupled,
     no_overlap: opt.NoOverlap = False,
@@ -71,21 +72,22 @@ def serve(
     ApiKeys(api_key or ())
     if receipts:
         ReceiptLog(receipts)
+    # Children get commits, so that all load the same one, after a restart too.
+    given["revision"] = resolve_commit(model, revision)
+    if draft and draft != "suffix":
+        given["draft_revision"] = resolve_commit(draft, draft_revision)
+    elif draft_revision:
+        raise StartupError(
+            f"--draft-revision needs a draft model, and --draft is {draft or 'none'}"
+        )
 
     def flags_for(command: Callable[..., None], **own: object) -> dict[str, object]:
         """Returns those of `serve`'s flags that a child's command has."""
         names = inspect.signature(command).parameters
         return {name: value for name, value in given.items() if name in names} | own
 
-    with contextlib.suppress(KeyboardInterrupt), Launcher() as launcher:
-
-        def stop(number: int, _: FrameType | None) -> None:
-            launcher.drain_seconds = drain_seconds if number == signal.SIGTERM else None
-            raise KeyboardInterrupt
-
-        for number in (signal.SIGINT, signal.SIGTERM):  # a script's `&` leaves SIGINT ignored
-            signal.signal(number, stop)
-
+    with contextlib.suppress(StopRequested), Launcher() as launcher:
+        launcher.stop_on_signals(drain_seconds)
         worker, drafter = {"host": opt.DEFAULT_HOST, "port": 0}, None
         if draft:
             own = {"draft": draft, "device": draft_device or device}
@@ -103,6 +105,16 @@ def serve(
             "ready on %s (gRPC) and %s; Ctrl-C stops", launcher.address_of(front), front.url
         )
         launcher.supervise()
+
+
+def resolve_commit(model: str, revision: str | None = None) -> str | None:
+    """Returns the commit that a hub model's revision stands for now, or None for a folder."""
+    from seedspec.model.files import ModelFiles
+
+    files = ModelFiles.locate(model, revision)
+    if files.revision:
+        logger.info("using %s", files.label)
+    return files.revision
 
 
 def _may_use_gpu(device: str) -> bool:

@@ -26,6 +26,7 @@ def gateway(
     verifier: opt.Verifiers,
     drafter: opt.Drafters = None,
     model: opt.Model = opt.DEFAULT_MODEL,
+    revision: opt.Revision = None,
     num_draft_tokens: opt.NumDraftTokens = "auto",
     acceptance: opt.Acceptance = Acceptance.coupled,
     no_overlap: opt.NoOverlap = False,
@@ -56,11 +57,13 @@ def gateway(
 ) -> None:
     """Run the gateway. It reads the model's tokenizer, and not its weights."""
     set_up("gateway", log_format, host, grpc_port, http_port)
+    from seedspec.transport.tracing import exporting, use_configured_propagators
+
+    use_configured_propagators()
     from gateway import server
     from gateway.core import Gateway
     from gateway.text.codec import TextCodec
     from seedspec.model.files import ModelFiles
-    from seedspec.transport.tracing import exporting
 
     if no_request_log:
         logging.getLogger("gateway.observing").setLevel(logging.WARNING)
@@ -86,7 +89,9 @@ def gateway(
         record_prompts=record_prompts,
         receipts=receipts,
     )
-    codec = TextCodec(ModelFiles.locate(model), opt.read_chat_template(chat_template))
+    files = ModelFiles.locate(model, revision)
+    codec = TextCodec(files, opt.read_chat_template(chat_template))
+    logger.info("read the tokenizer of %s", files.label)
     ports = Ports(host, grpc_port, http_port, opt.front_tls(tls_cert, tls_key))
     drain = Drain(drain_seconds)
     if not (api_key or is_loopback(host)):
@@ -102,6 +107,7 @@ def gateway(
 def draft(
     context: typer.Context,
     draft: opt.DraftModel = opt.DEFAULT_DRAFT,
+    draft_revision: opt.DraftModelRevision = None,
     draft_quantize: opt.DraftQuantize = opt.Quantization.int8,
     host: opt.Host = opt.DEFAULT_HOST,
     port: opt.Port = opt.DEFAULT_DRAFT_PORT,
@@ -128,6 +134,7 @@ def draft(
 
     config = EngineConfig(
         draft,
+        revision=draft_revision,
         backend=backend,
         threads=threads,
         kv_cache_tokens=kv_cache_tokens,
@@ -145,6 +152,7 @@ def draft(
 def verify(
     context: typer.Context,
     model: opt.Model = opt.DEFAULT_MODEL,
+    revision: opt.Revision = None,
     quantize: opt.Quantize = opt.Quantization.none,
     host: opt.Host = opt.DEFAULT_HOST,
     port: opt.Port = opt.DEFAULT_VERIFY_PORT,
@@ -171,6 +179,7 @@ def verify(
 
     config = EngineConfig(
         model,
+        revision=revision,
         backend=backend,
         threads=threads,
         kv_cache_tokens=kv_cache_tokens,

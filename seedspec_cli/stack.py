@@ -8,9 +8,13 @@ class Stack:
     """One verifier and perhaps a drafter, which any number of gateways share."""
 
     def __init__(self, launcher: Launcher, model: str, draft: str | None, **flags: object) -> None:
-        """Starts both workers with the flags, and waits until they are ready."""
-        self._launcher, self._model = launcher, model
-        self.verifier = launcher.start("verify", model=model, port=0, **flags)
+        """Starts both workers with the flags, and waits until they are ready.
+
+        The flag `revision` is the target's, and goes to the verifier and the gateways.
+        """
+        self._launcher = launcher
+        self._target = {"model": model, "revision": flags.pop("revision", None)}
+        self.verifier = launcher.start("verify", **self._target, port=0, **flags)
         self.drafter = launcher.start("draft", draft=draft, port=0, **flags) if draft else None
         self.verifier_address = launcher.address_of(self.verifier)
         self.drafter_address = launcher.address_of(self.drafter) if self.drafter else ""
@@ -19,7 +23,7 @@ class Stack:
         """Starts a gateway, and returns it once it is ready."""
         front = self._launcher.start(
             "gateway",
-            model=self._model,
+            **self._target,
             verifier=self.verifier_address,
             drafter=self.drafter_address if drafted and self.drafter_address else None,
             grpc_port=0,

@@ -12,6 +12,7 @@ import pytest
 from seedspec import Client
 from tests.support import models, tokenizers
 from tests.support.http import Http
+from tests.support.hub import NAME, Hub
 from tests.support.processes import Server, seedspec
 from tests.support.services import ask, bits, wait_until
 
@@ -47,9 +48,18 @@ def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
     assert len(seeds) == 60
 
 
-def test_flags_come_from_the_environment_and_dead_children_are_restarted(target):
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path) as started:
+        yield started
+
+
+def test_flags_come_from_the_environment_and_dead_children_are_restarted(hub, target, draft):
+    commit = hub.push(target, "stable")
     env = {
-        "SEEDSPEC_MODEL": target,
+        **hub.env,
+        "SEEDSPEC_MODEL": NAME,
+        "SEEDSPEC_REVISION": "stable",
         "SEEDSPEC_GRPC_PORT": "0",
         "SEEDSPEC_HTTP_PORT": "0",
         "SEEDSPEC_MAX_MODEL_LEN": "77",
@@ -66,6 +76,9 @@ def test_flags_come_from_the_environment_and_dead_children_are_restarted(target)
         assert not any("torch" in region.path for region in gateway.memory_maps())
         assert "sesame" not in str(gateway.cmdline())
 
+        assert f"using {NAME} at commit {commit}" in server.log
+        hub.push(draft, "stable")  # children that restart keep to the commit, and need no hub
+        hub.asked.clear()
         verifier.kill()
         assert bits(request.send(client)) == expected  # it waits for the restart
         assert re.search(r"`seedspec verify` was killed.*restarting it in 0.5 s", server.log)
@@ -77,6 +90,7 @@ def test_flags_come_from_the_environment_and_dead_children_are_restarted(target)
             (gateway,) = (child for child in children if "gateway" in child.cmdline())
         with Client(server.address, api_key="first") as other:
             assert bits(request.send(other)) == expected
+            assert (other.model().revision, hub.asked) == (commit, [])
             pieces = other.stream(request.prompt, **request.parameters)
             first, (verifier,) = next(pieces), {*children} - {gateway}
             verifier.suspend()
@@ -148,6 +162,7 @@ def test_a_drafter_with_another_tokenizer(target, tmp_path):
     ("flags", "cause"),
     [
         (["--acceptance", "ratio"], "--acceptance ratio needs a drafter"),
+        (["--draft", "suffix", "--draft-revision", "v1"], "--draft-revision needs a draft model"),
         (["--device", "cuda:99"], "cuda:99"),
     ],
 )
