@@ -1,12 +1,15 @@
 # docker compose up --build
 #
-# SEEDSPEC_MODEL, SEEDSPEC_DRAFT, SEEDSPEC_API_KEY and HF_TOKEN are read from the shell or from .env.
+# SEEDSPEC_MODEL, SEEDSPEC_REVISION, SEEDSPEC_DRAFT, SEEDSPEC_DRAFT_REVISION, SEEDSPEC_API_KEY and
+# HF_TOKEN are read from the shell or from .env.
 name: seedspec
 
 x-environment: &environment
   SEEDSPEC_HOST: 0.0.0.0 # of the container: only `ports` reach the host
   SEEDSPEC_LOG_FORMAT: json
   OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4317
+  SEEDSPEC_REVISION: # a commit, so that a container that restarts loads the same one
+  SEEDSPEC_DRAFT_REVISION:
   HF_TOKEN:
 
 x-service: &service
@@ -69,12 +72,12 @@ services:
       test: [CMD, seedspec, health, "localhost:50053"]
 
   jaeger:
-    image: jaegertracing/all-in-one:1.62.0
-    command: [--memory.max-traces=100000] # each batch is a trace too
+    # With no configuration, it takes OTLP on 4317 and 4318, and keeps 100,000 traces in memory.
+    image: jaegertracing/jaeger:2.23.0
     restart: unless-stopped
     ports: ["127.0.0.1:16686:16686"]
     healthcheck:
-      test: [CMD, wget, --quiet, --spider, "http://127.0.0.1:14269/"]
+      test: [CMD, wget, --quiet, --spider, "http://127.0.0.1:13133/status"]
       interval: 10s
 
   prometheus:

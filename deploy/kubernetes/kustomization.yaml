@@ -19,6 +19,9 @@ configMapGenerator:
     literals:
       - SEEDSPEC_MODEL=meta-llama/Llama-3.1-8B-Instruct
       - SEEDSPEC_DRAFT=ibm-fms/llama3-8b-accelerator
+      # Set these to commits. Otherwise a verifier that starts after `main` has moved is refused.
+      - SEEDSPEC_REVISION=
+      - SEEDSPEC_DRAFT_REVISION=
       - SEEDSPEC_NUM_DRAFT_TOKENS=4
       - SEEDSPEC_MAX_MODEL_LEN=32768 # so that replicas agree, whatever their free memory
       - SEEDSPEC_DEVICE=cuda:0
