@@ -21,7 +21,9 @@ logger = logging.getLogger(__name__)
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _BACKLOG_SHARE = 0.05  # of the weights: how much may stay in memory only to be hashed
-_NUM_RECENT = 2  # a stack of experts and its biases, which are asked for once for each expert
+# A stack of experts and its biases are asked for once for each expert, so the last two tensors are
+# kept. A large matrix is not, since it is asked for once.
+_NUM_RECENT, _MAX_RECENT_MATRIX_BYTES = 2, 8 << 20
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -88,7 +90,9 @@ class Checkpoint:
         if (tensor := self._recent.get(name)) is None:
             if len(self._recent) == _NUM_RECENT:
                 del self._recent[next(iter(self._recent))]
-            tensor = self._recent[name] = self._copy(name)
+            tensor = self._copy(name)
+            if len(shape) > 2 or tensor.nbytes <= _MAX_RECENT_MATRIX_BYTES:
+                self._recent[name] = tensor
         return tensor.to({1: torch.float32, 2: self.dtype}.get(len(shape), tensor.dtype))
 
     def unread(self) -> list[str]:
