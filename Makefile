@@ -37,8 +37,8 @@ test-sanitized: install  ## The extension's tests under AddressSanitizer and UBS
 		-m "not hub" -k "not reference and not instruction_set and not pytorchs" \
 		tests/engine tests/serving/test_invariance.py
 
-soak: install  ## 5,000 requests, through workers that are killed and paused.
-	$(BIN)/python -m tests.soak
+soak: install  ## 50,000 requests, through workers that are killed and paused. It takes a SEED.
+	$(BIN)/python -m tests.soak $(if $(SEED),--seed $(SEED))
 
 $(FUZZERS): fuzz-%: $(VENV)/fuzzable  ## Coverage-guided fuzzing of one parser, for FUZZ_SECONDS.
 	$(BIN)/python -m tests.fuzz $* -max_total_time=$(FUZZ_SECONDS)

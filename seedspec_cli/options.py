@@ -202,7 +202,7 @@ RoundTimeout = Annotated[
     float,
     flag(
         "round-timeout",
-        "Seconds that a verifier's round may take.",
+        "Seconds that a round may take. A worker ends if one of its own takes longer.",
         min=0.1,
         callback=_check_seconds,
     ),

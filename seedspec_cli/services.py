@@ -118,6 +118,7 @@ def draft(
     kv_cache_tokens: opt.KvCacheTokens = None,
     no_prefix_cache: opt.NoPrefixCache = False,
     max_model_len: opt.MaxModelLen = None,
+    round_timeout: opt.RoundTimeout = WorkerSettings.round_seconds,
     worker_cert: opt.WorkerCert = None,
     worker_key: opt.WorkerKey = None,
     worker_ca: opt.WorkerCa = None,
@@ -145,7 +146,8 @@ def draft(
         gpu_memory_fraction=gpu_memory_fraction,
     )
     with exporting("draft"):
-        engine, at = server.load(config), Endpoint(host, port, tls, Drain(drain_seconds))
+        engine = server.load(config)
+        at = Endpoint(host, port, tls, Drain(drain_seconds), round_timeout)
         run(lambda ready: server.serve(engine, at, ready), at.drain, context.obj)
 
 
@@ -163,6 +165,7 @@ def verify(
     kv_cache_tokens: opt.KvCacheTokens = None,
     no_prefix_cache: opt.NoPrefixCache = False,
     max_model_len: opt.MaxModelLen = None,
+    round_timeout: opt.RoundTimeout = WorkerSettings.round_seconds,
     worker_cert: opt.WorkerCert = None,
     worker_key: opt.WorkerKey = None,
     worker_ca: opt.WorkerCa = None,
@@ -191,5 +194,5 @@ def verify(
     )
     with exporting("verifier"):
         engine = load_engine(config, server.KV_MEMORY_SHARE)
-        at = Endpoint(host, port, tls, Drain(drain_seconds))
+        at = Endpoint(host, port, tls, Drain(drain_seconds), round_timeout)
         run(lambda ready: server.serve(engine, at, ready), at.drain, context.obj)

@@ -1,5 +1,7 @@
 """Which workers may serve together. A mismatch raises StartupError, naming both sides."""
 
+import logging
+
 from gateway.config import DraftSettings
 from gateway.text.codec import TextCodec
 from seedspec.errors import StartupError
@@ -8,6 +10,8 @@ from seedspec.model.vocabulary import ADDED_TOKENS
 from seedspec.types import ModelInfo
 from seedspec.workers.messages import WorkerInfo
 from seedspec.workers.sampling import Acceptance
+
+logger = logging.getLogger(__name__)
 
 
 class Compatibility:
@@ -32,6 +36,13 @@ class Compatibility:
             raise StartupError(
                 f"refusing {worker}: it adds other tokens from tokenizer_config.json than this "
                 "gateway does; give both the same file, and upgrade both together"
+            )
+        ours = self._codec.revision
+        if not self._verifier and ours and info.revision not in ("", ours):
+            logger.warning(
+                "%s has the commit %r, and this gateway's tokenizer and template are from %s; "
+                "give both the same --revision",
+                *(worker, info.revision, ours),
             )
         self._verifier = self._verifier or info
         _check_replica(worker, info, self._verifier)

@@ -24,7 +24,7 @@ LATER_PARTS = (ADDED_TOKENS, _DEFAULT_TOKENS)
 class TextCodec:
     def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
         """`chat_template` is the source of one to use in place of the model's."""
-        self.model = files.name
+        self.model, self.revision = files.name, files.revision
         self.vocabulary = Vocabulary.load(files)
         self.tokenizer = self.vocabulary.tokenizer
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))  # in characters

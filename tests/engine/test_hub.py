@@ -123,3 +123,12 @@ def test_shards_beside_unsharded_weights_are_not_downloaded(hub, target, tmp_pat
     hub.push(both)
     assert weights(NAME) == weights(target)
     assert not any("-of-" in path for path in hub.asked)
+
+
+def test_a_gateway_and_a_replica_on_other_commits_are_named(hub, services, target, draft, caplog):
+    first, second = hub.push(target), hub.push(draft)
+    pinned = services.verifier(NAME, revision=first)
+    assert services.gateway(NAME, pinned).client.model().revision == first
+    assert f"tokenizer and template are from {second}; give both the same" in caplog.text
+    with pytest.raises(StartupError, match=f"the revision that is being served, {first}"):
+        services.gateway(NAME, [pinned, services.verifier(NAME)])
