@@ -1,17 +1,16 @@
 """Bounds the work that a gateway holds, so that past it a request is refused at once."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import grpc
 
 from gateway.config import RequestLimits
+from gateway.memory import MemoryBudget, queue_is_full
 from gateway.validation.request import ValidRequest
-from seedspec.errors import QUEUE_IS_FULL, InvalidRequestError, RequestError
+from seedspec.errors import InvalidRequestError, RequestError
 
-MAX_HELD_TOKENS = 1 << 23  # prompt tokens, counted once for each reply: about 700 MB
-_READ_SECONDS = 60.0
+MAX_HELD_TOKENS = 1 << 23  # prompt tokens, counted once for each reply: about 150 MB
 
 
 class Admission:
@@ -21,6 +20,9 @@ class Admission:
         self._tokens = 0
         self._requests = 0
         self.draining = False
+        # An upload that has stalled is the oldest. Output that nobody reads grows the largest.
+        self.input = MemoryBudget(limits.input_bytes, "requests", evicts_largest=False)
+        self.output = MemoryBudget(limits.output_bytes, "output", evicts_largest=True)
 
     @property
     def is_idle(self) -> bool:
@@ -50,26 +52,19 @@ class Admission:
         finally:
             self._replies, self._tokens = self._replies - replies, self._tokens - tokens
 
-    @asynccontextmanager
-    async def generating(self, request: ValidRequest) -> AsyncIterator[Callable[[], None]]:
-        """Gives what to call when the replies have all ended. From then on a client that is still
-        reading holds one place in the queue, and not for long.
+    @contextmanager
+    def generating(self, request: ValidRequest) -> Iterator[Callable[[], None]]:
+        """Gives what to call, once, when the replies have all ended. From then on a client that is
+        still reading holds one place in the queue, and each of its prompts once.
         """
-        try:
-            with ExitStack() as running, ExitStack() as reading:
-                running.enter_context(self.holding(request.num_replies, request.num_prompt_tokens))
-                async with asyncio.timeout(None) as deadline:
+        with ExitStack() as held:
+            held.enter_context(self.holding(request.num_replies, request.num_prompt_tokens))
 
-                    def on_settled() -> None:
-                        if deadline.when() is None:
-                            running.close()
-                            reading.enter_context(self.holding(1, 0))
-                            deadline.reschedule(asyncio.get_running_loop().time() + _READ_SECONDS)
+            def on_settled() -> None:
+                held.close()
+                held.enter_context(self.holding(1, request.num_prompt_tokens // request.n))
 
-                    yield on_settled
-        except TimeoutError as error:
-            cause = f"the reply was still unread {_READ_SECONDS:g} seconds after its end"
-            raise RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, cause) from error
+            yield on_settled
 
     def _require_room(self, replies: int, tokens: int) -> None:
         if replies > self._most_replies:  # a retry would not help
@@ -80,7 +75,4 @@ class Admission:
             (self._tokens, tokens, MAX_HELD_TOKENS, "prompt tokens"),
         ]:
             if held + wanted > most:
-                raise RequestError(
-                    grpc.StatusCode.RESOURCE_EXHAUSTED,
-                    f"{QUEUE_IS_FULL}: it holds {held} of {most} {what}; try again later",
-                )
+                raise queue_is_full(f"{held} of {most} {what}")

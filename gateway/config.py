@@ -59,7 +59,22 @@ class WorkerSettings:
 class RequestLimits:
     max_queue: int = 4096  # replies, running or waiting
     max_request_bytes: int = 8 << 20
-    max_unread_bytes: int = 16 << 20  # of one request's replies
+    max_unread_bytes: int = 16 << 20  # of one stream
+    max_reply_bytes: int = 128 << 20  # held for one request: whole replies, and prompts' logprobs
+    max_input_bytes: int = 128 << 20  # of all requests, from their first byte to their end
+    max_output_bytes: int = 384 << 20  # held for all requests
+    max_connections: int = 8192  # on each port
+    send_seconds: float = 45.0  # for a client to send its request
+    read_seconds: float = 60.0  # for a client to read on, once its replies have ended
+
+    @property
+    def input_bytes(self) -> int:
+        """The bound on all requests' bytes. It has room for the largest that is allowed."""
+        return max(self.max_input_bytes, self.max_request_bytes)
+
+    @property
+    def output_bytes(self) -> int:
+        return max(self.max_output_bytes, self.max_reply_bytes, self.max_unread_bytes)
 
 
 @dataclass(frozen=True)

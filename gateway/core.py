@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from weakref import WeakSet
 
 import grpc
 
 from gateway.admission import Admission
 from gateway.config import GatewayConfig
+from gateway.deadlines import movable_deadline
 from gateway.fleet.compatibility import Compatibility
 from gateway.fleet.membership import RECONNECT_SECONDS, Fleet
 from gateway.fronts.api_keys import ApiKeys
@@ -16,19 +18,25 @@ from gateway.observing.metrics import Metrics
 from gateway.observing.requests import RequestWatch
 from gateway.receipts.audit import read_replay
 from gateway.receipts.findings import compare
+from gateway.receipts.format import Receipt
 from gateway.receipts.issuing import check_size, with_receipts
 from gateway.receipts.log import ReceiptLog
 from gateway.replies.builder import ReplyBuilder
+from gateway.replies.delivery import Delivery
 from gateway.replies.outbox import Outbox
 from gateway.rounds.lane import Lane
 from gateway.rounds.sequence import Sequence
 from gateway.text.codec import TextCodec
 from gateway.validation.grammar_check import GrammarChecker
 from gateway.validation.request import DecodedPrompt, ValidRequest, validate
+from gateway.validation.sizes import check_json_size
+from gateway.validation.threads import ValidationThreads
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.model.grammar import GrammarError
 from seedspec.parameters import Parameters
-from seedspec.types import Audit, Chat, Completion, ModelInfo
+from seedspec.types import Audit, ModelInfo
+
+_PROBE_SECONDS = 0.5  # between tries of whether receipts can be stored
 
 
 class Gateway:
@@ -49,6 +57,8 @@ class Gateway:
         self._router = self._fleet.router
         self._grammars = GrammarChecker(codec.tokenizer)
         self._receipts = ReceiptLog(config.receipts) if config.receipts else None
+        self._threads = ValidationThreads()
+        self._turn = asyncio.Lock()  # see Delivery
         self.metrics.watch_workers(lambda: self._fleet.links)
         self.metrics.queue_depth.set_function(
             lambda: len(self._router.stranded) + sum(len(it.scheduler.waiting) for it in self.lanes)
@@ -60,7 +70,18 @@ class Gateway:
 
     @property
     def ready(self) -> bool:
-        return self._fleet.can_serve and not self.admission.draining
+        return not self.why_not_ready
+
+    @property
+    def why_not_ready(self) -> str:
+        """The cause for which it can't serve now, or nothing."""
+        if self.admission.draining:
+            return "the gateway is shutting down"
+        if not self._fleet.can_serve:
+            if self._router.has_open_lane:
+                return "no drafter is connected, and --acceptance ratio needs one"
+            return "no verifier is connected"
+        return self._receipts.problem if self._receipts else ""
 
     @property
     def is_idle(self) -> bool:
@@ -76,14 +97,20 @@ class Gateway:
         return self._workers.model
 
     @contextlib.contextmanager
-    def receive(self, headers: Mapping[str, str]) -> Iterator[RequestWatch]:
+    def receive(
+        self, request_id: str, operation: str, headers: Mapping[str, str]
+    ) -> Iterator[RequestWatch]:
         """Lasts as long as the request. Without a key, one leaves no mark but the refusal."""
         self.keys.check(headers)
-        watch = RequestWatch(headers, self._name, self.metrics, self.config.record_prompts)
+        record_prompts = self.config.record_prompts
+        watch = RequestWatch(request_id, headers, self._name, self.metrics, record_prompts)
+        watch.name_operation(operation)
         try:
             with self.admission.in_progress():
                 yield watch
         except RequestError as error:
+            if isinstance(error, InvalidRequestError):
+                watch.blame(error.field)
             watch.end(error.code.name)
             raise
         except BaseException as error:
@@ -92,57 +119,75 @@ class Gateway:
         watch.end("")
 
     async def validate(
-        self, watch: RequestWatch, prompts: list[DecodedPrompt], parameters: Parameters
+        self,
+        watch: RequestWatch,
+        decode: Callable[[], tuple[list[DecodedPrompt], Parameters]],
+        num_bytes: int,
     ) -> ValidRequest:
-        """Checks a request, and returns it with its prompts tokenised.
+        """Decodes and checks a request of so many bytes, and returns it with its prompts tokenised.
 
-        Tokenising and compiling take a while, so they run beside the other streams.
+        That takes a while, so it runs on another thread, and what `decode` gave is freed there.
         """
-        if any(isinstance(prompt, Chat) for prompt in prompts):
-            watch.name_operation("chat")
-        with self.admission.holding(1, 0):
-            request = await asyncio.to_thread(validate, prompts, parameters, self.codec, self.model)
+
+        def check() -> ValidRequest:
+            request = validate(*decode(), self.codec, self.model)
             if self._receipts or request.return_receipt:
-                await asyncio.to_thread(check_size, request)
+                check_size(request)
+            return request
+
+        if self._receipts and (problem := self._receipts.problem):
+            raise RequestError(grpc.StatusCode.UNAVAILABLE, problem)
+        with self.admission.holding(1, 0):
+            request = await self._threads.run(check, num_bytes)
             await self._check_grammars(request)
         watch.describe(request, self.model.fingerprint)
         return request
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, watch: RequestWatch, request: ValidRequest
-    ) -> AsyncIterator[AsyncIterator[Completion]]:
-        """Gives the pieces of all its replies. Leaving the context cancels what remains of them."""
-        sequences: list[Sequence] = []
-        async with self.admission.generating(request) as on_settled:
-            outbox = Outbox(request.num_replies, self.config.requests.max_unread_bytes, on_settled)
-            try:
-                for index in range(request.num_replies):
-                    reply = ReplyBuilder(request, index, self.codec, self.model.fingerprint)
-                    sequences.append(Sequence(request, index, reply, outbox, watch.watch_reply()))
-                    if choice := index % request.n:
-                        sequences[index].leader = sequences[index - choice]
-                    self._router.place(sequences[-1:])
-                    await asyncio.sleep(0)  # hashing thousands of prompts must not hold up rounds
-                pieces, log = outbox.pieces(), self._receipts if request.recorded is None else None
-                if log or request.return_receipt:
-                    pieces = with_receipts(pieces, request, self.model, log)
-                yield pieces
-            finally:
-                for sequence in sequences:
-                    sequence.cancel()
+        self, watch: RequestWatch, request: ValidRequest, is_whole: bool
+    ) -> AsyncIterator[Delivery]:
+        """Runs all its replies, whole or in pieces. Leaving the context cancels what remains.
 
-    async def replay(self, watch: RequestWatch, text: str, cache_salt: str) -> Audit:
-        """Audits a receipt: generates its reply again, with its own tokens as one long draft."""
-        watch.name_operation("replay")
+        The front sends them within the context, which bounds the time and memory that takes.
+        """
+        sequences = WeakSet[Sequence]()  # one that has finished is freed
+        limits, log = self.config.requests, self._receipts if request.recorded is None else None
+        with (
+            self.admission.generating(request) as on_settled,
+            self.admission.output.share() as share,
+        ):
+            async with movable_deadline() as deadline:
+                outbox = Outbox(request, is_whole, limits, share, deadline, on_settled)
+                try:
+                    await self._start(watch, request, outbox, sequences)
+                    pieces = outbox.pieces()
+                    if log or request.return_receipt:
+                        pieces = with_receipts(pieces, request, self.model, log, share, is_whole)
+                    yield Delivery(pieces, outbox, self._turn)
+                finally:
+                    for sequence in sequences:
+                        sequence.cancel()
+
+    async def replay(
+        self, watch: RequestWatch, decode: Callable[[], tuple[str, str]], num_bytes: int
+    ) -> Audit:
+        """Audits a receipt: generates its reply again, with its own tokens as one long draft.
+
+        `decode` gives the receipt and the cache salt.
+        """
+
+        def read() -> tuple[Receipt, ValidRequest]:
+            text, cache_salt = decode()
+            check_json_size([text], "receipt")
+            return read_replay(text, cache_salt, self.model, self.codec.vocabulary)
+
         with self.admission.holding(1, 0):
-            receipt, request = await asyncio.to_thread(
-                read_replay, text, cache_salt, self.model, self.codec.vocabulary
-            )
+            receipt, request = await self._threads.run(read, num_bytes)
             await self._check_grammars(request)
         watch.describe(request, self.model.fingerprint)
-        async with self.generate(watch, request) as pieces:
-            return await compare(receipt, pieces, self.codec)
+        async with self.generate(watch, request, is_whole=False) as delivery:
+            return await compare(receipt, delivery.pieces, self.codec)
 
     async def connect(self) -> None:
         """Waits until it is ready. Raises StartupError if a worker that answers is a wrong one."""
@@ -154,12 +199,31 @@ class Gateway:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._fleet.run())
                 tasks.create_task(self._watch_health(report_health))
+                if self._receipts:
+                    tasks.create_task(_watch_receipts(self._receipts))
         finally:
             _fail(list(self._router), "the gateway is shutting down")
 
     async def aclose(self) -> None:
         self._grammars.close()
+        self._threads.close()
         await self._fleet.aclose()
+
+    async def _start(
+        self, watch: RequestWatch, request: ValidRequest, outbox: Outbox, started: WeakSet[Sequence]
+    ) -> None:
+        """Hands a sequence for each reply to the router, and adds it to `started`."""
+        leader = None
+        for index in range(request.num_replies):
+            reply = ReplyBuilder(request, index, self.codec, self.model.fingerprint)
+            sequence = Sequence(request, index, reply, outbox, watch.watch_reply())
+            if index % request.n:
+                sequence.leader = leader
+            else:
+                leader = sequence
+            started.add(sequence)
+            self._router.place([sequence])
+            await asyncio.sleep(0)  # hashing thousands of prompts must not hold up rounds
 
     async def _check_grammars(self, request: ValidRequest) -> None:
         for grammar in dict.fromkeys(each.grammar for each in request.prompts if each.grammar):
@@ -184,6 +248,12 @@ class Gateway:
                 _fail(router.stranded, "the verifier is gone")
                 if self._fleet.lacks_drafter and not any(it.info for it in self._fleet.drafters):
                     _fail(list(router), "the drafter is gone, and --acceptance ratio needs it")
+
+
+async def _watch_receipts(log: ReceiptLog) -> None:
+    while True:
+        await asyncio.sleep(_PROBE_SECONDS)
+        await asyncio.to_thread(log.probe)
 
 
 def _fail(sequences: list[Sequence], cause: str) -> None:

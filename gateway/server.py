@@ -1,15 +1,23 @@
 """Puts a gateway behind its two ports."""
 
+import logging
+import resource
 from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing
 
 from gateway.config import Ports
 from gateway.core import Gateway
 from gateway.fronts.grpc import SERVICE_NAME, GenerationServicer
+from gateway.fronts.grpc_reading import MessageReader
 from gateway.fronts.http import server as http
 from seedspec.transport.drain import Drain, first_of
-from seedspec.transport.listeners import Listener
-from seedspec.v1 import generation_pb2_grpc
+from seedspec.transport.listeners import ClientLimits, Listener
+
+logger = logging.getLogger(__name__)
+
+_OWN_FILES = 128  # for the workers' links, the grammar helpers, receipts and the event loops
+_CALLS_A_PLACE = 2  # of the queue's, so that it is the queue that refuses, and probes get in
+_SPARE_CALLS = 2048  # for those that are still sending
 
 
 async def serve(
@@ -18,11 +26,16 @@ async def serve(
     """Runs until it has drained, or is cancelled. Once a verifier answers, `on_ready` gets the
     bound gRPC address and the HTTP front's URL.
     """
-    limit = gateway.config.requests.max_request_bytes
-    listener = Listener(ports.host, ports.grpc, SERVICE_NAME, ports.tls, limit)
-    generation_pb2_grpc.add_GenerationServiceServicer_to_server(
-        GenerationServicer(gateway), listener.server
+    limits = gateway.config.requests
+    max_connections = _fit_open_files(limits.max_connections)
+    max_calls = _CALLS_A_PLACE * limits.max_queue + _SPARE_CALLS
+    allowed = ClientLimits(
+        limits.max_request_bytes, max_connections, max_calls, limits.send_seconds
     )
+    listener = Listener(
+        ports.host, ports.grpc, SERVICE_NAME, ports.tls, allowed, [MessageReader(limits)]
+    )
+    GenerationServicer(gateway).add_to(listener.server)
 
     async def report_health() -> None:
         await listener.set_serving(gateway.ready)
@@ -42,5 +55,24 @@ async def serve(
     async with aclosing(gateway), listener.running(drain), AsyncExitStack() as fronts:
         url = ""
         if ports.http is not None:
-            url = await fronts.enter_async_context(http.running(gateway, ports, drain))
+            url = await fronts.enter_async_context(
+                http.running(gateway, ports, max_connections, drain)
+            )
         await first_of(run(url), end())
+
+
+def _fit_open_files(max_connections: int) -> int:
+    """Raises the process's limit on open files, and returns the connections that each port may
+    have within it. Neither port can then take the other's descriptors, or the workers'.
+    """
+    wanted = 2 * max_connections + _OWN_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if 0 <= soft < most:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+    if most < wanted:
+        max_connections = max((most - _OWN_FILES) // 2, most // 4)
+        logger.warning(
+            "the limit of %d open files leaves %d connections for each port", most, max_connections
+        )
+    return max_connections

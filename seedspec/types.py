@@ -84,12 +84,12 @@ class Completion:
     """A reply, or a piece of one.
 
     Only the first piece has the prompt's fields, and only the last `finish_reason`, `usage` and
-    `receipt`.
+    `receipt`. A client's sequences are tuples. The gateway keeps long ones in arrays.
     """
 
     text: str
-    token_ids: tuple[int, ...]
-    logprobs: tuple[TokenLogprobs, ...]
+    token_ids: Sequence[int]
+    logprobs: Sequence[TokenLogprobs]
     seed: int
     fingerprint: str
     finish_reason: FinishReason | None = None
@@ -98,8 +98,8 @@ class Completion:
     logprobs_mode: LogprobsMode | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     prompt_text: str = ""
-    prompt_token_ids: tuple[int, ...] = ()
-    prompt_logprobs: tuple[TokenLogprobs, ...] = ()
+    prompt_token_ids: Sequence[int] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
     receipt: str = ""  # one line of JSON
     origins: tuple[TokenOrigin, ...] = ()
 

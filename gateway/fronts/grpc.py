@@ -1,47 +1,39 @@
-"""The public gRPC API: a thin translation onto the gateway."""
+"""The public gRPC API: a thin translation onto the gateway.
 
-import asyncio
-from collections.abc import AsyncIterator
+Its handlers take and write bytes, since gRPC would parse and serialise any size of message on the
+event loop.
+"""
+
+import io
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
-from typing import Any
+from dataclasses import replace
+from itertools import islice
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 
 from gateway.core import Gateway
+from gateway.memory import Share
+from gateway.observing.requests import ID_HEADER, RequestWatch, new_request_id
+from gateway.replies.delivery import Delivery, is_long
 from gateway.validation.request import DecodedPrompt
-from seedspec.errors import RequestError
+from gateway.validation.sizes import check_json_size, check_message_size
+from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.parameters import Parameters
 from seedspec.transport import api_messages
 from seedspec.types import Completion
 from seedspec.v1 import generation_pb2 as pb
-from seedspec.v1 import generation_pb2_grpc
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
-
-@asynccontextmanager
-async def _status_codes(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        await context.abort(error.code, str(error))
+_Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
+_Message = TypeVar("_Message", bound=Message)
+_LOGPROBS_A_PART = 16
 
 
-def _headers(context: grpc.aio.ServicerContext[Any, Any]) -> dict[str, str]:
-    pairs: Any = context.invocation_metadata() or ()
-    return {name: value for name, value in pairs if isinstance(value, str)}
-
-
-def _decode(
-    request: pb.GenerateRequest | pb.GenerateStreamRequest,
-) -> tuple[list[DecodedPrompt], Parameters]:
-    prompts = [
-        api_messages.decode_prompt(p, f"prompts[{i}]") for i, p in enumerate(request.prompts)
-    ]
-    return prompts, api_messages.decode_parameters(request.parameters)
-
-
-class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
+class GenerationServicer:
     """The public gRPC service.
 
     When a client leaves, gRPC cancels its handler, and that cancels the request.
@@ -50,44 +42,153 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
-    async def Generate(
-        self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> pb.GenerateResponse:
-        async with _status_codes(context), self._generate(request, context) as pieces:
-            replies = Completion.join_all([piece async for piece in pieces])
-        return pb.GenerateResponse(completions=map(api_messages.encode_completion, replies))
+    def add_to(self, server: grpc.aio.Server) -> None:
+        # Generate writes its one response as a stream would, and so knows when that has been sent.
+        # Both write instead of yielding, because gRPC may not close a handler's generator promptly.
+        handlers: dict[str, Any] = {
+            "Generate": grpc.unary_stream_rpc_method_handler(self._generate),
+            "GenerateStream": grpc.unary_stream_rpc_method_handler(self._generate_stream),
+            "Replay": grpc.unary_unary_rpc_method_handler(self._replay),
+            "GetModel": grpc.unary_unary_rpc_method_handler(self._get_model),
+        }
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
+        )
 
-    # It writes instead of yielding, because gRPC may not close a handler's generator promptly.
-    async def GenerateStream(  # type: ignore[override]
-        self, request: pb.GenerateStreamRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> None:
-        async with _status_codes(context), self._generate(request, context) as pieces:
-            async for piece in pieces:
-                completion = api_messages.encode_completion(piece)
-                await context.write(pb.GenerateStreamResponse(completion=completion))
+    async def _generate(self, data: bytes, context: _Context) -> None:
+        async with self._running(data, context, is_whole=True) as (delivery, unsent):
+            parts = _whole_response(await delivery.whole())
+            await _write_long(delivery.in_turns(parts), unsent, context)
 
-    async def Replay(
-        self, request: pb.ReplayRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> pb.ReplayResponse:
-        async with _status_codes(context):
-            with self._gateway.receive(_headers(context)) as watch:
-                audit = await self._gateway.replay(watch, request.receipt, request.cache_salt)
-        return api_messages.encode_audit(audit)
+    async def _generate_stream(self, data: bytes, context: _Context) -> None:
+        async with self._running(data, context, is_whole=False) as (delivery, unsent):
+            async for piece in delivery.pieces:
+                if is_long(piece):
+                    await _write_long(delivery.in_turns(_long_piece(piece)), unsent, context)
+                else:
+                    completion = api_messages.encode_completion(piece)
+                    response = pb.GenerateStreamResponse(completion=completion)
+                    await context.write(response.SerializeToString())
 
-    async def GetModel(
-        self, request: pb.GetModelRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> pb.GetModelResponse:
+    async def _replay(self, data: bytes, context: _Context) -> bytes:
+        def decode() -> tuple[str, str]:
+            request = _parse(pb.ReplayRequest, data)
+            return request.receipt, request.cache_salt
+
+        async with _status_codes(context), self._receiving("replay", data, context) as watch:
+            audit = await self._gateway.replay(watch, decode, len(data))
+        return api_messages.encode_audit(audit).SerializeToString()
+
+    async def _get_model(self, _: bytes, context: _Context) -> bytes:
         async with _status_codes(context):
             self._gateway.keys.check(_headers(context))
-            return pb.GetModelResponse(model=api_messages.encode_model(self._gateway.model))
+            model = api_messages.encode_model(self._gateway.model)
+        return pb.GetModelResponse(model=model).SerializeToString()
 
     @asynccontextmanager
-    async def _generate(
-        self,
-        request: pb.GenerateRequest | pb.GenerateStreamRequest,
-        context: grpc.aio.ServicerContext[Any, Any],
-    ) -> AsyncIterator[AsyncIterator[Completion]]:
-        with self._gateway.receive(_headers(context)) as watch:
-            valid = await self._gateway.validate(watch, *await asyncio.to_thread(_decode, request))
-            async with self._gateway.generate(watch, valid) as pieces:
-                yield pieces
+    async def _receiving(
+        self, operation: str, data: bytes, context: _Context
+    ) -> AsyncIterator[RequestWatch]:
+        request_id = new_request_id("req")
+        context.set_trailing_metadata([(ID_HEADER, request_id)])
+        await context.send_initial_metadata([(ID_HEADER, request_id)])
+        with (
+            self._gateway.receive(request_id, operation, _headers(context)) as watch,
+            self._gateway.admission.input.share() as share,
+        ):
+            share.require(len(data))
+            yield watch
+
+    @asynccontextmanager
+    async def _running(
+        self, data: bytes, context: _Context, is_whole: bool
+    ) -> AsyncIterator[tuple[Delivery, Share]]:
+        """Runs a request. The share is for long messages, which gRPC keeps until they are read or
+        the client leaves, even after the request has failed.
+        """
+        gateway = self._gateway
+        kind = pb.GenerateRequest if is_whole else pb.GenerateStreamRequest
+        with gateway.admission.output.share() as unsent:
+            async with (
+                _status_codes(context),
+                self._receiving("text_completion", data, context) as watch,
+            ):
+                valid = await gateway.validate(
+                    watch, lambda: _decode(_parse(kind, data), watch), len(data)
+                )
+                async with gateway.generate(watch, valid, is_whole) as delivery:
+                    yield delivery, unsent
+
+
+@asynccontextmanager
+async def _status_codes(context: _Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        await context.abort(error.code, str(error))
+
+
+def _headers(context: _Context) -> dict[str, str]:
+    pairs: Any = context.invocation_metadata() or ()
+    return {name: value for name, value in pairs if isinstance(value, str)}
+
+
+def _parse(kind: type[_Message], data: bytes) -> _Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequestError("request", f"is not a {kind.__name__}") from None
+
+
+def _decode(request: Any, watch: RequestWatch) -> tuple[list[DecodedPrompt], Parameters]:
+    """Returns the prompts and parameters of either kind of request."""
+    check_message_size(request, "request")
+    if chats := [prompt.chat for prompt in request.prompts if prompt.HasField("chat")]:
+        watch.name_operation("chat")
+    schemas = [tool.parameters for chat in chats for tool in chat.tools]
+    check_json_size([*schemas, request.parameters.json_schema], "request")
+    prompts = [
+        api_messages.decode_prompt(p, f"prompts[{i}]") for i, p in enumerate(request.prompts)
+    ]
+    return prompts, api_messages.decode_parameters(request.parameters)
+
+
+async def _write_long(parts: AsyncIterator[bytes], unsent: Share, context: _Context) -> None:
+    with io.BytesIO() as message:
+        try:
+            async for part in parts:
+                unsent.require(message.write(part))
+        except BaseException:
+            unsent.close()
+            raise
+        await context.write(message.getvalue())
+    unsent.add(-unsent.size)
+
+
+def _whole_response(replies: Iterable[Completion]) -> Iterator[bytes]:
+    """Yields a GenerateResponse in parts. Messages that are concatenated parse as their merger."""
+    for reply in replies:
+        response = pb.GenerateResponse()
+        yield from _fill(response.completions.add(), reply)
+        yield response.SerializeToString()
+
+
+def _long_piece(piece: Completion) -> Iterator[bytes]:
+    response = pb.GenerateStreamResponse()
+    yield from _fill(response.completion, piece)
+    yield response.SerializeToString()
+
+
+def _fill(message: pb.Completion, piece: Completion) -> Iterator[bytes]:
+    """Encodes a piece into a message. It yields nothing but a chance to pause, now and then."""
+    message.CopyFrom(
+        api_messages.encode_completion(replace(piece, logprobs=(), prompt_logprobs=()))
+    )
+    for field, logprobs in [
+        (message.logprobs, piece.logprobs),
+        (message.prompt_logprobs, piece.prompt_logprobs),
+    ]:
+        entries = iter(logprobs)
+        while some := list(islice(entries, _LOGPROBS_A_PART)):
+            field.extend(map(api_messages.encode_logprobs, some))
+            yield b""

@@ -6,8 +6,11 @@ status alone, because its message may quote the user.
 
 import json
 import logging
+import re
 import time
+import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 
 from opentelemetry import trace
 from opentelemetry.util.types import Attributes
@@ -15,23 +18,36 @@ from opentelemetry.util.types import Attributes
 from gateway.observing.metrics import Metrics
 from gateway.validation.request import ValidRequest
 from seedspec.transport.tracing import context_of, log_fields, traceparent_of, tracer
-from seedspec.types import Completion
+from seedspec.types import Completion, FinishReason, Usage
 
 logger = logging.getLogger(__name__)
 
 _PROVIDER = "seedspec"
+_FIELD_NAME = re.compile(r"\w{0,40}(\.\w{1,40}\b|\[\d+\])*", re.ASCII)
+ID_HEADER = "x-request-id"
+
+
+def new_request_id(prefix: str) -> str:
+    return f"{prefix}-{uuid.uuid4().hex}"
 
 
 class RequestWatch:
     def __init__(
-        self, headers: Mapping[str, str], model: str, metrics: Metrics, record_prompts: bool
+        self,
+        request_id: str,
+        headers: Mapping[str, str],
+        model: str,
+        metrics: Metrics,
+        record_prompts: bool,
     ) -> None:
         self.metrics = metrics
         self.started_at = time.monotonic()
         self.span = tracer.start_span("request", context_of(headers), trace.SpanKind.SERVER)
         self.span.set_attributes({"gen_ai.provider.name": _PROVIDER, "gen_ai.request.model": model})
         self._model, self._record_prompts = model, record_prompts
-        self._fields: dict[str, object] = {**log_fields(self.span)}
+        self._fields: dict[str, object] = {"id": request_id, **log_fields(self.span)}
+        self.span.set_attribute("gen_ai.response.id", request_id)
+        self._n = 1
         self._replies: list[ReplyWatch] = []
         self.name_operation("text_completion")
 
@@ -43,6 +59,7 @@ class RequestWatch:
     def describe(self, request: ValidRequest, fingerprint: str) -> None:
         sampling = request.sampling
         self._fields["seed"] = sampling.seed
+        self._n = request.n
         self.span.set_attributes(
             {
                 "gen_ai.request.seed": sampling.seed,
@@ -53,12 +70,20 @@ class RequestWatch:
             }
         )
         if self._record_prompts:
-            self._fields["prompts"] = prompts = [it.text or it.token_ids for it in request.prompts]
+            prompts = [it.text or list(it.token_ids) for it in request.prompts]
+            self._fields["prompts"] = prompts
             self.span.set_attribute("seedspec.prompts", json.dumps(prompts))
 
     def watch_reply(self) -> "ReplyWatch":
-        self._replies.append(ReplyWatch(self, len(self._replies)))
+        index = len(self._replies)
+        self._replies.append(ReplyWatch(self, index, counts_prompt=index % self._n == 0))
         return self._replies[-1]
+
+    def blame(self, field: str) -> None:
+        """Records which field was refused, as far as that reads as a name: a key is any text."""
+        name = match[0] if (match := _FIELD_NAME.match(field)) else ""
+        self._fields["field"] = name
+        self.span.set_attribute("seedspec.error.field", name)
 
     def end(self, error_type: str) -> None:
         """Ends the request's span, and records it.
@@ -69,8 +94,7 @@ class RequestWatch:
         self.metrics.duration.labels(*self.labels, error_type).observe(seconds)
         for reply in self._replies:
             reply.enter(None)
-        ends = [reply.last_piece for reply in self._replies if reply.last_piece]
-        used = [piece.usage for piece in ends if piece.usage]
+        used = [reply.usage for reply in self._replies if reply.usage]
         counts = {
             "gen_ai.usage.input_tokens": sum(each.prompt_tokens for each in used),
             "gen_ai.usage.output_tokens": sum(each.completion_tokens for each in used),
@@ -79,7 +103,7 @@ class RequestWatch:
             ),
             "seedspec.tokens.accepted": sum(each.accepted_draft_tokens for each in used),
         }
-        reasons = [str(piece.finish_reason) for piece in ends]
+        reasons = [reply.finish_reason for reply in self._replies if reply.finish_reason]
         self.span.set_attributes({**counts, "gen_ai.response.finish_reasons": reasons})
         if error_type:
             self.span.set_attribute("error.type", error_type)
@@ -97,10 +121,12 @@ class ReplyWatch:
     the workers' spans. A preemption or a failover sends it back to the first.
     """
 
-    def __init__(self, request: RequestWatch, index: int) -> None:
+    def __init__(self, request: RequestWatch, index: int, counts_prompt: bool) -> None:
+        """A prompt counts once, whatever `n` is, as in a response's `usage`."""
         self.traceparent = ""  # of its phase, if the request is sampled
-        self.last_piece: Completion | None = None
-        self._request, self._index = request, index
+        self.usage: Usage | None = None
+        self.finish_reason: FinishReason | None = None
+        self._request, self._index, self._counts_prompt = request, index, counts_prompt
         self._phase: str | None = None
         self._span: trace.Span = trace.INVALID_SPAN
         self._first_token_at: float | None = None
@@ -135,7 +161,9 @@ class ReplyWatch:
             request.metrics.first_token.labels(*request.labels).observe(now - request.started_at)
         if (usage := piece.usage) is None:
             return
-        self.last_piece = piece
+        if not self._counts_prompt:
+            usage = replace(usage, prompt_tokens=0, cached_tokens=0)
+        self.usage, self.finish_reason = usage, piece.finish_reason
         self.enter(None)
         request.metrics.tokens.labels("input").inc(usage.prompt_tokens)
         request.metrics.tokens.labels("cached").inc(usage.cached_tokens)

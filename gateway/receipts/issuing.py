@@ -1,12 +1,13 @@
 """Writes each reply's receipt as the reply ends."""
 
+import asyncio
 import json
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
 import numpy as np
 
+from gateway.memory import Share
 from gateway.receipts.format import (
     EffectiveParameters,
     OfferedTool,
@@ -15,6 +16,9 @@ from gateway.receipts.format import (
     RecordedCall,
 )
 from gateway.receipts.log import ReceiptLog
+from gateway.replies.joining import JoinedPieces
+from gateway.replies.logprobs import arrays_in
+from gateway.replies.sizes import generated_bytes
 from gateway.tools.offer import ToolOffer
 from gateway.validation.request import ValidPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError
@@ -44,28 +48,49 @@ async def with_receipts(
     request: ValidRequest,
     model: ModelInfo,
     log: ReceiptLog | None,
+    share: Share,
+    is_whole: bool,
 ) -> AsyncIterator[Completion]:
     """Passes the pieces on, and adds each reply's receipt to its last one, to the log, or both.
 
-    A receipt is in the log before its client is told that the reply has ended.
+    A receipt is in the log before its client is told that the reply has ended. `share` counts what
+    is kept of a stream until then, and the receipts of whole replies.
     """
-    earlier: defaultdict[int, list[Completion]] = defaultdict(list)
+
+    def issue(reply: Completion) -> str:
+        line = _receipt(request, reply, model).to_line()
+        if log:
+            log.append(line)
+        return line
+
+    earlier: dict[int, JoinedPieces] = {}
     async for piece in pieces:
-        # The likeliest tokens are most of a piece's memory, and no part of a receipt.
-        own = tuple(replace(entry, top=()) for entry in piece.logprobs)
-        earlier[piece.index].append(replace(piece, logprobs=own, prompt_logprobs=(), origins=()))
+        if not is_whole:
+            kept = _recorded_part(piece)
+            share.add(generated_bytes(kept))
+            if piece.index in earlier:
+                earlier[piece.index].add(kept)
+            else:
+                earlier[piece.index] = JoinedPieces(kept)
         if piece.finish_reason:
-            line = _receipt(request, Completion.join(earlier.pop(piece.index)), model).to_line()
-            if log:
-                log.append(line)
+            reply = piece if is_whole else earlier.pop(piece.index).piece()
+            line = await asyncio.to_thread(issue, reply)
+            share.add(len(line) * request.return_receipt if is_whole else -generated_bytes(reply))
             if request.return_receipt:
                 piece = replace(piece, receipt=line)
         yield piece
 
 
+def _recorded_part(piece: Completion) -> Completion:
+    """Returns the piece without what no receipt has, which may be most of its memory."""
+    own = [each.without_top() for each in arrays_in(piece.logprobs)]
+    return replace(piece, logprobs=own[0] if own else (), prompt_logprobs=(), origins=())
+
+
 def _receipt(request: ValidRequest, reply: Completion, model: ModelInfo) -> Receipt:
     assert reply.finish_reason
     prompt = request.prompt_of(reply.index)
+    logprobs = [value for each in arrays_in(reply.logprobs) for value in each.values]
     return Receipt(
         receipt_version=max(it.sampled_since for it in _recorded(request.sampling)),
         model=model.name,
@@ -78,7 +103,7 @@ def _receipt(request: ValidRequest, reply: Completion, model: ModelInfo) -> Rece
         parameters=_parameters(request, prompt),
         prompt_token_ids=list(prompt.token_ids),
         token_ids=list(reply.token_ids),
-        logprobs=[entry.logprob for entry in reply.logprobs] if reply.logprobs_mode else None,
+        logprobs=logprobs if reply.logprobs_mode else None,
         text=reply.text,
         tool_calls=list(map(RecordedCall.of, reply.tool_calls)),
         finish_reason=reply.finish_reason,

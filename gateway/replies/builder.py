@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from gateway.replies.logprobs import LogprobArrays
 from gateway.text.codec import TextCodec
 from gateway.text.stops import StopMatcher
 from gateway.tools.parser import CallParser
@@ -65,8 +66,9 @@ class ReplyBuilder:
         self._drops_space = prompt.is_chat and codec.has_space_prefix and not is_formatted
         identity = [sampling.seed, index % request.n, prompt.text]
         self._calls = CallParser(prompt.tools, identity) if prompt.tools else None
-        self._scores_prompt = request.echo and sampling.logprobs is not None
-        self._prompt_logprobs: list[TokenLogprobs] = []
+        scores_prompt = request.echo and sampling.logprobs is not None
+        # None once the first piece has taken them.
+        self._prompt_logprobs = LogprobArrays(codec.token_bytes) if scores_prompt else None
         self._drafted = 0
         self._accepted = 0
         self.cached_tokens: int | None = None  # None until its first prefill starts
@@ -76,7 +78,7 @@ class ReplyBuilder:
     @property
     def first_unscored(self) -> int | None:
         """The first position whose logits are still wanted for the prompt's logprobs, if any is."""
-        if not self._scores_prompt:
+        if self._prompt_logprobs is None:
             return None
         position = len(self._prompt_logprobs)
         return position if position < len(self._prompt.token_ids) - 1 else None
@@ -90,7 +92,8 @@ class ReplyBuilder:
         return self._prompt.token_ids[max(start, first) + 1 : end + 1]
 
     def note_scores(self, verdict: Verdict) -> None:
-        self._prompt_logprobs += self._with_bytes(verdict.prompt_logprobs)
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs.extend(verdict.prompt_logprobs)
 
     def add(self, verdicts: Iterable[tuple[Verdict, Sequence[int]]]) -> Completion:
         """Takes the verdicts' tokens up to the end of the reply, and returns them as one piece.
@@ -129,7 +132,7 @@ class ReplyBuilder:
         piece = self._piece(
             "".join(texts),
             tuple(tokens),
-            self._with_bytes(logprobs) if logprobs else (),
+            LogprobArrays(self._token_bytes, logprobs) if logprobs else (),
             tool_calls=tuple(calls),
             origins=tuple(map(TokenOrigin, origins, texts)),
             finish_reason=self.finish_reason,
@@ -139,16 +142,13 @@ class ReplyBuilder:
 
     def _with_prompt(self, piece: Completion) -> Completion:
         """Returns the first piece, with what it says of the prompt."""
-        request, ids, text = self._request, self._prompt.token_ids, self._prompt.text
-        if not request.echo:
-            text = ""
-        elif text is None:
-            text = b"".join(self._token_bytes[token] for token in ids).decode(errors="replace")
+        request, prompt = self._request, self._prompt
+        scores, self._prompt_logprobs = self._prompt_logprobs, None
         return replace(
             piece,
-            prompt_text=text,
-            prompt_token_ids=tuple(ids) if request.echo or request.return_token_ids else (),
-            prompt_logprobs=tuple(self._prompt_logprobs),
+            prompt_text=prompt.echoed_text,
+            prompt_token_ids=prompt.token_ids if request.echo or request.return_token_ids else (),
+            prompt_logprobs=scores or (),
         )
 
     def _add(self, token: int) -> str:
@@ -172,18 +172,6 @@ class ReplyBuilder:
         if self.finish_reason == "stop" and parser.num_calls:
             self.finish_reason = "tool_calls"
         return text
-
-    def _with_bytes(self, entries: Iterable[TokenLogprobs]) -> tuple[TokenLogprobs, ...]:
-        table = self._token_bytes
-        return tuple(
-            TokenLogprobs(
-                entry.token_id,
-                entry.logprob,
-                tuple(other._replace(token_bytes=table[other.token_id]) for other in entry.top),
-                table[entry.token_id],
-            )
-            for entry in entries
-        )
 
     def _usage(self) -> Usage:
         return Usage(

@@ -10,6 +10,7 @@ from llguidance import regex_to_lark
 
 from gateway.tools.offer import ToolOffer
 from seedspec.errors import InvalidRequestError
+from seedspec.model.grammar import MAX_GRAMMAR_BYTES
 from seedspec.parameters import Parameters
 from seedspec.types import Tool
 
@@ -24,6 +25,13 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 class Grammar:
     field: str  # whose fault it is if it doesn't compile
     source: str
+
+
+def check_grammar_size(grammar: Grammar) -> None:
+    """Refuses one that the compiler would, before it is copied for each prompt and sent there."""
+    if (size := len(grammar.source.encode())) > MAX_GRAMMAR_BYTES:
+        problem = f"its grammar has {size} bytes, and may have {MAX_GRAMMAR_BYTES}"
+        raise InvalidRequestError(grammar.field, problem)
 
 
 def _regex(regex: str) -> str:

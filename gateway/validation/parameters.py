@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 from seedspec.errors import InvalidRequestError, one_line
@@ -60,11 +60,16 @@ def check_salt(salt: str | None) -> str:
 
 def check_token_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
     for token in ids:
-        require(0 <= token < vocab_size, field, f"token ids from 0 to {vocab_size - 1}", token)
+        if not 0 <= token < vocab_size:
+            require(False, field, f"token ids from 0 to {vocab_size - 1}", token)
+
+
+def check_list_length(field: str, ids: Sized) -> None:
+    require(len(ids) <= MAX_LISTED_TOKENS, field, f"at most {MAX_LISTED_TOKENS} tokens", len(ids))
 
 
 def check_listed_tokens(field: str, ids: Collection[int], vocab_size: int) -> None:
-    require(len(ids) <= MAX_LISTED_TOKENS, field, f"at most {MAX_LISTED_TOKENS} tokens", len(ids))
+    check_list_length(field, ids)
     check_token_ids(field, ids, vocab_size)
 
 

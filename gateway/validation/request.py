@@ -1,5 +1,6 @@
 """The one validated request type."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias, cast
@@ -7,7 +8,13 @@ from typing import TypeAlias, cast
 from gateway.text.codec import TextCodec
 from gateway.tools.offer import ToolOffer
 from gateway.validation.chats import check_chat
-from gateway.validation.grammars import FORMATS, Grammar, answer_format, reply_grammar
+from gateway.validation.grammars import (
+    FORMATS,
+    Grammar,
+    answer_format,
+    check_grammar_size,
+    reply_grammar,
+)
 from gateway.validation.parameters import (
     check_listed_tokens,
     check_salt,
@@ -17,6 +24,7 @@ from gateway.validation.parameters import (
     checked,
     require,
 )
+from gateway.validation.sizes import check_json_size, check_text_size
 from seedspec.errors import InvalidRequestError
 from seedspec.parameters import Parameters
 from seedspec.types import Chat, ModelInfo
@@ -25,6 +33,7 @@ from seedspec.workers.sampling import Constraints, Sampling
 
 MAX_REPLIES = 2048
 MAX_PROMPT_TOKENS = 1 << 21  # in a request, counted once for each reply
+MAX_GRAMMARS_BYTES = 16 << 20  # of the different grammars in a request
 
 DecodedPrompt: TypeAlias = str | list[int] | Chat
 
@@ -37,6 +46,7 @@ class ValidPrompt:
     tools: ToolOffer | None
     grammar: Grammar | None
     is_chat: bool = False
+    echoed_text: str = ""  # empty without `echo`
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,8 @@ def validate(
     check_listed_tokens("stop_token_ids", stop_token_ids, model.vocab_size)
     eos_token_ids = () if parameters.get("ignore_eos") else codec.eos_token_ids
     answer = answer_format(parameters)
+    if chats := [prompt for prompt in prompts if isinstance(prompt, Chat)]:
+        _check_calls_size(chats)
     request = ValidRequest(
         n=n,
         sampling=check_sampling(parameters, model.vocab_size),
@@ -105,7 +117,7 @@ def validate(
         return_origins=bool(parameters.get("return_origins")),
         priority=checked(parameters, "priority"),
         cache_salt=check_salt(parameters.get("cache_salt")),
-        prompts=_limit_tokens(
+        prompts=_within_limits(
             (
                 _check_prompt(prompt, f"prompts[{index}]", parameters, answer, codec, model)
                 for index, prompt in enumerate(prompts)
@@ -126,14 +138,32 @@ def validate(
     return request
 
 
-def _limit_tokens(prompts: Iterable[ValidPrompt], n: int) -> list[ValidPrompt]:
-    """Returns the prompts, or raises as soon as they are too long, with the rest untokenised."""
-    taken, total = [], 0
+def _check_calls_size(chats: list[Chat]) -> None:
+    """Refuses earlier calls whose arguments, which are JSON texts, would parse to too much."""
+    messages = (message for chat in chats for message in chat.messages)
+    arguments = (call.arguments for it in messages for call in it.get("tool_calls", ()))
+    check_json_size(arguments, "prompts[0].chat.messages" if len(chats) == 1 else "prompts")
+
+
+def _within_limits(prompts: Iterable[ValidPrompt], n: int) -> list[ValidPrompt]:
+    """Returns the prompts, or raises as soon as they are too large, with the rest untokenised.
+
+    Prompts with equal grammars share one copy of the source.
+    """
+    taken, total, sources, size = [], 0, dict[str, str](), 0
     for prompt in prompts:
-        taken.append(prompt)
         if (total := total + n * len(prompt.token_ids)) > MAX_PROMPT_TOKENS:
             problem = f"more than {MAX_PROMPT_TOKENS} tokens, counting each prompt n times"
             raise InvalidRequestError("prompts", problem)
+        if grammar := prompt.grammar:
+            check_grammar_size(grammar)
+            source = sources.setdefault(grammar.source, grammar.source)
+            size += len(source) * (source is grammar.source)
+            if size > MAX_GRAMMARS_BYTES:
+                problem = f"the prompts' grammars have more than {MAX_GRAMMARS_BYTES} bytes"
+                raise InvalidRequestError(grammar.field, problem)
+            prompt = replace(prompt, grammar=replace(grammar, source=source))
+        taken.append(prompt)
     return taken
 
 
@@ -166,11 +196,7 @@ def _check_prompt(
         else:
             text = prompt
         field += ".text" if isinstance(prompt, str) else ".chat.messages"
-        if len(text) > model.context_length * codec.longest_token:  # not worth tokenising
-            raise InvalidRequestError(
-                field,
-                f"{len(text)} characters cannot fit the context of {model.context_length} tokens",
-            )
+        check_text_size(text, codec, model.context_length, field)
         # A template writes its own special tokens.
         ids = codec.encode(text, add_special_tokens=isinstance(prompt, str)) if text else []
     if not ids:
@@ -180,7 +206,15 @@ def _check_prompt(
     )
     check_token_ids(field, ids, model.vocab_size)
     grammar = reply_grammar(answer, offer, tools_field)
-    return ValidPrompt(ids, text, max_tokens, offer, grammar, isinstance(prompt, Chat))
+    echoed = _echoed(text, ids, codec) if parameters.get("echo") else ""
+    is_chat = isinstance(prompt, Chat)
+    return ValidPrompt(array("I", ids), text, max_tokens, offer, grammar, is_chat, echoed)
+
+
+def _echoed(text: str | None, ids: list[int], codec: TextCodec) -> str:
+    if text is not None:
+        return text
+    return b"".join(codec.token_bytes[token] for token in ids).decode(errors="replace")
 
 
 def _max_tokens(asked: int | None, prompt_field: str, prompt_length: int, context: int) -> int:

@@ -1,12 +1,17 @@
 """Holds a JSON object to a pydantic model, and names the field that breaks it."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from seedspec.errors import InvalidRequestError, one_line
 
 _Shape = TypeVar("_Shape", bound=BaseModel)
+_Item = TypeVar("_Item")
+
+# A list that is checked up to its first wrong item. Otherwise pydantic makes an error of each, even
+# for the members of a union that were not meant.
+Items: TypeAlias = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 def read_as(schema: type[_Shape], data: dict[str, Any]) -> _Shape:

@@ -1,9 +1,10 @@
 """A gRPC server's port, with health and reflection. Add one service to `server`, then run it."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -22,14 +23,48 @@ _STATUSES = {
 }
 
 
+@dataclass(frozen=True)
+class ClientLimits:
+    """What a public port allows its clients."""
+
+    max_request_bytes: int
+    max_connections: int
+    max_calls: int  # on one connection, whose client then holds further ones back; and on all
+    silent_seconds: float  # for a connection's handshakes, or with no call
+
+    def options(self) -> list[Option]:
+        silent = round(1000 * self.silent_seconds)
+        return [
+            *_options(self.max_request_bytes, max_response_bytes=-1),  # the gateway bounds those
+            *_PINGS,
+            ("grpc.max_allowed_incoming_connections", self.max_connections),
+            ("grpc.max_concurrent_streams", self.max_calls),
+            ("grpc.server_handshake_timeout_ms", silent),
+            # An idle client is asked to go, and has a ping's timeout to. Its next call reconnects.
+            ("grpc.max_connection_idle_ms", silent * 2 // 3),
+            # Or a call could send megabytes before its handler asks for any.
+            ("grpc.http2.bdp_probe", 0),
+        ]
+
+
 class Listener:
     """A gRPC server whose handlers are coroutines."""
 
     def __init__(
-        self, host: str, port: int, service_name: str, tls: Tls | None, max_request_bytes: int
+        self,
+        host: str,
+        port: int,
+        service_name: str,
+        tls: Tls | None,
+        limits: ClientLimits,
+        interceptors: Sequence[grpc.aio.ServerInterceptor],
     ) -> None:
         check_port(host, port)
-        self.server = grpc.aio.server(options=_options(max_request_bytes))
+        self.server = grpc.aio.server(
+            interceptors=interceptors,
+            options=limits.options(),
+            maximum_concurrent_rpcs=limits.max_calls,
+        )
         self.address = _listen(self.server, host, port, service_name, tls)
         self._service_name = service_name
         self._health = health.aio.HealthServicer()
@@ -57,7 +92,9 @@ class ThreadedListener:
         self, host: str, port: int, service_name: str, tls: Tls | None, threads: ThreadPoolExecutor
     ) -> None:
         check_port(host, port)
-        self.server = grpc.server(threads, options=[*_options(MAX_MESSAGE_BYTES), *_PINGS])
+        self.server = grpc.server(
+            threads, options=[*_options(MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES), *_PINGS]
+        )
         self.address = _listen(self.server, host, port, service_name, tls)
         self._service_name = service_name
         self._health = health.HealthServicer()
@@ -79,10 +116,10 @@ class ThreadedListener:
             await asyncio.to_thread(self.server.stop(_GRACE_SECONDS).wait, 5 * _GRACE_SECONDS)
 
 
-def _options(max_request_bytes: int) -> list[Option]:
+def _options(max_request_bytes: int, max_response_bytes: int) -> list[Option]:
     return [
         ("grpc.max_receive_message_length", max_request_bytes),
-        ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.max_send_message_length", max_response_bytes),
         ("grpc.so_reuseport", 0),  # or a second server would share the port silently
         # A long prefill is silent, and a client's keepalive pings must not end it.
         ("grpc.keepalive_permit_without_calls", 1),

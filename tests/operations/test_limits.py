@@ -9,7 +9,6 @@ from contextlib import closing
 import grpc
 import pytest
 
-from gateway import admission
 from gateway.config import RequestLimits
 from seedspec import InvalidRequestError, RequestError
 from seedspec.transport.api_messages import encode_parameters, encode_prompt
@@ -118,9 +117,8 @@ def test_a_client_that_stops_reading_gets_an_error_and_one_that_reads_gets_all(l
     assert metric(front.url, name, error_type="RESOURCE_EXHAUSTED") == 1
 
 
-def test_a_client_that_never_reads_again_loses_its_last_place(limited, monkeypatch):
-    monkeypatch.setattr(admission, "_READ_SECONDS", 0.5)
-    verifier, front = limited(max_unread_bytes=200_000)
+def test_a_client_that_never_reads_again_loses_its_last_place(limited):
+    verifier, front = limited(max_unread_bytes=200_000, read_seconds=0.5)
     read = stall_over_grpc(front)
     wait_until(lambda: not verifier.is_empty)
     wait_until(lambda: front.gateway.is_idle)

@@ -59,8 +59,8 @@ def build_app(gateway: Gateway) -> FastAPI:
 
     @app.get("/ready")
     async def ready() -> Json:
-        if not gateway.ready:
-            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "it lacks a worker, or is draining")
+        if cause := gateway.why_not_ready:
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, cause)
         return {"status": "ok"}
 
     @app.get("/metrics")

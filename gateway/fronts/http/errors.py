@@ -7,6 +7,7 @@ from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from gateway.observing.requests import ID_HEADER
 from seedspec.errors import InvalidRequestError, RequestError, UnknownModelError
 
 _STATUSES = {
@@ -51,5 +52,9 @@ def describe(error: Exception) -> tuple[int, dict[str, object]]:
 
 
 async def respond(request: Request, error: Exception) -> JSONResponse:
+    request_id = getattr(request.state, "request_id", None)
     status, body = describe(error)
-    return JSONResponse(body, status, getattr(error, "headers", _HEADERS.get(status)))
+    headers = dict(getattr(error, "headers", _HEADERS.get(status)) or {})
+    if request_id:
+        headers[ID_HEADER] = request_id
+    return JSONResponse(body, status, headers)

@@ -1,14 +1,18 @@
-"""Logprobs in OpenAI's two shapes."""
+"""Logprobs in OpenAI's two shapes. Their arrays are iterators, to be encoded once and in order."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain
 from typing import Any
 
+from gateway.replies.logprobs import LogprobArrays, arrays_in
 from gateway.validation.request import ValidPrompt
 from seedspec.model.token_bytes import TokenBytes
-from seedspec.types import Completion, TokenLogprobs, TopLogprob
+from seedspec.types import Completion, TokenLogprobs
 
 
+@cache
 def token_text(data: bytes) -> str:
     """Returns a token as text.
 
@@ -21,12 +25,16 @@ def token_text(data: bytes) -> str:
 
 
 def chat_logprobs(entries: Sequence[TokenLogprobs]) -> dict[str, Any]:
-    def describe(entry: TokenLogprobs | TopLogprob) -> dict[str, Any]:
-        data = entry.token_bytes
-        return {"token": token_text(data), "logprob": entry.logprob, "bytes": list(data)}
+    return {"content": chain.from_iterable(map(_chat_entries, arrays_in(entries))), "refusal": None}
 
-    content = [{**describe(e), "top_logprobs": list(map(describe, e.top))} for e in entries]
-    return {"content": content, "refusal": None}
+
+def _chat_entries(arrays: LogprobArrays) -> Iterator[dict[str, Any]]:
+    def describe(token: int, logprob: float) -> dict[str, Any]:
+        data = arrays.token_bytes[token]
+        return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
+
+    for index, own in enumerate(zip(arrays.token_ids, arrays.values, strict=True)):
+        yield {**describe(*own), "top_logprobs": [describe(*it) for it in arrays.top(index)]}
 
 
 class CompletionLogprobs:
@@ -42,57 +50,56 @@ class CompletionLogprobs:
         self._offset = 0
 
     def describe(self, piece: Completion, with_prompt: bool) -> dict[str, Any]:
-        entries = [*piece.prompt_logprobs, *piece.logprobs]
-        tokens = [token_text(entry.token_bytes) for entry in entries]
-        values: list[float | None] = [entry.logprob for entry in entries]
-        tops: list[dict[str, float] | None] = list(map(_top, entries))
-        offsets = []
-        if with_prompt:  # nothing comes before its first token, which so has no logprob
-            tokens.insert(0, token_text(self._token_bytes[self._prompt.token_ids[0]]))
-            values.insert(0, None)
-            tops.insert(0, None)
-            offsets += self._advance(self._prompt_spans())
-            self._utf8.reset()
-            self._offset = len(piece.prompt_text)
-        is_silent = self._token_bytes.is_special
-        offsets += self._advance(
-            b"" if is_silent(entry.token_id) else entry.token_bytes for entry in piece.logprobs
-        )
+        arrays = arrays_in(piece.prompt_logprobs, piece.logprobs)
+        # Nothing comes before the prompt's first token, which so has no logprob.
+        first, none = self._prompt.token_ids[:with_prompt], [None] * with_prompt
+        ids = chain(first, *[each.token_ids for each in arrays])
         return {
-            "tokens": tokens,
-            "token_logprobs": values,
-            "top_logprobs": tops,
-            "text_offset": offsets,
+            "tokens": (token_text(self._token_bytes[token]) for token in ids),
+            "token_logprobs": chain(none, *[each.values for each in arrays]),
+            "top_logprobs": chain(none, *map(_tops, arrays)),
+            "text_offset": self._offsets(piece, with_prompt),
         }
 
-    def _advance(self, spans: Iterable[bytes]) -> list[int]:
-        offsets = []
-        for span in spans:
-            offsets.append(self._offset)
-            self._offset += len(self._utf8.decode(span))
-        return offsets
+    def _offsets(self, piece: Completion, with_prompt: bool) -> Iterator[int]:
+        if with_prompt:
+            yield from self._advance(self._prompt_spans())
+            self._utf8.reset()
+            self._offset = len(piece.prompt_text)
+        table = self._token_bytes
+        yield from self._advance(
+            b"" if table.is_special(it) else table[it] for it in piece.token_ids
+        )
 
-    def _prompt_spans(self) -> list[bytes]:
-        """Returns what each prompt token covers of the echoed text, which lacks a BOS or a first
+    def _advance(self, spans: Iterable[bytes]) -> Iterator[int]:
+        for span in spans:
+            yield self._offset
+            self._offset += len(self._utf8.decode(span))
+
+    def _prompt_spans(self) -> Iterator[bytes]:
+        """Yields what each prompt token covers of the echoed text, which lacks a BOS or a first
         space that the tokenizer added.
         """
-        spans = [self._token_bytes[token] for token in self._prompt.token_ids]
+        spans = (self._token_bytes[token] for token in self._prompt.token_ids)
         if self._prompt.text is None:
-            return spans
+            yield from spans
+            return
         text, at = self._prompt.text.encode(), 0
-        for index, span in enumerate(spans):
+        for span in spans:
             candidates = (span, span.removeprefix(b" "), b"")
-            spans[index] = next(each for each in candidates if text.startswith(each, at))
-            at += len(spans[index])
-        return spans
+            covered = next(each for each in candidates if text.startswith(each, at))
+            at += len(covered)
+            yield covered
 
 
-def _top(entry: TokenLogprobs) -> dict[str, float]:
-    """Returns the likeliest tokens, and the chosen one.
+def _tops(arrays: LogprobArrays) -> Iterator[dict[str, float]]:
+    """Yields the likeliest tokens at each position, and the chosen one.
 
     Of two that read the same, the likelier stays.
     """
-    top: dict[str, float] = {}
-    for each in (*entry.top, TopLogprob(entry.token_id, entry.logprob, entry.token_bytes)):
-        top.setdefault(token_text(each.token_bytes), each.logprob)
-    return top
+    table = arrays.token_bytes
+    for index, own in enumerate(zip(arrays.token_ids, arrays.values, strict=True)):
+        top: dict[str, float] = {}
+        for token, logprob in (*arrays.top(index), own):
+            top.setdefault(token_text(table[token]), logprob)
+        yield top

@@ -15,6 +15,7 @@ from gateway.fronts.http.schemas import (
 from gateway.validation.parameters import check_bias_keys
 from gateway.validation.request import DecodedPrompt
 from gateway.validation.shapes import read_as
+from gateway.validation.sizes import check_json_size
 from seedspec.errors import InvalidRequestError, one_line
 from seedspec.parameters import Parameters
 from seedspec.transport.strict_json import parse_object
@@ -32,11 +33,18 @@ class Translation:
 
     def rename(self, error: InvalidRequestError) -> InvalidRequestError:
         """Names the field as the body did."""
-        field = re.sub(r"^prompts\[0\]\.chat\.", "", error.field)
-        field = re.sub(r"\]\.(name|parameters|arguments)$", r"].function.\1", field)
-        if match := re.match(r"prompts(\[\d+\])?", field):
-            field = f"prompt{match[1] or ''}" if len(self.prompts) > 1 else "prompt"
-        return InvalidRequestError(self.names.get(field, field), error.problem)
+        return rename(error, self.names, len(self.prompts))
+
+
+def rename(
+    error: InvalidRequestError, names: dict[str, str], num_prompts: int
+) -> InvalidRequestError:
+    """Names an error's field as a body with these names and so many prompts did."""
+    field = re.sub(r"^prompts\[0\]\.chat\.", "", error.field)
+    field = re.sub(r"\]\.(name|parameters|arguments)$", r"].function.\1", field)
+    if match := re.match(r"prompts(\[\d+\])?", field):
+        field = f"prompt{match[1] or ''}" if num_prompts > 1 else "prompt"
+    return InvalidRequestError(names.get(field, field), error.problem)
 
 
 def translate_completion(data: dict[str, Any]) -> Translation:
@@ -109,8 +117,10 @@ def _shared(body: GenerationBody) -> tuple[Parameters, dict[str, str]]:
     if len(formats) > 1:
         raise InvalidRequestError(formats[1][0], f"cannot be combined with {formats[0][0]}")
     for field, name, value in formats:
-        is_encoded = name == "json_schema" and isinstance(value, str)
-        parameters[name] = parse_object(value, field) if is_encoded else value
+        parameters[name] = value
+        if name == "json_schema" and isinstance(value, str):
+            check_json_size([value], field)
+            parameters[name] = parse_object(value, field)
     return cast(Parameters, parameters), {name: field for field, name, _ in formats}
 
 

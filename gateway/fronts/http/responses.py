@@ -2,11 +2,12 @@
 
 import json
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
+from gateway.fronts.http.encoding import Nested, encode_in_parts
 from gateway.fronts.http.logprobs import CompletionLogprobs, chat_logprobs
 from gateway.validation.request import ValidRequest
 from seedspec.model.token_bytes import TokenBytes
@@ -15,31 +16,39 @@ from seedspec.types import Completion, ModelInfo, ToolCall
 Json: TypeAlias = dict[str, Any]
 
 _ASSISTANT = {"role": "assistant", "refusal": None}
+_NO_LOGPROBS: Json = {"content": [], "refusal": None}
 
 
 class Renderer(ABC):
     """Writes one request's response. Give it the pieces in order, or else the whole replies."""
 
+    operation: ClassVar[str]  # as OpenTelemetry names it
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes) -> None:
+    def __init__(
+        self, request_id: str, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes
+    ) -> None:
         self._request = request
         self._token_bytes = token_bytes
         self._started: set[int] = set()
         self._usage: Counter[str] = Counter()
         self._header: Json = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": request_id,
             "created": int(time.time()),
             "model": model.name,
             "system_fingerprint": model.fingerprint,
             "seed": request.sampling.seed,
         }
 
-    def whole(self, replies: list[Completion]) -> Json:
-        choices = [self._choice(reply, streamed=False) for reply in replies]
-        return {**self._envelope(self.whole_object, choices), "usage": self._total_usage()}
+    def whole(self, replies: Iterable[Completion]) -> Iterator[bytes]:
+        """Returns the response's JSON in parts. It takes each reply only when it comes to it."""
+        if (sampling := self._request.sampling).logprobs is not None:
+            self._header["logprobs_mode"] = "sampled" if sampling.sampled_logprobs else "raw"
+        choices = (self._choice(reply, streamed=False) for reply in replies)
+        envelope = self._envelope(self.whole_object, choices)
+        return encode_in_parts({**envelope, "usage": self._total_usage})
 
     def opening_chunks(self) -> list[Json]:
         return []
@@ -80,13 +89,13 @@ class Renderer(ABC):
         if self._request.return_token_ids:
             choice["token_ids"] = piece.token_ids
         if self._request.return_origins:
-            choice["origins"] = [each._asdict() for each in piece.origins]
+            choice["origins"] = (each._asdict() for each in piece.origins)
         if piece.receipt:
             choice["receipt"] = json.loads(piece.receipt)
         return choice
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        return {**self._header, "object": kind, "choices": choices}
+    def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
+        return {**self._header, "object": kind, "choices": Nested(choices)}
 
     def _total_usage(self) -> Json:
         usage = self._usage
@@ -103,11 +112,14 @@ class Renderer(ABC):
 
 
 class CompletionRenderer(Renderer):
+    operation = "text_completion"
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes) -> None:
-        super().__init__(request, model, token_bytes)
+    def __init__(
+        self, request_id: str, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes
+    ) -> None:
+        super().__init__(request_id, request, model, token_bytes)
         self._logprobs = [
             CompletionLogprobs(request.prompt_of(index), token_bytes)
             for index in range(request.num_replies)
@@ -124,12 +136,15 @@ class CompletionRenderer(Renderer):
 
 
 class ChatRenderer(Renderer):
+    operation = "chat"
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes) -> None:
-        super().__init__(request, model, token_bytes)
+    def __init__(
+        self, request_id: str, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes
+    ) -> None:
+        super().__init__(request_id, request, model, token_bytes)
         self._num_calls = [0] * request.num_replies
         self._prompt_ids = request.prompts[0].token_ids if request.return_token_ids else None
 
@@ -139,7 +154,7 @@ class ChatRenderer(Renderer):
         OpenAI's client must meet the choices in order, and their first tokens come in any.
         """
         delta = {**_ASSISTANT, "content": None if self._request.prompts[0].tools else ""}
-        logprobs = None if self._request.sampling.logprobs is None else chat_logprobs([])
+        logprobs = None if self._request.sampling.logprobs is None else _NO_LOGPROBS
         opening = {"delta": delta, "logprobs": logprobs, "finish_reason": None}
         indices = range(self._request.num_replies)
         self._started.update(indices)
@@ -160,7 +175,7 @@ class ChatRenderer(Renderer):
         function = {"name": call.name, "arguments": call.arguments}
         return {**place, "id": call.id, "type": "function", "function": function}
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+    def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
         envelope = super()._envelope(kind, choices)
         if self._prompt_ids:  # once, beside the choices, where vLLM puts them
             envelope["prompt_token_ids"], self._prompt_ids = self._prompt_ids, None

@@ -1,10 +1,16 @@
 """The request bodies. Types are strict, null is the same as absent, and no field goes unread."""
 
+from itertools import islice
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
 
+from gateway.validation.parameters import check_list_length
+from gateway.validation.shapes import Items
 from seedspec.parameters import PARAMETERS
+
+# No object has so many fields, so its first names hold an unknown one. Each would cost an error.
+_MOST_NAMES = 256
 
 
 class _Object(BaseModel):
@@ -18,11 +24,12 @@ class _Object(BaseModel):
     def _drop_what_says_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {
+        said = {
             name: value
             for name, value in data.items()
             if value is not None and name not in cls.harmless and value != cls.neutral.get(name)
         }
+        return dict(islice(said.items(), _MOST_NAMES)) if len(said) > _MOST_NAMES else said
 
 
 class JsonSchemaFormat(_Object):
@@ -41,7 +48,7 @@ class StructuredOutputs(_Object):
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
 
 
 class StreamOptions(_Object):
@@ -81,21 +88,28 @@ class GenerationBody(create_model("Shared", __base__=_Object, **SHARED)):  # typ
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: list[str] | str | None = None
-    stop_token_ids: list[int] | None = None
+    stop: Items[str] | str | None = None
+    stop_token_ids: Items[int] | None = None
     logit_bias: dict[str, float] = Field(default_factory=dict)
     best_of: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_first(cls, bias: Any) -> Any:
+        if isinstance(bias, dict):
+            check_list_length("logit_bias", bias)
+        return bias
 
 
 class CompletionBody(GenerationBody):
     neutral: ClassVar = {**GenerationBody.neutral, "add_special_tokens": True, "suffix": ""}
 
-    prompt: list[list[int]] | list[int] | list[str] | str
+    prompt: Items[Items[int]] | Items[int] | Items[str] | str
     logprobs: int | None = None
     echo: bool = False
 
@@ -123,9 +137,9 @@ class ChatMessage(_Object):
     harmless = frozenset({"annotations", "parsed"})
     neutral: ClassVar = {"type": "text"}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] | str | None = None
+    content: Items[TextPart] | str | None = None
     name: str | None = None
-    tool_calls: list[MessageToolCall] = []
+    tool_calls: Items[MessageToolCall] = []
     tool_call_id: str | None = None
 
 
@@ -155,11 +169,11 @@ class ChatBody(GenerationBody):
         "verbosity": "medium",
     }
 
-    messages: list[ChatMessage]
+    messages: Items[ChatMessage]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[FunctionTool] = Field(default_factory=list)
+    tools: Items[FunctionTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     date: str | None = None

@@ -9,10 +9,10 @@ import uvicorn
 from gateway.config import Ports
 from gateway.core import Gateway
 from gateway.fronts.http.app import build_app
+from gateway.fronts.http.connections import IDLE_SECONDS, Connections
 from seedspec.transport.drain import Drain
 from seedspec.transport.rpc import bind, join_address
 
-_IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
 _GRACE_SECONDS = 1
 
 
@@ -23,7 +23,9 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def running(gateway: Gateway, ports: Ports, drain: Drain) -> AsyncIterator[str]:
+async def running(
+    gateway: Gateway, ports: Ports, max_connections: int, drain: Drain
+) -> AsyncIterator[str]:
     """Gives its URL."""
     host, tls = ports.host, ports.tls
     config = uvicorn.Config(
@@ -35,15 +37,21 @@ async def running(gateway: Gateway, ports: Ports, drain: Drain) -> AsyncIterator
         log_config=None,
         access_log=False,
         server_header=False,
-        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_keep_alive=IDLE_SECONDS,
     )
+    config.load()
     server = _Server(config)
-    with bind(host, ports.http or 0) as listening:
-        serving = asyncio.create_task(server.serve([listening]))
+    connections = Connections(server, max_connections, gateway.config.requests.send_seconds)
+    with bind(host, ports.http or 0) as listening, contextlib.closing(connections):
+        serving = asyncio.create_task(server.serve(sockets=[]))
+        accepting = asyncio.create_task(connections.accept(listening))
         try:
             address = join_address(host, listening.getsockname()[1])
             yield f"https://{address}" if tls else f"http://{address}"
         finally:
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            listening.close()
             config.timeout_graceful_shutdown = max(int(drain.seconds_left), _GRACE_SECONDS)
             server.should_exit = True
             await serving

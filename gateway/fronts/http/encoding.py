@@ -1,0 +1,55 @@
+"""Writes JSON, at once or in parts. A long array may be given as an iterator.
+
+It is ASCII: some clients split events at Unicode's other line breaks too.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=list)
+_ITEMS_A_PART = 32
+
+
+def encode(value: object) -> bytes:
+    return _ENCODER.encode(value).encode()
+
+
+def encode_in_parts(value: object) -> Iterator[bytes]:
+    """Yields what `encode` returns, in parts that each take little time.
+
+    A function stands for its result, and is called once all before it has been written.
+    """
+    if isinstance(value, dict):
+        yield b"{"
+        for index, (name, member) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," * bool(index), encode(name))
+            yield from encode_in_parts(member)
+        yield b"}"
+    elif isinstance(value, Nested):
+        yield b"["
+        for index, item in enumerate(value):
+            yield b"," * bool(index)
+            yield from encode_in_parts(item)
+        yield b"]"
+    elif isinstance(value, Iterable) and not isinstance(value, str):
+        yield b"["
+        items, comma = iter(value), b""
+        while some := list(islice(items, _ITEMS_A_PART)):
+            yield comma + encode(some)[1:-1]
+            comma = b","
+        yield b"]"
+    elif callable(value):
+        yield from encode_in_parts(value())
+    else:
+        yield encode(value)
+
+
+class Nested:
+    """An array whose items may be long themselves."""
+
+    def __init__(self, items: Iterable[object]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._items)
