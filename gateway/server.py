@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, aclosing
 from gateway.config import Ports
 from gateway.core import Gateway
 from gateway.fronts.grpc import SERVICE_NAME, GenerationServicer
-from gateway.fronts.grpc_reading import MessageReader
+from gateway.fronts.grpc_reading import MOST_WAITING, MessageReader
 from gateway.fronts.http import server as http
 from seedspec.transport.drain import Drain, first_of
 from seedspec.transport.listeners import ClientLimits, Listener
@@ -16,8 +16,7 @@ from seedspec.transport.listeners import ClientLimits, Listener
 logger = logging.getLogger(__name__)
 
 _OWN_FILES = 128  # for the workers' links, the grammar helpers, receipts and the event loops
-_CALLS_A_PLACE = 2  # of the queue's, so that it is the queue that refuses, and probes get in
-_SPARE_CALLS = 2048  # for those that are still sending
+_SPARE_CALLS = 4096  # so that it is the queue that refuses, and probes get in
 
 
 async def serve(
@@ -28,12 +27,17 @@ async def serve(
     """
     limits = gateway.config.requests
     max_connections = _fit_open_files(limits.max_connections)
-    max_calls = _CALLS_A_PLACE * limits.max_queue + _SPARE_CALLS
+    max_calls = limits.max_queue + MOST_WAITING + _SPARE_CALLS
     allowed = ClientLimits(
-        limits.max_request_bytes, max_connections, max_calls, limits.send_seconds
+        limits.max_request_bytes, max_connections, max_calls, limits.send_seconds / 3
     )
     listener = Listener(
-        ports.host, ports.grpc, SERVICE_NAME, ports.tls, allowed, [MessageReader(limits)]
+        ports.host,
+        ports.grpc,
+        SERVICE_NAME,
+        ports.tls,
+        allowed,
+        [MessageReader(limits.send_seconds)],
     )
     GenerationServicer(gateway).add_to(listener.server)
 

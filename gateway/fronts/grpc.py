@@ -56,19 +56,24 @@ class GenerationServicer:
         )
 
     async def _generate(self, data: bytes, context: _Context) -> None:
-        async with self._running(data, context, is_whole=True) as (delivery, unsent):
-            parts = _whole_response(await delivery.whole())
-            await _write_long(delivery.in_turns(parts), unsent, context)
+        with self._gateway.admission.output.share() as unsent:
+            async with _status_codes(context), self._running(data, context, True) as delivery:
+                parts = _whole_response(await delivery.whole())
+                response = await _gather(delivery.in_turns(parts), unsent)
+            await context.write(response)
 
     async def _generate_stream(self, data: bytes, context: _Context) -> None:
-        async with self._running(data, context, is_whole=False) as (delivery, unsent):
-            async for piece in delivery.pieces:
-                if is_long(piece):
-                    await _write_long(delivery.in_turns(_long_piece(piece)), unsent, context)
-                else:
-                    completion = api_messages.encode_completion(piece)
-                    response = pb.GenerateStreamResponse(completion=completion)
-                    await context.write(response.SerializeToString())
+        with self._gateway.admission.output.share() as unsent:
+            async with _status_codes(context), self._running(data, context, False) as delivery:
+                async for piece in delivery.pieces:
+                    if is_long(piece):
+                        parts = delivery.in_turns(_long_piece(piece))
+                        await context.write(await _gather(parts, unsent))
+                        unsent.add(-unsent.size)
+                    else:
+                        completion = api_messages.encode_completion(piece)
+                        response = pb.GenerateStreamResponse(completion=completion)
+                        await context.write(response.SerializeToString())
 
     async def _replay(self, data: bytes, context: _Context) -> bytes:
         def decode() -> tuple[str, str]:
@@ -102,22 +107,15 @@ class GenerationServicer:
     @asynccontextmanager
     async def _running(
         self, data: bytes, context: _Context, is_whole: bool
-    ) -> AsyncIterator[tuple[Delivery, Share]]:
-        """Runs a request. The share is for long messages, which gRPC keeps until they are read or
-        the client leaves, even after the request has failed.
-        """
+    ) -> AsyncIterator[Delivery]:
         gateway = self._gateway
         kind = pb.GenerateRequest if is_whole else pb.GenerateStreamRequest
-        with gateway.admission.output.share() as unsent:
-            async with (
-                _status_codes(context),
-                self._receiving("text_completion", data, context) as watch,
-            ):
-                valid = await gateway.validate(
-                    watch, lambda: _decode(_parse(kind, data), watch), len(data)
-                )
-                async with gateway.generate(watch, valid, is_whole) as delivery:
-                    yield delivery, unsent
+        async with self._receiving("text_completion", data, context) as watch:
+            valid = await gateway.validate(
+                watch, lambda: _decode(_parse(kind, data), watch), len(data)
+            )
+            async with gateway.generate(watch, valid, is_whole) as delivery:
+                yield delivery
 
 
 @asynccontextmanager
@@ -153,16 +151,16 @@ def _decode(request: Any, watch: RequestWatch) -> tuple[list[DecodedPrompt], Par
     return prompts, api_messages.decode_parameters(request.parameters)
 
 
-async def _write_long(parts: AsyncIterator[bytes], unsent: Share, context: _Context) -> None:
+async def _gather(parts: AsyncIterator[bytes], unsent: Share) -> bytes:
+    """Returns a long message, and counts it in `unsent`.
+
+    Once it is written, gRPC keeps it until it is read or the client leaves, even if the call has
+    failed. So that share outlasts the request, and is never evicted.
+    """
     with io.BytesIO() as message:
-        try:
-            async for part in parts:
-                unsent.require(message.write(part))
-        except BaseException:
-            unsent.close()
-            raise
-        await context.write(message.getvalue())
-    unsent.add(-unsent.size)
+        async for part in parts:
+            unsent.require(message.write(part))
+        return message.getvalue()
 
 
 def _whole_response(replies: Iterable[Completion]) -> Iterator[bytes]:

@@ -12,27 +12,27 @@ from typing import Any
 
 import grpc
 
-from gateway.config import RequestLimits
 from gateway.deadlines import Deadline, movable_deadline
 from gateway.memory import queue_is_full
 from seedspec.errors import InvalidRequestError, RequestError
 
-_PATIENCE_SECONDS = 0.5  # with a call that is still sending, while another waits to
-_MOST_WAITING = 1024  # each may have sent a flow-control window, of 64 KiB
-_FEWEST_PLACES = 4
+MOST_WAITING = 2048  # each may have sent a flow-control window, of 64 KiB
+_PLACES = 8
+_STALL_SECONDS = 1.0
 
 
 class MessageReader(grpc.aio.ServerInterceptor):
-    """Reads only so many messages at once, since each may prove to be of the largest size.
+    """Reads only a few messages at once, since each may prove to be of the largest size.
 
-    The newest call goes first and the slowest gives way, so stalled calls can't shut others out.
+    Stalled calls can't shut others out: whenever all that are being read have taken a second, the
+    newest of the waiting ones is read too. So their deadline bounds how many are.
     """
 
-    def __init__(self, limits: RequestLimits) -> None:
-        self._seconds = limits.send_seconds
-        self._places = max(limits.input_bytes // limits.max_request_bytes, _FEWEST_PLACES)
+    def __init__(self, send_seconds: float) -> None:
+        self._seconds = send_seconds
         self._reading: dict[Deadline, float] = {}  # since when; the oldest first
         self._waiting: dict[Deadline, asyncio.Event] = {}  # the oldest first
+        self._timer: asyncio.TimerHandle | None = None
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
@@ -66,30 +66,30 @@ class MessageReader(grpc.aio.ServerInterceptor):
 
     @contextlib.asynccontextmanager
     async def _place(self, deadline: Deadline) -> AsyncIterator[None]:
+        if len(self._waiting) >= MOST_WAITING:
+            oldest = next(iter(self._waiting))
+            del self._waiting[oldest]
+            oldest.expire(queue_is_full(f"{MOST_WAITING} calls that are yet to send their request"))
+        has_place = self._waiting[deadline] = asyncio.Event()
         try:
-            if len(self._reading) < self._places:
-                self._reading[deadline] = asyncio.get_running_loop().time()
-            else:
-                await self._wait_for_place(deadline)
+            self._give_places()
+            await has_place.wait()
             yield
         finally:
             self._waiting.pop(deadline, None)
-            if self._reading.pop(deadline, None) is not None and self._waiting:
-                newest, has_place = self._waiting.popitem()
-                self._reading[newest] = asyncio.get_running_loop().time()
-                has_place.set()
+            self._reading.pop(deadline, None)
+            self._give_places()
 
-    async def _wait_for_place(self, deadline: Deadline) -> None:
-        full = queue_is_full(f"{self._places} calls that are still sending")
-        if len(self._waiting) >= _MOST_WAITING:
-            oldest = next(iter(self._waiting))
-            del self._waiting[oldest]
-            oldest.expire(full)
-        has_place = self._waiting[deadline] = asyncio.Event()
-        while not has_place.is_set():
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PATIENCE_SECONDS / 4):
-                    await has_place.wait()
-            for slow, since in self._reading.items():
-                if self._waiting and asyncio.get_running_loop().time() - since > _PATIENCE_SECONDS:
-                    slow.expire(full)
+    def _give_places(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._timer:
+            self._timer.cancel()
+        while self._waiting:
+            if len(self._reading) >= _PLACES:
+                all_stalled_at = next(reversed(self._reading.values())) + _STALL_SECONDS
+                if loop.time() < all_stalled_at:
+                    self._timer = loop.call_at(all_stalled_at, self._give_places)
+                    return
+            newest, has_place = self._waiting.popitem()
+            self._reading[newest] = loop.time()
+            has_place.set()

@@ -74,9 +74,8 @@ def _as_utf8(text: str | bytes) -> bytes:
 
 
 def _check(values: int, objects: int, field: str) -> None:
+    if objects > MAX_OBJECTS:
+        problem = f"holds more than {MAX_OBJECTS} objects, arrays and strings"
+        raise InvalidRequestError(field, problem)
     if values > MAX_VALUES:
         raise InvalidRequestError(field, f"holds more than {MAX_VALUES} values")
-    if objects > MAX_OBJECTS:
-        raise InvalidRequestError(
-            field, f"holds more than {MAX_OBJECTS} objects, arrays and strings"
-        )

@@ -30,18 +30,16 @@ class ClientLimits:
     max_request_bytes: int
     max_connections: int
     max_calls: int  # on one connection, whose client then holds further ones back; and on all
-    silent_seconds: float  # for a connection's handshakes, or with no call
+    handshake_seconds: float  # gRPC refuses the newest connection, so a mute one must soon go
 
     def options(self) -> list[Option]:
-        silent = round(1000 * self.silent_seconds)
         return [
             *_options(self.max_request_bytes, max_response_bytes=-1),  # the gateway bounds those
-            *_PINGS,
+            # Closing idle connections instead would race with their clients' next calls.
+            *keepalive(30, 20),
             ("grpc.max_allowed_incoming_connections", self.max_connections),
             ("grpc.max_concurrent_streams", self.max_calls),
-            ("grpc.server_handshake_timeout_ms", silent),
-            # An idle client is asked to go, and has a ping's timeout to. Its next call reconnects.
-            ("grpc.max_connection_idle_ms", silent * 2 // 3),
+            ("grpc.server_handshake_timeout_ms", round(1000 * self.handshake_seconds)),
             # Or a call could send megabytes before its handler asks for any.
             ("grpc.http2.bdp_probe", 0),
         ]

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
 _CLOSE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
+_MOST_AT_ONCE = 32  # accepted in one turn of the event loop
 
 
 class Connections:
@@ -43,22 +44,32 @@ class Connections:
 
     async def accept(self, listening: socket.socket) -> None:
         """Runs until it is cancelled."""
-        loop = asyncio.get_running_loop()
+        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
         listening.setblocking(False)
         listening.listen(self.server.config.backlog)
         while True:
+            is_readable.clear()
+            loop.add_reader(listening.fileno(), is_readable.set)
             try:
-                accepted, _ = await loop.sock_accept(listening)
+                await is_readable.wait()
+            finally:
+                loop.remove_reader(listening.fileno())
+            try:
+                # Few enough that each has had its request read before it is the longest waiting.
+                for _ in range(min(_MOST_AT_ONCE, self._limit // 16 + 1)):
+                    self._admit(listening.accept()[0])
+            except (BlockingIOError, ConnectionAbortedError):
+                pass
             except OSError as error:
                 logger.warning("cannot accept an HTTP connection: %s", error.strerror)
                 await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            if self.waiting and len(self.waiting) + len(self.answering) >= self._limit:
-                next(iter(self.waiting)).drop(
-                    HTTPStatus.TOO_MANY_REQUESTS, str(queue_is_full(f"{self._limit} connections"))
-                )
-            Connection(self, accepted)
-            await asyncio.sleep(0)  # accepting need not suspend
+
+    def _admit(self, accepted: socket.socket) -> None:
+        if self.waiting and len(self.waiting) + len(self.answering) >= self._limit:
+            cause = str(queue_is_full(f"{self._limit} connections"))
+            next(iter(self.waiting)).drop(HTTPStatus.TOO_MANY_REQUESTS, cause)
+        accepted.setblocking(False)
+        Connection(self, accepted)
 
     def close(self) -> None:
         """Ends those that uvicorn's shutdown has left, or never met."""
@@ -127,14 +138,15 @@ class Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         if self._is_idle:
             self._wait(self._all.send_seconds)
+        was_refused_early = self.conn.our_state is h11.DONE
         super().data_received(data)
+        if was_refused_early and self.conn.our_state is h11.IDLE:  # the body has ended at last
+            self._wait_for_next_request()
 
     def on_response_complete(self) -> None:
         self.cycle.body = bytearray()  # what a refusal left unread
         super().on_response_complete()
-        is_idle = self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
-        self._wait(IDLE_SECONDS if is_idle else self._all.send_seconds)
-        self._is_idle = is_idle
+        self._wait_for_next_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost.set()
@@ -146,6 +158,11 @@ class Connection(H11Protocol):
             await self.loop.connect_accepted_socket(lambda: self, accepted, ssl=self.config.ssl)
         except OSError:  # a failed handshake
             self._stop_waiting()
+
+    def _wait_for_next_request(self) -> None:
+        is_idle = self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
+        self._wait(IDLE_SECONDS if is_idle else self._all.send_seconds)
+        self._is_idle = is_idle
 
     def _wait(self, seconds: float) -> None:
         self._stop_waiting()

@@ -1,0 +1,406 @@
+"""The rows of `benchmarks.limits`: what is sent just under each default limit, and past it."""
+
+import asyncio
+import json
+import re
+import select
+import socket
+import threading
+import time
+import urllib.request
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from http.client import HTTPResponse, IncompleteRead
+from typing import Any
+
+import grpc
+
+from benchmarks.watched import (
+    CHAT,
+    COMPLETIONS,
+    CONTEXT,
+    Gateway,
+    RefusedError,
+    compact,
+    read_to_end,
+)
+from seedspec import RequestError
+from seedspec.transport.rpc import open_channel
+from seedspec.v1 import generation_pb2 as pb
+from seedspec.v1 import prompt_pb2
+
+MIB = 1 << 20
+_GENERATE = "/seedspec.v1.GenerationService/Generate"
+_SHORT: dict[str, Any] = {"prompt": [7], "max_tokens": 1}
+_ENDLESS: dict[str, Any] = {"ignore_eos": True, "seed": 0}
+_HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n"
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+
+
+@dataclass
+class Trial:
+    """Sends one row's requests, and keeps its times and misses."""
+
+    gateway: Gateway
+    slowest_reply: float = 0.0
+    slowest_refusal: float = 0.0
+    misses: list[str] = field(default_factory=list)
+
+    def answered(self, *sends: Callable[[], object]) -> None:
+        """Runs them at once. None may fail."""
+        start = time.perf_counter()
+        with ThreadPoolExecutor(len(sends)) as pool:
+            for sent in [pool.submit(send) for send in sends]:
+                sent.result()
+        self.slowest_reply = max(self.slowest_reply, time.perf_counter() - start)
+
+    def refused(self, send: Callable[[], object], words: str, seconds: float = 2.0) -> None:
+        start, refusal = time.perf_counter(), "a reply"
+        try:
+            send()
+        except (RefusedError, RequestError, grpc.RpcError) as error:
+            refusal = str(error)
+        self.note_refusal(refusal, words, time.perf_counter() - start, seconds)
+
+    def note_refusal(self, refusal: str, words: str, took: float, seconds: float = 2.0) -> None:
+        self.expect(re.search(words, refusal), f"{words!r} is not in {refusal[:200]!r}")
+        self.slowest_refusal = max(self.slowest_refusal, took)
+        if took > seconds:
+            self.misses.append(f"{words!r} took {took:.1f} s")
+
+    def http(self, path: str = COMPLETIONS, **body: Any) -> Callable[[], None]:
+        """Returns a function that sends a request. It is encoded now, outside of any timing."""
+        usual = _SHORT if path == COMPLETIONS else {"max_tokens": 1}
+        return partial(self.gateway.post, compact({**usual, **body}), path)
+
+    def grpc(self, prompts: Iterable[Any] = ([7],), **parameters: Any) -> Callable[[], object]:
+        """As `http`. The response is not parsed, which may take longer than making it."""
+        encoded = [
+            {"text": it} if isinstance(it, str) else {"token_ids": {"ids": it}} for it in prompts
+        ]
+        request = pb.GenerateRequest(prompts=encoded, parameters={"max_tokens": 1, **parameters})  # type: ignore[arg-type]
+        return partial(self.send_over_grpc, request.SerializeToString())
+
+    def send_over_grpc(self, request: bytes) -> None:
+        options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(self.gateway.address, options) as channel:
+            channel.unary_unary(_GENERATE)(request)
+
+    def both(self, under: dict[str, Any], past: dict[str, Any], words: str) -> None:
+        """Tries two sets of parameters on both fronts. `prompt` is a list of prompts."""
+        for front in (self.http, lambda prompt=([7],), **rest: self.grpc(prompt, **rest)):
+            self.answered(front(**under))
+            self.refused(front(**past), words)
+
+    def connect(self, data: bytes = b"", to_grpc: bool = False) -> socket.socket:
+        host, _, port = (self.gateway.address if to_grpc else self.gateway.url[7:]).partition(":")
+        connection = socket.create_connection((host, int(port)), timeout=70)
+        with suppress(ConnectionError):
+            connection.sendall(data)
+        return connection
+
+    def expect(self, condition: object, miss: str) -> None:
+        if not condition:
+            self.misses.append(miss)
+
+    @contextmanager
+    def holding(self, count: int, **body: Any) -> Iterator[None]:
+        """Keeps so many streams running."""
+        with ExitStack() as streams:
+            for _ in range(count):
+                streams.enter_context(self.gateway.open({"stream": True, **_ENDLESS, **body}))
+            yield
+
+    def wait_until_quiet(self) -> None:
+        """Waits until the verifier runs nothing but the bystander's stream."""
+        while True:
+            time.sleep(0.3)
+            with urllib.request.urlopen(f"{self.gateway.url}/metrics") as metrics:
+                held = re.findall(rb"(?m)^seedspec_worker_sequences.* (.+)$", metrics.read())
+            if float(held[0]) <= 1:
+                return
+
+
+@dataclass(frozen=True)
+class Row:
+    limit: str
+    run: Callable[[Trial], None]
+    most_mb: int
+    open_files: int | None
+
+
+ROWS: dict[str, Row] = {}
+
+
+def row(
+    limit: str, most_mb: int = 1000, open_files: int | None = None
+) -> Callable[[Callable[[Trial], None]], None]:
+    def register(run: Callable[[Trial], None]) -> None:
+        ROWS[run.__name__.replace("_", "-")] = Row(limit, run, most_mb, open_files)
+
+    return register
+
+
+@row("8 MiB")
+def request_bytes(trial: Trial) -> None:
+    trial.answered(trial.http(user="a" * (8 * MIB - 100)))
+    trial.refused(trial.http(user="a" * 80 * MIB), "413 .* 8388608 bytes")
+    trial.refused(trial.grpc(["a" * 80 * MIB]), "8388608")
+
+
+@row("4 million ids are refused in 300 MB", most_mb=300)
+def four_million_ids(trial: Trial) -> None:
+    trial.refused(trial.http(prompt=[7] * 4_000_000), "400 body: .* values")
+    trial.refused(trial.grpc([[7] * 4_000_000]), "values")
+
+
+@row("2,359,296; ten times is over 8 MiB")
+def values(trial: Trial) -> None:
+    trial.answered(trial.http(metadata=[0.5, 7] * 1_179_000))
+    trial.refused(trial.http(metadata=[7] * 23_590_000), "413")
+    trial.refused(trial.http(prompt=[0.5, 7] * 1_179_000), "400 prompt")
+    trial.refused(trial.http(stop_token_ids=[0.5, 7] * 1_179_000), "400 stop_token_ids")
+    trial.refused(trial.grpc(stop_token_ids=[7] * 8_000_000), "values")
+
+
+@row("262,144")
+def objects(trial: Trial) -> None:
+    trial.answered(trial.http(metadata=[{}] * 262_000))
+    trial.answered(trial.http(CHAT, messages=[{"role": "user", "content": "a"}] * 52_000))
+    for name in ("metadata", "prompt", "guided_choice"):
+        trial.refused(trial.http(**{name: [[]] * 2_620_000}), "262144 objects")  # type: ignore[arg-type]
+    trial.refused(trial.http(CHAT, messages=[{}] * 262_000), r"messages\[0\]")
+    trial.refused(trial.http(logit_bias=dict.fromkeys(map(str, range(250_000)))), "4096")
+    turn = prompt_pb2.Chat(messages=[{}]).SerializeToString()  # type: ignore[list-item]
+    chat = prompt_pb2.Chat.FromString(turn * 2_620_000)
+    request = pb.GenerateRequest(prompts=[prompt_pb2.Prompt(chat=chat)]).SerializeToString()
+    trial.refused(partial(trial.send_over_grpc, request), "262144 objects")
+    receipt = '{"a":[' + "[]," * 2_620_000 + "[]]}"
+    trial.refused(partial(trial.gateway.client.replay, receipt), "262144 objects")
+
+
+@row("15 of the largest to parse, at once")
+def many_bodies(trial: Trial) -> None:
+    send = trial.http(prompt=[300] * 2_090_000)  # each id is an object, and past the context
+    trial.answered(*[partial(trial.refused, send, "context", 30)] * 15)
+    trial.slowest_reply = 0
+
+
+@row("65,536 tokens")
+def context(trial: Trial) -> None:
+    trial.both({"prompt": [[7] * (CONTEXT - 1)]}, {"prompt": [[7] * 10 * CONTEXT]}, "context of")
+    trial.both({"prompt": ["ab" * (CONTEXT - 1)]}, {"prompt": ["ab " * 2_700_000]}, "context of")
+
+
+@row("2,097,152")
+def prompt_tokens(trial: Trial) -> None:
+    under, past = ({"prompt": [[7] * 16_383] * count, "n": 128} for count in (1, 10))
+    trial.both(under, past, "2097152 tokens")
+
+
+@row("128, and 2,048")
+def replies(trial: Trial) -> None:
+    trial.both({"n": 128}, {"n": 1280}, "n: must be from 1 to 128")
+    under = {"prompt": [[7]] * 2048, "return_receipt": True}
+    trial.both(under, {"prompt": [[7]] * 20_480}, "1 to 2048 prompts")
+
+
+@row("64 of 1,024 characters; 4,096 ids")
+def stops(trial: Trial) -> None:
+    trial.both({"stop": ["a" * 1024] * 64}, {"stop": ["a"] * 640}, "at most 64")
+    trial.both({}, {"stop": ["a" * 10_240]}, "1024 characters")
+    trial.both({"stop_token_ids": [*range(512)] * 8}, {"stop_token_ids": [*range(40_960)]}, "4096")
+
+
+@row("32 MiB")
+def receipt_parameters(trial: Trial) -> None:
+    asked = {"stop": ["a" * 1000] * 64, "n": 128, "return_receipt": True}
+    past = {**asked, "stop": ["\x01" * 1000] * 64, "prompt": [[7]] * 7}  # each takes six bytes
+    trial.both({**asked, "prompt": [[7]] * 4}, past, "33554432 bytes")
+
+
+@row("256 KiB, and 100 deep")
+def grammar(trial: Trial) -> None:
+    def nested(depth: int) -> Any:
+        return json.loads("[" * depth + "]" * depth)
+
+    under, past = ({"description": "a" * size} for size in (261_000, 2_621_440))
+    trial.answered(trial.http(guided_json=under))
+    trial.refused(trial.http(guided_json=past, prompt=[[7]] * 2048), "may have 262144")
+    trial.answered(trial.http(guided_json={"examples": nested(98)}))
+    body = b'{"guided_json":' + b"[" * 1000 + b"]" * 1000 + b"}"
+    trial.refused(partial(trial.gateway.post, body), "100 deep")
+
+
+@row("5 s of CPU, which its refusal takes")
+def grammar_time(trial: Trial) -> None:
+    trial.answered(trial.http(guided_regex="a?" * 100))
+    trial.refused(trial.http(guided_regex="a?" * 100_000), "compile in 5 seconds", 5 + 2)
+
+
+@row("4,096 replies")
+def queue(trial: Trial) -> None:
+    many = [[7]] * 2047
+    trial.answered(trial.http(prompt=many), trial.grpc(many))
+    with trial.holding(2, prompt=many, max_tokens=1000):
+        for send in [trial.http(prompt=many), trial.grpc(many)] * 9:
+            trial.refused(send, "of 4096 replies")
+
+
+@row("8,388,608")
+def held_tokens(trial: Trial) -> None:
+    prompts = [[300 + index % 200] * 4096 for index in range(255)]  # twice each: 2,088,960 tokens
+    trial.answered(*[trial.http(prompt=prompts, n=2)] * 4)
+    with trial.holding(4, prompt=prompts, n=2, max_tokens=9000):
+        for _ in range(36):
+            trial.refused(trial.http(prompt=[7] * 16_383, n=128), "of 8388608 prompt tokens")
+
+
+@row("16 MiB; a refusal's time is from reading on")
+def unread_bytes(trial: Trial) -> None:
+    asked = {"prompt": [7], "n": 128, "return_origins": True, "stream": True, **_ENDLESS}
+    response = trial.gateway.open({**asked, "max_tokens": 1000})  # 126 bytes a token
+    trial.wait_until_quiet()
+    trial.answered(partial(read_to_end, response))
+    response = trial.gateway.open({**asked, "max_tokens": 10_000})
+    trial.wait_until_quiet()
+    trial.refused(partial(read_to_end, response), "16777216 bytes of the reply unread")
+
+
+@row("128 MiB: n 128, 5,600 tokens, 20 logprobs")
+def reply_bytes(trial: Trial) -> None:
+    asked = {"n": 128, "logprobs": 20, **_ENDLESS}
+    trial.answered(trial.http(max_tokens=5600, **asked))
+    for send in (trial.http, trial.grpc):
+        trial.refused(send(max_tokens=56_000, **asked), "134217728 bytes .* stream them")
+
+
+@row("The same: n 128, 2,000 echoed tokens, over gRPC")
+def echo_bytes(trial: Trial) -> None:
+    asked = {"n": 128, "logprobs": 20, "echo": True}
+    trial.answered(trial.grpc([[7] * 2000], **asked))
+    trial.refused(trial.grpc([[7] * 16_000], **asked), "may hold 134217728")
+    trial.refused(trial.http(prompt=[7] * 16_000, stream=True, **asked), "may hold 134217728")
+
+
+@row("384 MiB")
+def output_bytes(trial: Trial) -> None:
+    trial.answered(*[trial.http(n=128, max_tokens=8000, return_origins=True, **_ENDLESS)] * 3)
+    echoed = {"prompt": [7] * 6000, "n": 128, "logprobs": 20, "echo": True}  # 126 MiB
+    with trial.holding(3, **echoed):
+        for _ in range(27):
+            trial.refused(trial.http(**echoed), "429 .* 402653184 bytes of output")
+
+
+@row("128 MiB")
+def input_bytes(trial: Trial) -> None:
+    body = compact({**_SHORT, "user": "a" * (8 * MIB - 100)})
+    head = _HEAD % len(body) + body[:-1]
+
+    def finish(upload: socket.socket) -> None:
+        upload.sendall(body[-1:])
+        if not (answer := upload.recv(999)).startswith(b"HTTP/1.1 200"):
+            raise RefusedError((answer + upload.recv(999)).decode())
+
+    with ExitStack() as uploads:
+        trial.answered(
+            *[partial(finish, uploads.enter_context(trial.connect(head))) for _ in range(16)]
+        )
+        stalled = [uploads.enter_context(trial.connect(head)) for _ in range(160)]
+        trial.answered(trial.http(user="a" * MIB), trial.grpc())
+        for upload in stalled[:144]:
+            trial.refused(partial(finish, upload), "134217728 bytes of requests")
+
+
+@row("2,048 that wait to send")
+def silent_calls(trial: Trial) -> None:
+    async def crowd() -> None:
+        async with grpc.aio.insecure_channel(trial.gateway.address) as channel:
+            calls: list[Any] = []
+            for wave in range(1, 11):
+                calls += [channel.stream_unary(_GENERATE)() for _ in range(2040)]
+                await asyncio.sleep(0.5)
+                if wave in (1, 10):
+                    await asyncio.to_thread(trial.answered, trial.grpc())
+                if wave == 1:
+                    trial.expect(not any(it.done() for it in calls), "one under it was refused")
+                else:  # the oldest that wait are refused
+                    start = time.perf_counter()
+                    details = await calls[-4000].details()
+                    trial.note_refusal(details, "2048 calls", time.perf_counter() - start)
+
+    asyncio.run(crowd())
+
+
+@row("1,024 on each port, within 2,176 open files", open_files=2176)
+def connections(trial: Trial) -> None:
+    trial.gateway.client.model()  # so that it has its connection
+    with ExitStack() as opened:
+        idle = deque(opened.enter_context(trial.connect()) for _ in range(1000))
+        for _ in range(1000):
+            opened.enter_context(trial.connect(_PREFACE, to_grpc=True))
+        trial.answered(trial.http(), trial.grpc())
+        trial.expect(not _has_ended(idle[0]), "a connection under the limit was dropped")
+        for _ in range(30):
+            opened.enter_context(trial.connect(_PREFACE, to_grpc=True))
+        for _ in range(9210):
+            with trial.connect(to_grpc=True) as extra:
+                trial.refused(partial(_raise_answer, extra), "^$")  # gRPC can only close it
+        for _ in range(9240):
+            idle.append(opened.enter_context(trial.connect()))
+            if len(idle) > 1100:
+                with idle.popleft() as oldest:
+                    trial.refused(partial(_raise_answer, oldest), "429 .* 1024 connections")
+        trial.answered(trial.http(), trial.gateway.client.model)
+
+
+@row("45 s to send, and 60 s to read on")
+def stalls(trial: Trial) -> None:
+    body, done = compact(_SHORT), threading.Event()
+    long = {"prompt": [7] * 1500, "max_tokens": 0, "n": 16, "logprobs": 20, "echo": True}
+    read_late, never_read = trial.gateway.open(long), trial.gateway.open(long)
+    with open_channel(trial.gateway.address, None) as channel, ExitStack() as opened:
+        opened.callback(done.set)
+        call = channel.stream_unary(_GENERATE).future(iter(done.wait, True))
+        starts = [(it, False) for it in (_HEAD % len(body), b"", _HEAD[:20], _HEAD % 9 + b"{")]
+        starts += [(it, True) for it in (b"", _PREFACE[:9], _PREFACE)]
+        slow, *stalled = [opened.enter_context(trial.connect(*it)) for it in starts]
+        time.sleep(43)
+        slow.sendall(body)
+        trial.expect(slow.recv(999).startswith(b"HTTP/1.1 200"), "a slow request was refused")
+        time.sleep(2)
+        trial.refused(call.result, "within 45 seconds")
+        for connection in stalled[:3]:
+            trial.refused(partial(_raise_answer, connection), "408 .* within 45 seconds")
+        time.sleep(9)
+        trial.answered(partial(read_to_end, read_late))
+        time.sleep(5)
+        trial.expect(all(map(_has_ended, stalled)), "a silent connection was open after 60 s")
+        time.sleep(3)
+        trial.refused(partial(_read_cut_short, never_read), "cut short")
+
+
+def _has_ended(connection: socket.socket) -> bool:
+    readable = select.poll()
+    readable.register(connection, select.POLLRDHUP)
+    return bool(readable.poll(0))
+
+
+def _raise_answer(connection: socket.socket) -> None:
+    """Reads until the gateway closes the connection, and raises what it said."""
+    answer = b""
+    with suppress(ConnectionResetError):
+        while more := connection.recv(4096):
+            answer += more
+    raise RefusedError(" ".join(answer.decode(errors="replace").split()))
+
+
+def _read_cut_short(response: HTTPResponse) -> None:
+    try:
+        read_to_end(response)
+    except (IncompleteRead, ConnectionResetError) as error:
+        raise RefusedError("the response was cut short") from error
