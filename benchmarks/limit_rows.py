@@ -302,9 +302,12 @@ def input_bytes(trial: Trial) -> None:
     head = _HEAD % len(body) + body[:-1]
 
     def finish(upload: socket.socket) -> None:
-        upload.sendall(body[-1:])
-        if not (answer := upload.recv(999)).startswith(b"HTTP/1.1 200"):
-            raise RefusedError((answer + upload.recv(999)).decode())
+        with suppress(ConnectionError):
+            upload.sendall(body[-1:])
+        with HTTPResponse(upload) as response:
+            response.begin()
+            if response.status != 200:
+                raise RefusedError(response.read().decode())
 
     with ExitStack() as uploads:
         trial.answered(
@@ -323,14 +326,13 @@ def silent_calls(trial: Trial) -> None:
             calls: list[Any] = []
             for wave in range(1, 11):
                 calls += [channel.stream_unary(_GENERATE)() for _ in range(2040)]
-                await asyncio.sleep(0.5)
-                if wave in (1, 10):
-                    await asyncio.to_thread(trial.answered, trial.grpc())
+                await asyncio.sleep(0.1)
+                await asyncio.to_thread(trial.answered, trial.grpc())
                 if wave == 1:
                     trial.expect(not any(it.done() for it in calls), "one under it was refused")
                 else:  # the oldest that wait are refused
                     start = time.perf_counter()
-                    details = await calls[-4000].details()
+                    details = await calls[-3000].details()
                     trial.note_refusal(details, "2048 calls", time.perf_counter() - start)
 
     asyncio.run(crowd())
@@ -345,11 +347,16 @@ def connections(trial: Trial) -> None:
             opened.enter_context(trial.connect(_PREFACE, to_grpc=True))
         trial.answered(trial.http(), trial.grpc())
         trial.expect(not _has_ended(idle[0]), "a connection under the limit was dropped")
-        for _ in range(30):
-            opened.enter_context(trial.connect(_PREFACE, to_grpc=True))
-        for _ in range(9210):
-            with trial.connect(to_grpc=True) as extra:
-                trial.refused(partial(_raise_answer, extra), "^$")  # gRPC can only close it
+        held = []
+        for _ in range(9240):  # gRPC can only close one that is past the limit
+            start, extra = time.perf_counter(), trial.connect(_PREFACE, to_grpc=True)
+            with suppress(ConnectionResetError):
+                if extra.recv(9):
+                    held.append(opened.enter_context(extra))
+                    continue
+            extra.close()
+            trial.note_refusal("", "", time.perf_counter() - start)
+        trial.expect(len(held) <= 1024, f"the gRPC port took {len(held)} more connections")
         for _ in range(9240):
             idle.append(opened.enter_context(trial.connect()))
             if len(idle) > 1100:

@@ -39,6 +39,9 @@ class ClientLimits:
             *keepalive(30, 20),
             ("grpc.max_allowed_incoming_connections", self.max_connections),
             ("grpc.max_concurrent_streams", self.max_calls),
+            # Calls that the event loop has yet to take. Past these, gRPC cancels some at random.
+            ("grpc.server.max_pending_requests", self.max_calls // 2),
+            ("grpc.server.max_pending_requests_hard_limit", self.max_calls // 2),
             ("grpc.server_handshake_timeout_ms", round(1000 * self.handshake_seconds)),
             # Or a call could send megabytes before its handler asks for any.
             ("grpc.http2.bdp_probe", 0),
