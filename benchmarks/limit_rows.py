@@ -72,7 +72,7 @@ class Trial:
         if took > seconds:
             self.misses.append(f"{words!r} took {took:.1f} s")
 
-    def http(self, path: str = COMPLETIONS, **body: Any) -> Callable[[], None]:
+    def http(self, path: str = COMPLETIONS, /, **body: Any) -> Callable[[], None]:
         """Returns a function that sends a request. It is encoded now, outside of any timing."""
         usual = _SHORT if path == COMPLETIONS else {"max_tokens": 1}
         return partial(self.gateway.post, compact({**usual, **body}), path)
@@ -88,7 +88,8 @@ class Trial:
     def send_over_grpc(self, request: bytes) -> None:
         options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
         with grpc.insecure_channel(self.gateway.address, options) as channel:
-            channel.unary_unary(_GENERATE)(request)
+            generate: Any = channel.unary_unary(_GENERATE)
+            generate(request)
 
     def both(self, under: dict[str, Any], past: dict[str, Any], words: str) -> None:
         """Tries two sets of parameters on both fronts. `prompt` is a list of prompts."""
@@ -172,7 +173,7 @@ def objects(trial: Trial) -> None:
     trial.answered(trial.http(metadata=[{}] * 262_000))
     trial.answered(trial.http(CHAT, messages=[{"role": "user", "content": "a"}] * 52_000))
     for name in ("metadata", "prompt", "guided_choice"):
-        trial.refused(trial.http(**{name: [[]] * 2_620_000}), "262144 objects")  # type: ignore[arg-type]
+        trial.refused(trial.http(**{name: [[]] * 2_620_000}), "262144 objects")
     trial.refused(trial.http(CHAT, messages=[{}] * 262_000), r"messages\[0\]")
     trial.refused(trial.http(logit_bias=dict.fromkeys(map(str, range(250_000)))), "4096")
     turn = prompt_pb2.Chat(messages=[{}]).SerializeToString()  # type: ignore[list-item]
@@ -372,7 +373,8 @@ def stalls(trial: Trial) -> None:
     read_late, never_read = trial.gateway.open(long), trial.gateway.open(long)
     with open_channel(trial.gateway.address, None) as channel, ExitStack() as opened:
         opened.callback(done.set)
-        call = channel.stream_unary(_GENERATE).future(iter(done.wait, True))
+        generate: Any = channel.stream_unary(_GENERATE)
+        call = generate.future(iter(done.wait, True))
         starts = [(it, False) for it in (_HEAD % len(body), b"", _HEAD[:20], _HEAD % 9 + b"{")]
         starts += [(it, True) for it in (b"", _PREFACE[:9], _PREFACE)]
         slow, *stalled = [opened.enter_context(trial.connect(*it)) for it in starts]

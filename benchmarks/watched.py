@@ -38,7 +38,7 @@ def _write_model(folder: Path) -> str:
     from benchmarks.host import write_model
 
     model = write_model(folder)
-    pairs = list(islice(product(ascii_lowercase, repeat=2), 252))
+    pairs = list(islice(product(ascii_lowercase, ascii_lowercase), 252))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = ["<pad>", "<s>", "</s>", *alphabet, *map("".join, pairs), "-" * 128]
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, pairs))

@@ -67,9 +67,7 @@ class MessageReader(grpc.aio.ServerInterceptor):
     @contextlib.asynccontextmanager
     async def _place(self, deadline: Deadline) -> AsyncIterator[None]:
         if len(self._waiting) >= MOST_WAITING:
-            oldest = next(iter(self._waiting))
-            del self._waiting[oldest]
-            oldest.expire(queue_is_full(f"{MOST_WAITING} calls that are yet to send their request"))
+            self._refuse_oldest()
         has_place = self._waiting[deadline] = asyncio.Event()
         try:
             self._give_places()
@@ -79,6 +77,12 @@ class MessageReader(grpc.aio.ServerInterceptor):
             self._waiting.pop(deadline, None)
             self._reading.pop(deadline, None)
             self._give_places()
+
+    def _refuse_oldest(self) -> None:
+        # In the caller's frame, `oldest` would chain each refused call's traceback to the next.
+        oldest = next(iter(self._waiting))
+        del self._waiting[oldest]
+        oldest.expire(queue_is_full(f"{MOST_WAITING} calls that are yet to send their request"))
 
     def _give_places(self) -> None:
         loop = asyncio.get_running_loop()

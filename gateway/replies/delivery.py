@@ -29,7 +29,10 @@ class Delivery:
 
     async def whole(self) -> Iterator[Completion]:
         """Waits for all the replies, and returns them in order. Each is let go once it is used."""
-        replies = {reply.index: reply async for reply in self.pieces}
+        replies = {}
+        async for reply in self.pieces:
+            replies[reply.index] = reply
+            self._outbox.note_progress()  # the time that receipts take is not the client's
 
         def in_order() -> Iterator[Completion]:
             for index in sorted(replies):

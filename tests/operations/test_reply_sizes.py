@@ -92,7 +92,7 @@ def test_what_is_kept_for_a_receipt_counts(small):
 
 
 def test_a_whole_response_that_is_never_read_is_dropped(services, endless):
-    settings = {"requests": RequestLimits(read_seconds=0.3)}
+    settings = {"requests": RequestLimits(read_seconds=1)}
     front = services.serve(endless, http=True, settings=settings)
     body = {"prompt": [3], "max_tokens": 1, "n": 128, "return_receipt": True}
     body["stop"] = ["\x01" * 400] * 64  # which makes 20 MB of receipts, for little work
