@@ -327,14 +327,16 @@ def silent_calls(trial: Trial) -> None:
             calls: list[Any] = []
             for wave in range(1, 11):
                 calls += [channel.stream_unary(_GENERATE)() for _ in range(2040)]
-                await asyncio.sleep(0.1)
-                await asyncio.to_thread(trial.answered, trial.grpc())
                 if wave == 1:
+                    await asyncio.sleep(1)
+                    await asyncio.to_thread(trial.answered, trial.grpc())
                     trial.expect(not any(it.done() for it in calls), "one under it was refused")
                 else:  # the oldest that wait are refused
                     start = time.perf_counter()
                     details = await calls[-3000].details()
                     trial.note_refusal(details, "2048 calls", time.perf_counter() - start)
+            await asyncio.sleep(1)
+            await asyncio.to_thread(trial.answered, trial.grpc())
 
     asyncio.run(crowd())
 

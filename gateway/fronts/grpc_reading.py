@@ -8,6 +8,7 @@ here.
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -21,17 +22,24 @@ _PLACES = 8
 _STALL_SECONDS = 1.0
 
 
+@dataclass(eq=False)
+class _Call:
+    peer: str
+    deadline: Deadline
+    has_place: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class MessageReader(grpc.aio.ServerInterceptor):
     """Reads only a few messages at once, since each may prove to be of the largest size.
 
-    Stalled calls can't shut others out: whenever all that are being read have taken a second, the
-    newest of the waiting ones is read too. So their deadline bounds how many are.
+    Stalled calls can't shut others out: whenever all that are being read have taken a second, one
+    more is read, the newest whose connection has none stalled. Their deadline bounds how many are.
     """
 
     def __init__(self, send_seconds: float) -> None:
         self._seconds = send_seconds
-        self._reading: dict[Deadline, float] = {}  # since when; the oldest first
-        self._waiting: dict[Deadline, asyncio.Event] = {}  # the oldest first
+        self._reading: dict[_Call, float] = {}  # since when; the oldest first
+        self._waiting: dict[_Call, None] = {}  # the oldest first
         self._timer: asyncio.TimerHandle | None = None
 
     async def intercept_service(
@@ -58,42 +66,46 @@ class MessageReader(grpc.aio.ServerInterceptor):
         cause = f"the request was not sent within {self._seconds:g} seconds"
         async with movable_deadline() as deadline:
             deadline.set(self._seconds, RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, cause))
-            async with self._place(deadline):
+            async with self._place(_Call(context.peer(), deadline)):
                 message = await context.read()
         if not isinstance(message, bytes):
             raise InvalidRequestError("request", "the call sent no message")
         return message
 
     @contextlib.asynccontextmanager
-    async def _place(self, deadline: Deadline) -> AsyncIterator[None]:
+    async def _place(self, call: _Call) -> AsyncIterator[None]:
         if len(self._waiting) >= MOST_WAITING:
             self._refuse_oldest()
-        has_place = self._waiting[deadline] = asyncio.Event()
+        self._waiting[call] = None
         try:
             self._give_places()
-            await has_place.wait()
+            await call.has_place.wait()
             yield
         finally:
-            self._waiting.pop(deadline, None)
-            self._reading.pop(deadline, None)
+            self._waiting.pop(call, None)
+            self._reading.pop(call, None)
             self._give_places()
 
     def _refuse_oldest(self) -> None:
         # In the caller's frame, `oldest` would chain each refused call's traceback to the next.
         oldest = next(iter(self._waiting))
         del self._waiting[oldest]
-        oldest.expire(queue_is_full(f"{MOST_WAITING} calls that are yet to send their request"))
+        held = f"{MOST_WAITING} calls that are yet to send their request"
+        oldest.deadline.expire(queue_is_full(held))
 
     def _give_places(self) -> None:
         loop = asyncio.get_running_loop()
         if self._timer:
             self._timer.cancel()
         while self._waiting:
+            call = next(reversed(self._waiting))
             if len(self._reading) >= _PLACES:
                 all_stalled_at = next(reversed(self._reading.values())) + _STALL_SECONDS
                 if loop.time() < all_stalled_at:
                     self._timer = loop.call_at(all_stalled_at, self._give_places)
                     return
-            newest, has_place = self._waiting.popitem()
-            self._reading[newest] = loop.time()
-            has_place.set()
+                stalled = {it.peer for it in self._reading}
+                call = next((it for it in reversed(self._waiting) if it.peer not in stalled), call)
+            del self._waiting[call]
+            self._reading[call] = loop.time()
+            call.has_place.set()
