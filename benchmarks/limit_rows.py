@@ -23,6 +23,7 @@ from benchmarks.watched import (
     CHAT,
     COMPLETIONS,
     CONTEXT,
+    LONGEST_TOKEN,
     Gateway,
     RefusedError,
     compact,
@@ -290,7 +291,8 @@ def echo_bytes(trial: Trial) -> None:
 
 @row("384 MiB")
 def output_bytes(trial: Trial) -> None:
-    trial.answered(*[trial.http(n=128, max_tokens=8000, return_origins=True, **_ENDLESS)] * 3)
+    # gRPC copies a response to send it, so these take the most: 125 MiB each, of echoed text.
+    trial.answered(*[trial.grpc([[LONGEST_TOKEN] * 16_000], n=63, echo=True)] * 3)
     echoed = {"prompt": [7] * 6000, "n": 128, "logprobs": 20, "echo": True}  # 126 MiB
     with trial.holding(3, **echoed):
         for _ in range(27):
@@ -324,17 +326,17 @@ def input_bytes(trial: Trial) -> None:
 def silent_calls(trial: Trial) -> None:
     async def crowd() -> None:
         async with grpc.aio.insecure_channel(trial.gateway.address) as channel:
-            calls: list[Any] = []
-            for wave in range(1, 11):
-                calls += [channel.stream_unary(_GENERATE)() for _ in range(2040)]
-                if wave == 1:
-                    await asyncio.sleep(1)
-                    await asyncio.to_thread(trial.answered, trial.grpc())
-                    trial.expect(not any(it.done() for it in calls), "one under it was refused")
-                else:  # the oldest that wait are refused
-                    start = time.perf_counter()
-                    details = await calls[-3000].details()
-                    trial.note_refusal(details, "2048 calls", time.perf_counter() - start)
+            start_call: Any = channel.stream_unary(_GENERATE)
+            calls = [start_call() for _ in range(2040)]
+            await asyncio.sleep(2)
+            await asyncio.to_thread(trial.answered, trial.grpc())
+            trial.expect(not any(it.done() for it in calls), "one under the limit was refused")
+            while len(calls) < 20_480:
+                calls += [start_call() for _ in range(500)]
+                # The oldest that wait are refused. One of these may be being read instead.
+                start, oldest = time.perf_counter(), calls[-2203:-2200]
+                refusal = await next(asyncio.as_completed([it.details() for it in oldest]))
+                trial.note_refusal(refusal, "2048 calls", time.perf_counter() - start)
             await asyncio.sleep(1)
             await asyncio.to_thread(trial.answered, trial.grpc())
 

@@ -29,6 +29,7 @@ from seedspec_cli.launcher import Launcher
 from seedspec_cli.retrying import retry_while_full
 
 CONTEXT = 1 << 16
+LONGEST_TOKEN = 511  # it has 128 bytes
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 _BYSTANDER: dict[str, Any] = {"seed": 1, "max_tokens": 300, "logprobs": 0, "ignore_eos": True}
 
@@ -159,7 +160,10 @@ class Bystander:
 def _stand_by(pipe: Connection) -> None:
     reference: list[Any] = []
     while True:
-        address, url = pipe.recv()
+        try:
+            address, url = pipe.recv()
+        except EOFError:  # the benchmark has ended
+            return
         seen, done = Sighting(), threading.Event()
         with Client(address) as client, ThreadPoolExecutor(2) as pool:
             reference = reference or list(client.generate([7], **_BYSTANDER).logprobs)
