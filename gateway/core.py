@@ -81,6 +81,8 @@ class Gateway:
             if self._router.has_open_lane:
                 return "no drafter is connected, and --acceptance ratio needs one"
             return "no verifier is connected"
+        if self._fleet.has_stalled:
+            return "a round has stalled on every verifier"
         return self._receipts.problem if self._receipts else ""
 
     @property

@@ -21,7 +21,10 @@ from seedspec.v1 import generation_pb2 as pb
 from seedspec.v1.generation_pb2_grpc import GenerationServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-_KEEPALIVE = keepalive(every_seconds=20, patience_seconds=20)
+_OPTIONS = [
+    *keepalive(every_seconds=20, patience_seconds=20),
+    ("grpc.max_receive_message_length", -1),  # the gateway bounds a response
+]
 
 _Request = TypeVar("_Request", pb.GenerateRequest, pb.GenerateStreamRequest)
 
@@ -73,7 +76,7 @@ class Client:
     ) -> None:
         self.address = address
         self._api_key = api_key
-        self._channel = open_channel(address, tls, _KEEPALIVE)
+        self._channel = open_channel(address, tls, _OPTIONS)
         self._stub = GenerationServiceStub(self._channel)
 
     def generate(
@@ -155,7 +158,7 @@ class AsyncClient:
     ) -> None:
         self.address = address
         self._api_key = api_key
-        self._channel = open_async_channel(address, tls, _KEEPALIVE)
+        self._channel = open_async_channel(address, tls, _OPTIONS)
         self._stub = GenerationServiceStub(self._channel)
 
     async def generate(

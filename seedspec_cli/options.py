@@ -189,6 +189,29 @@ MaxRequestBytes = Annotated[
 MaxUnreadBytes = Annotated[
     int, flag("max-unread-bytes", "How far a client may fall behind its reply.", min=1024)
 ]
+MaxReplyBytes = Annotated[
+    int, flag("max-reply-bytes", "The memory for one request's whole replies.", min=1024)
+]
+MaxInputBytes = Annotated[
+    int, flag("max-input-bytes", "The size of all requests in progress together.", min=1024)
+]
+MaxOutputBytes = Annotated[
+    int, flag("max-output-bytes", "The memory for all output that is not yet sent.", min=1024)
+]
+MaxConnections = Annotated[int, flag("max-connections", "Connections on each port.", min=16)]
+SendSeconds = Annotated[
+    float,
+    flag("send-seconds", "A client's time to send a request.", min=0.1, callback=_check_seconds),
+]
+ReadSeconds = Annotated[
+    float,
+    flag(
+        "read-seconds",
+        "A client's time to read on, once its replies have ended.",
+        min=0.1,
+        callback=_check_seconds,
+    ),
+]
 WorkerTimeout = Annotated[
     float,
     flag(

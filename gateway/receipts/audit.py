@@ -20,6 +20,7 @@ from gateway.validation.parameters import (
     require,
 )
 from gateway.validation.request import ValidPrompt, ValidRequest
+from gateway.validation.sizes import check_json_size
 from seedspec.errors import InvalidRequestError, RequestError, one_line
 from seedspec.model.fingerprint import differing_parts, fingerprint
 from seedspec.model.vocabulary import ADDED_TOKENS, Vocabulary
@@ -99,6 +100,9 @@ def _request_of(receipt: Receipt, cache_salt: str, model: ModelInfo) -> ValidReq
         rule, least = f"from 0 to max_tokens, which is {given.max_tokens}", given.min_tokens
         require(0 <= least <= given.max_tokens, "min_tokens", rule, least)
         check_token_ids("end_token_ids", set(given.end_token_ids), model.vocab_size)
+        offered = given.tools.offered if given.tools else []
+        schemas = [given.json_schema, *(tool.parameters for tool in offered)]
+        check_json_size(filter(None, schemas), "tools" if offered else "json_schema")
         parameters, offer = _parameters_of(receipt), _offer_of(given.tools) if given.tools else None
         if grammar := reply_grammar(answer_format(parameters), offer, "tools"):
             grammar = replace(grammar, field=f"receipt.parameters.{grammar.field}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, create_model
 
-from gateway.validation.shapes import read_as
+from gateway.validation.shapes import Items, read_as
 from seedspec.errors import InvalidRequestError, one_line
 from seedspec.parameters import SAMPLED, LogprobsMode
 from seedspec.types import FinishReason, ToolCall
@@ -31,7 +31,7 @@ class OfferedTools(_Part):
     style: str
     required: bool
     several: bool
-    offered: list[OfferedTool]
+    offered: Items[OfferedTool]
 
 
 class RecordedCall(_Part):
@@ -58,12 +58,12 @@ class EffectiveParameters(create_model("Numbers", __base__=_Part, **_NUMBERS)): 
 
     logit_bias: dict[str, float]
     logprobs_mode: LogprobsMode
-    stop: list[str]
-    end_token_ids: list[int]
+    stop: Items[str]
+    end_token_ids: Items[int]
     json_object: bool
     json_schema: str | None
     regex: str | None
-    choice: list[str] | None
+    choice: Items[str] | None
     tools: OfferedTools | None
 
 
@@ -77,11 +77,11 @@ class Receipt(_Part):
     seed: int
     choice: int
     parameters: EffectiveParameters
-    prompt_token_ids: list[int]
-    token_ids: list[int]
-    logprobs: list[float] | None
+    prompt_token_ids: Items[int]
+    token_ids: Items[int]
+    logprobs: Items[float] | None
     text: str
-    tool_calls: list[RecordedCall]
+    tool_calls: Items[RecordedCall]
     finish_reason: FinishReason
 
     def to_line(self) -> str:

@@ -36,7 +36,7 @@ class Drain:
         self._ends_at = ends_at
 
 
-async def first_of(*parts: Awaitable[None]) -> None:
+async def first_of(*parts: Awaitable[object]) -> None:
     """Runs them until one returns or raises, and then waits for the rest to be cancelled."""
     tasks = [asyncio.ensure_future(part) for part in parts]
     try:

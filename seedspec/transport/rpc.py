@@ -92,8 +92,9 @@ def keepalive(every_seconds: float, patience_seconds: float) -> list[Option]:
 
 
 def _channel_options(address: str, more_options: Sequence[Option]) -> list[Option]:
+    """Returns the usual options, or those given in their place. Of two, gRPC takes the first."""
     direct = [("grpc.enable_http_proxy", 0)] if is_local(address) else []
-    return [*CHANNEL_OPTIONS, *direct, *more_options]
+    return list(dict([*CHANNEL_OPTIONS, *direct, *more_options]).items())
 
 
 def open_channel(

@@ -17,9 +17,11 @@ from seedspec import Completion, InvalidRequestError, RequestError
 from seedspec.errors import QUEUE_IS_FULL
 from seedspec.transport.api_messages import encode_parameters, encode_prompt
 from seedspec.v1 import generation_pb2 as pb
+from tests.support import models, tokenizers
 from tests.support.http import CHAT, COMPLETIONS, Http
 from tests.support.models import LONG
 from tests.support.services import Services, ask, bits, wait_until
+from tests.support.tokenizers import VOCAB_SIZE
 
 
 @pytest.fixture(scope="module")
@@ -163,3 +165,13 @@ def test_a_long_response_is_encoded_over_many_turns_of_the_event_loop(front):
 def test_json_in_parts_is_json(value):
     expected = json.dumps(value, separators=(",", ":")).encode()
     assert b"".join(encode_in_parts(value)) == encode(value) == expected
+
+
+def test_the_client_takes_a_response_of_over_64_mib(services, tmp_path):
+    word = "a" * 200  # so that few tokens make many bytes
+    tokenizer = tokenizers.byte_level()
+    tokenizer.add_tokens([word])
+    model = models.save(models.llama(vocab_size=VOCAB_SIZE + 1), tmp_path, tokenizer=tokenizer)
+    client = services.serve(model).client
+    replies = client.generate_many([[VOCAB_SIZE] * 500] * 6, n=128, echo=True, max_tokens=0)
+    assert sum(len(reply.prompt_text) for reply in replies) > 64 << 20

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from gateway.fronts.http.schemas import ChatBody, CompletionBody
+from gateway.receipts.format import Receipt
 from gateway.text.codec import TextCodec
 from gateway.validation import sizes
 from gateway.validation.request import validate
@@ -39,7 +40,10 @@ def test_too_many_values_are_refused_unparsed(front):
 
 def test_the_same_over_grpc(front):
     tool = Tool("a", parameters=json.loads(EMPTIES))
+    receipt = json.loads(front.client.generate("a", max_tokens=1, return_receipt=True).receipt)
+    receipt["parameters"]["json_schema"] = EMPTIES
     for send, refusal in [
+        (lambda it: it.replay(receipt), "json_schema: .* 262144 objects"),
         (lambda it: it.generate("a", stop_token_ids=[1] * 2_400_000), "2359296 values"),
         (lambda it: it.generate("a", choice=[""] * 300_000), "262144 objects"),
         (lambda it: it.generate("a", json_schema=tool.parameters), "262144 objects"),
@@ -81,6 +85,7 @@ def test_a_long_wrong_list_costs_few_errors():
         *((ChatBody, {it: many}) for it in ("messages", "tools", "guided_choice")),
         (CompletionBody, {"prompt": [*[1] * 5000, "a"]}),
         (CompletionBody, {"prompt": [many]}),
+        (Receipt, {"token_ids": many, "parameters": {"stop": many}}),
         (ChatBody, {"messages": [{"content": many, "tool_calls": many}]}),
         (ChatBody, dict.fromkeys(map(str, range(5000)), 1)),
     ]:

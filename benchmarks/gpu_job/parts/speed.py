@@ -52,7 +52,7 @@ def time_streams(job: Job, record: Record) -> None:
     print("| Streams | Draft | Tokens/s | ms a token | Floor, ms | Accepted |\n" + "|---" * 6 + "|")
 
     rows: list[dict[str, Any]] = []
-    expected: dict[int, tuple[int, ...]] = {}  # each stream's tokens, when it first ran
+    expected: dict[int, Sequence[int]] = {}  # each stream's tokens, when it first ran
     always_drafted: list[Completion] = []
     for streams in plan.stream_counts:
         prompts = [
@@ -103,7 +103,7 @@ async def _run(address: str, prompts: Sequence[list[int]], max_tokens: int) -> R
     return Run(whole, tokens / (ends[0] - start), cpu)
 
 
-def _problems(runs: Sequence[Run], expected: dict[int, tuple[int, ...]], length: int) -> list[str]:
+def _problems(runs: Sequence[Run], expected: dict[int, Sequence[int]], length: int) -> list[str]:
     """Returns what is wrong with the replies. A stream that `expected` lacks is added to it."""
     problems = {}
     for run in runs:

@@ -1,5 +1,6 @@
 """The response to a request for completions. It runs the request while the client stays."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 
@@ -126,7 +127,9 @@ class Generation(Response):
         """Runs the request, and sends its response but for the end. Returns a whole one's end."""
         gateway, unsent = self._gateway, bytearray()
         try:
-            valid = await gateway.validate(watch, self._decode, len(self._body))
+            checking = asyncio.create_task(gateway.validate(watch, self._decode, len(self._body)))
+            await first_of(checking, _leaving(receive))  # a grammar's check can take seconds
+            valid = checking.result()
             renderer = self._renderer(self._id, valid, gateway.model, gateway.codec.token_bytes)
             async with gateway.generate(watch, valid, not self._is_stream) as delivery:
                 if self._is_stream:
