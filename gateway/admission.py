@@ -20,9 +20,10 @@ class Admission:
         self._tokens = 0
         self._requests = 0
         self.draining = False
-        # An upload that has stalled is the oldest. Output that nobody reads grows the largest.
-        self.input = MemoryBudget(limits.input_bytes, "requests", evicts_largest=False)
-        self.output = MemoryBudget(limits.output_bytes, "output", evicts_largest=True)
+        # An upload that has stalled is the oldest. The oldest output is the nearest to its end,
+        # and if it went, clients that retry could keep each other from ever finishing.
+        self.input = MemoryBudget(limits.input_bytes, "requests", spares_oldest=False)
+        self.output = MemoryBudget(limits.output_bytes, "output", spares_oldest=True)
 
     @property
     def is_idle(self) -> bool:

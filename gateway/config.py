@@ -74,7 +74,8 @@ class RequestLimits:
 
     @property
     def output_bytes(self) -> int:
-        return max(self.max_output_bytes, self.max_reply_bytes, self.max_unread_bytes)
+        """The bound on all output. It has room for the largest replies, and their encoding."""
+        return max(self.max_output_bytes, 3 * self.max_reply_bytes, self.max_unread_bytes)
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class GatewayConfig:
     api_keys: Sequence[str] = field(default=(), repr=False)
     record_prompts: bool = False
     receipts: Path | None = None
+    ignores_priority: bool = False
 
     @property
     def propose_timeout_seconds(self) -> float:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from dataclasses import replace
 from weakref import WeakSet
 
 import grpc
@@ -81,8 +82,8 @@ class Gateway:
             if self._router.has_open_lane:
                 return "no drafter is connected, and --acceptance ratio needs one"
             return "no verifier is connected"
-        if self._fleet.has_stalled:
-            return "a round has stalled on every verifier"
+        if role := self._fleet.stalled_role:
+            return f"a round has stalled on every {role}"
         return self._receipts.problem if self._receipts else ""
 
     @property
@@ -135,7 +136,7 @@ class Gateway:
             request = validate(*decode(), self.codec, self.model)
             if self._receipts or request.return_receipt:
                 check_size(request)
-            return request
+            return replace(request, priority=0) if self.config.ignores_priority else request
 
         if self._receipts and (problem := self._receipts.problem):
             raise RequestError(grpc.StatusCode.UNAVAILABLE, problem)

@@ -24,6 +24,7 @@ class Share:
     def __init__(self, budget: "MemoryBudget") -> None:
         self.size = 0
         self.evict: Callable[[RequestError], None] | None = None  # ends its request, if that may be
+        self.is_stalled: Callable[[], bool] = lambda: False  # whether it waits for its client
         self.is_open = True
         self._budget = budget
 
@@ -59,10 +60,10 @@ class Share:
 
 
 class MemoryBudget:
-    def __init__(self, limit: int, what: str, evicts_largest: bool) -> None:
-        """When it overflows, it evicts the largest share, or else the oldest."""
+    def __init__(self, limit: int, what: str, spares_oldest: bool) -> None:
+        """When it overflows, it evicts stalled shares, and then the youngest or the oldest."""
         self.limit, self.held = limit, 0
-        self._what, self._evicts_largest = what, evicts_largest
+        self._what, self._spares_oldest = what, spares_oldest
         self._shares: dict[Share, None] = {}  # oldest first
 
     @contextmanager
@@ -77,8 +78,9 @@ class MemoryBudget:
 
     def make_room(self) -> None:
         shares = [it for it in self._shares if it.size > _SMALL_BYTES]
-        if self._evicts_largest:
-            shares.sort(key=lambda it: -it.size)
+        if self._spares_oldest:
+            shares.reverse()
+        shares.sort(key=lambda it: -it.size if it.is_stalled() else 0)
         for share in shares:
             if self.held > self.limit and (evict := share.evict):
                 error = self.refusal(share.size)

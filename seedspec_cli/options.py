@@ -170,6 +170,7 @@ Acceptance = Annotated[
     flag("acceptance", "Under ratio, replies also depend on the drafter and the draft length."),
 ]
 NoOverlap = Annotated[bool, flag("no-overlap", "Never draft and verify at the same time.")]
+IgnorePriority = Annotated[bool, flag("ignore-priority", "Give every request the priority 0.")]
 MaxBatchSize = Annotated[int, flag("max-batch-size", "Requests that run at once.", min=1)]
 PrefillChunkTokens = Annotated[
     int | None,

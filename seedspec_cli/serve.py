@@ -45,6 +45,7 @@ def serve(
     max_model_len: opt.MaxModelLen = None,
     max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
     prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
+    ignore_priority: opt.IgnorePriority = False,
     max_queue: opt.MaxQueue = RequestLimits.max_queue,
     max_request_bytes: opt.MaxRequestBytes = RequestLimits.max_request_bytes,
     max_unread_bytes: opt.MaxUnreadBytes = RequestLimits.max_unread_bytes,

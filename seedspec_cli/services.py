@@ -37,6 +37,7 @@ def gateway(
     chat_template: opt.ChatTemplate = None,
     max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
     prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
+    ignore_priority: opt.IgnorePriority = False,
     max_queue: opt.MaxQueue = RequestLimits.max_queue,
     max_request_bytes: opt.MaxRequestBytes = RequestLimits.max_request_bytes,
     max_unread_bytes: opt.MaxUnreadBytes = RequestLimits.max_unread_bytes,
@@ -104,6 +105,7 @@ def gateway(
         api_keys=api_key or (),
         record_prompts=record_prompts,
         receipts=receipts,
+        ignores_priority=ignore_priority,
     )
     files = ModelFiles.locate(model, revision)
     codec = TextCodec(files, opt.read_chat_template(chat_template))

@@ -7,7 +7,7 @@ import grpc
 
 from seedspec.v1 import verify_pb2 as pb
 from seedspec.v1 import verify_pb2_grpc
-from seedspec.workers.claims import Claim, Claims
+from seedspec.workers.claims import NO_CLAIM, Claim, Claims
 from seedspec.workers.messages import Refusal, Verdict, VerifyEntry
 from seedspec.workers.packed import verify as packed
 from seedspec_engine.engine import Engine
@@ -40,8 +40,8 @@ class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
                 else pb.VerifyResult(verdict=outcome.encode())
                 for outcome in self._worker.run(self._verify, entries)
             ]
-            load, claimed = self._worker.load(), self._note_claim(request, heard_at)
-            return pb.VerifyResponse(results=results, load=load, claimed_pages=claimed)
+            load, others = self._worker.load(), self._note_claim(request, heard_at)
+            return pb.VerifyResponse(results=results, load=load, others=others)
 
     def VerifyRounds(
         self, request_iterator: Iterator[pb.VerifyRoundsRequest], context: grpc.ServicerContext
@@ -51,13 +51,15 @@ class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
             with self._worker.turn(request, context):
                 outcomes = self._worker.run(self._verify, packed.unpack_entries(request))
                 response = packed.pack_response(outcomes, self._worker.load())
-                response.claimed_pages = self._note_claim(request, heard_at)
+                if others := self._note_claim(request, heard_at):
+                    response.others.CopyFrom(others)
             yield response
 
     def _note_claim(
         self, request: pb.VerifyRequest | pb.VerifyRoundsRequest, heard_at: float
-    ) -> int:
-        return self._claims.note(request.gateway_id, Claim.decode(request.claim), heard_at)
+    ) -> pb.Claim | None:
+        claim = Claim.decode(request.claim) if request.HasField("claim") else NO_CLAIM
+        return self._claims.note(request.gateway_id, claim, heard_at).encode()
 
 
 def _describe(entry: VerifyEntry, verdict: Verdict) -> dict[str, int]:

@@ -19,7 +19,7 @@ from gateway.fleet.streams import RoundStreams
 from seedspec.errors import SeedspecError, StartupError, one_line
 from seedspec.transport.rpc import keepalive, open_async_channel
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, worker_pb2
-from seedspec.workers.claims import Claim
+from seedspec.workers.claims import NO_CLAIM, Claim
 from seedspec.workers.messages import (
     Draft,
     ProposeEntry,
@@ -190,7 +190,7 @@ class WorkerLink(ABC):
         released, self._released, self.called_at = self._released, [], time.monotonic()
         was_up = self.info is not None
         try:
-            with self._call():
+            with self._call(), self.stalls.round():
                 yield released
         except WorkerError as error:
             if was_up:
@@ -202,7 +202,7 @@ class WorkerLink(ABC):
 
 class VerifierLink(WorkerLink):
     role = "verifier"
-    claimed_pages = 0  # by other gateways
+    others = NO_CLAIM  # what other gateways claim
 
     @cached_property
     def _stub(self) -> "verify_pb2_grpc.VerifyServiceAsyncStub":
@@ -224,7 +224,7 @@ class VerifierLink(WorkerLink):
         """
         info = self.info
         assert info is not None
-        with self._batch_call() as released, self.stalls.round():
+        with self._batch_call() as released:
             answer: verify_pb2.VerifyRoundsResponse | verify_pb2.VerifyResponse
             if info.streams_rounds:
                 request = packed_verify.pack_request(info.worker_id, released, entries)
@@ -247,7 +247,7 @@ class VerifierLink(WorkerLink):
                 if problem := answers.problem_with_verdict(outcome, entry, setup, info):
                     raise ValueError(problem)
         self._note(answer.load)
-        self.claimed_pages = answer.claimed_pages
+        self.others = Claim.decode(answer.others) if answer.HasField("others") else NO_CLAIM
         return outcomes
 
     async def _handshake(self) -> worker_pb2.WorkerInfo:

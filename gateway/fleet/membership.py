@@ -56,10 +56,14 @@ class Fleet:
         return self.router.has_open_lane and not self.lacks_drafter
 
     @property
-    def has_stalled(self) -> bool:
-        """Whether every open verifier is in a round that seems to have hung."""
-        stalled = [link.stalls.has_stalled for link in self.verifiers if link.is_open]
-        return bool(stalled) and all(stalled)
+    def stalled_role(self) -> str | None:
+        """The kind of worker that it needs, if each open one is in a round that seems to hang."""
+        is_needed = self._config.draft.acceptance is Acceptance.ratio
+        for links in (self.verifiers, self.drafters if is_needed else ()):
+            open_links = [link for link in links if link.is_open]
+            if open_links and all(link.stalls.has_stalled for link in open_links):
+                return open_links[0].role
+        return None
 
     async def connect(self) -> None:
         """Waits for the workers that it needs. Raises StartupError if one is a wrong one."""

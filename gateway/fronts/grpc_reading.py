@@ -18,7 +18,8 @@ from gateway.memory import queue_is_full
 from seedspec.errors import InvalidRequestError, RequestError
 
 MOST_WAITING = 2048  # each may have sent a flow-control window, of 64 KiB
-_PLACES = 8
+_PLACES = 16
+_LAST_SECONDS = 5.0  # the least that is left to send in, for a call that waited for its place
 _STALL_SECONDS = 1.0
 
 
@@ -64,9 +65,13 @@ class MessageReader(grpc.aio.ServerInterceptor):
 
     async def _read(self, context: grpc.aio.ServicerContext[Any, Any]) -> bytes:
         cause = f"the request was not sent within {self._seconds:g} seconds"
+        loop = asyncio.get_running_loop()
+        ends_at = loop.time() + self._seconds
         async with movable_deadline() as deadline:
-            deadline.set(self._seconds, RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, cause))
+            deadline.set(self._seconds, queue_is_full("calls that are slow to send their request"))
             async with self._place(_Call(context.peer(), deadline)):
+                left = max(ends_at - loop.time(), min(self._seconds, _LAST_SECONDS))
+                deadline.set(left, RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, cause))
                 message = await context.read()
         if not isinstance(message, bytes):
             raise InvalidRequestError("request", "the call sent no message")

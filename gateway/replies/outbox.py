@@ -11,7 +11,13 @@ from gateway.config import RequestLimits
 from gateway.deadlines import Deadline
 from gateway.memory import Share
 from gateway.replies.joining import JoinedPieces
-from gateway.replies.sizes import check_reply_size, generated_bytes, prompt_bytes, too_large
+from gateway.replies.sizes import (
+    check_reply_size,
+    generated_bytes,
+    prompt_bytes,
+    room_for_tokens,
+    too_large,
+)
 from gateway.validation.request import ValidRequest
 from seedspec.errors import RequestError
 from seedspec.types import Completion
@@ -19,6 +25,7 @@ from seedspec.types import Completion
 TURN_SECONDS = 0.003  # for which one request's output may keep the event loop
 _PIECE_BYTES = 400  # of the objects around a piece's tokens
 _SPARE_PIECES = 64
+_STALL_SECONDS = 1.0  # with nothing read
 
 
 class Outbox:
@@ -44,24 +51,26 @@ class Outbox:
         """
         check_reply_size(request, is_whole, limits.max_reply_bytes)
         share.reserve(prompt_bytes(request))
-        share.evict = self._evict
+        share.evict, share.is_stalled = self._evict, self._is_stalled
         self.error: RequestError | None = None  # the first: it ends all of the request's replies
         self._request, self._is_whole, self._limits = request, is_whole, limits
         self._share, self._deadline, self._on_settled = share, deadline, on_settled
         self._running = self._unfinished = request.num_replies
         self._is_settled = False
-        self._room = limits.max_reply_bytes - prompt_bytes(request)  # for whole replies' tokens
+        self._tokens_left = room_for_tokens(request, limits.max_reply_bytes)  # in whole replies
         self._most_pieces = 0 if is_whole else _SPARE_PIECES + 2 * request.num_replies
         self._pieces: deque[Completion] = deque()
         self._joined: dict[int, JoinedPieces] = {}  # by index; they come after `_pieces`
         self._unread_bytes = 0
         self._changed = asyncio.Event()
         self._is_reading = True  # as against writing to its client
+        self._progressed_at = time.monotonic()
 
     def put(self, piece: Completion) -> None:
         if self.error:
             return
         size = generated_bytes(piece)
+        self._tokens_left -= len(piece.token_ids)
         if not self._joined and len(self._pieces) < self._most_pieces:
             self._pieces.append(piece)
             size += _PIECE_BYTES
@@ -91,6 +100,7 @@ class Outbox:
         while self._unfinished:
             if self._pieces:
                 piece, self._is_reading = self._pieces.popleft(), False
+                self._progressed_at = time.monotonic()
                 self._unfinished -= piece.finish_reason is not None
                 yield piece
                 if not self._is_whole:
@@ -122,16 +132,20 @@ class Outbox:
 
     def note_progress(self) -> None:
         """Gives a client whose replies have ended more time to read on."""
+        self._progressed_at = time.monotonic()
         if self._is_settled:
             seconds = self._limits.read_seconds
             cause = f"the reply had ended, and was then left unread for {seconds:g} seconds"
             self._deadline.set(seconds, RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, cause))
 
+    def _is_stalled(self) -> bool:
+        return not self._is_reading and time.monotonic() - self._progressed_at > _STALL_SECONDS
+
     def _hold(self, size: int) -> None:
         self._unread_bytes += size
         self._share.add(size)
         if self._is_whole:
-            if self._unread_bytes > self._room:
+            if self._tokens_left < 0:
                 self._drop(too_large(self._limits.max_reply_bytes))
         elif self._unread_bytes > (limit := self._limits.max_unread_bytes) and not self._is_reading:
             cause = f"the client has left more than {limit} bytes of the reply unread"

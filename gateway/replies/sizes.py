@@ -6,6 +6,7 @@ from seedspec.errors import InvalidRequestError
 from seedspec.types import Completion
 
 _ID_BYTES, _ORIGIN_BYTES = 4, 120
+_MOST_CEILING = 4  # times the limit
 
 
 def generated_bytes(piece: Completion) -> int:
@@ -30,7 +31,8 @@ def prompt_bytes(request: ValidRequest, num_scored: int | None = None) -> int:
 def check_reply_size(request: ValidRequest, is_whole: bool, limit: int) -> None:
     """Refuses a request whose replies are sure to be too large to hold.
 
-    `max_tokens` alone decides nothing, since it is often a ceiling far above the replies.
+    `max_tokens` is often a ceiling far above the replies, so alone it is refused only when it is
+    several times too high.
     """
     if (size := prompt_bytes(request)) > limit:
         raise InvalidRequestError(
@@ -38,18 +40,26 @@ def check_reply_size(request: ValidRequest, is_whole: bool, limit: int) -> None:
             f"the prompts' logprobs would take {size} bytes, and a request may hold {limit}; "
             "send fewer prompts at a time, or lower n or logprobs",
         )
+    fewest = request.n * sum(_fewest_tokens(request, prompt) for prompt in request.prompts)
+    most = request.n * sum(it.max_tokens for it in request.prompts) * request.has_max_tokens
+    if is_whole and max(fewest, most // _MOST_CEILING) > room_for_tokens(request, limit):
+        raise too_large(limit)
+
+
+def room_for_tokens(request: ValidRequest, limit: int) -> int:
+    """Returns how many tokens its whole replies may have.
+
+    Their text is left out, so that the number is known before the work.
+    """
     top = request.sampling.logprobs
     each = _ID_BYTES + (0 if top is None else bytes_a_token(top))
-    each += _ORIGIN_BYTES * request.return_origins
-    tokens = request.n * sum(_fewest_tokens(request, prompt) for prompt in request.prompts)
-    if is_whole and size + each * tokens > limit:
-        raise too_large(limit)
+    return (limit - prompt_bytes(request)) // (each + _ORIGIN_BYTES * request.return_origins)
 
 
 def too_large(limit: int) -> InvalidRequestError:
     return InvalidRequestError(
         "max_tokens",
-        f"the replies need more than the {limit} bytes that a request may hold; "
+        f"the replies could need more than the {limit} bytes that a request may hold; "
         "stream them, or lower n, max_tokens or logprobs",
     )
 

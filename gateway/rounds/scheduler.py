@@ -52,7 +52,8 @@ class Scheduler(Generic[S]):
         self._most_running = limits.max_batch_size
         self._paging = Paging(1)
         self._free_pages = 0
-        self._claimed_pages = 0  # by other gateways
+        self._others = NO_CLAIM  # what other gateways claim, and have first call on
+        self._num_passing_pages = 0  # taken from those that they have wanted, without a break
         self._spare_pages = 0  # while it schedules: the free ones that no running sequence is owed
         self._chunk_tokens = limits.chunk_tokens(on_gpu=False)
         self._lacks_room = False
@@ -68,13 +69,15 @@ class Scheduler(Generic[S]):
         return len(self.waiting) + len(self.running)
 
     def observe(
-        self, paging: Paging, free_pages: int, on_gpu: bool = False, claimed_pages: int = 0
+        self, paging: Paging, free_pages: int, on_gpu: bool = False, others: Claim = NO_CLAIM
     ) -> None:
         """Takes the verifier's word for its free pages: other gateways may be using it too.
 
         Call it as soon as the verifier has answered. Pages that are released later are added.
         """
-        self._paging, self._free_pages, self._claimed_pages = paging, free_pages, claimed_pages
+        self._paging, self._free_pages, self._others = paging, free_pages, others
+        if not others.wanted_pages:
+            self._num_passing_pages = 0
         self._chunk_tokens = self._limits.chunk_tokens(on_gpu)
 
     def add(self, sequence: S) -> None:
@@ -121,7 +124,8 @@ class Scheduler(Generic[S]):
         while self.running and (self._lacks_room or self._spare_pages < 0):
             self._preempt(self._last_in_rank())
         self._lacks_room = False
-        while self._spare_pages < self._claimed_pages and (surplus := self._beyond_a_turn()):
+        claimed = self._others.owed_pages + self._others.wanted_pages
+        while self._spare_pages < claimed and (surplus := self._beyond_a_turn()):
             self._preempt(surplus)
 
         self._prefilling = [it for it in self.running if num_unread(it) > 1]
@@ -142,24 +146,25 @@ class Scheduler(Generic[S]):
                 break
             if self._try_to_start(first):
                 continue
-            if self._is_over_its_share(first, first.num_running) and first not in sent_back:
+            has_enough = first.num_running >= TURN or self._is_over_its_share(first)
+            if has_enough and first not in sent_back:
                 sent_back.add(first)
                 queue.send_back(first)
             else:
                 blocked = first
-        if len(self.running) >= self._most_running and blocked:
-            return None
-        self._admit_short(blocked)
-        return blocked
+        has_place = len(self.running) < self._most_running
+        if has_place or self._is_over_its_share(queue.request_of(self._last_in_rank())):
+            self._admit_short(blocked)
+        return blocked if has_place else None
 
     def _admit_short(self, blocked: Request[S] | None) -> None:
         """Lets the shortest requests pass the line.
 
-        One that is blocked for want of pages yields as many as it needs itself, and no more.
+        One that is blocked, with no reply running, yields as many pages as it needs, and no more.
         """
         allowed = self._pages_owed(blocked.waiting[0]) if blocked else 0
         while line := self.waiting.line:
-            if blocked and blocked.num_yielded_pages >= allowed:
+            if blocked and not blocked.num_running and blocked.num_yielded_pages >= allowed:
                 return
             best = line[0].ticket.priority
             peers = line[: bisect_right(line, best, key=attrgetter("ticket.priority"))]
@@ -179,7 +184,11 @@ class Scheduler(Generic[S]):
     def _try_to_start(self, request: Request[S]) -> bool:
         """Starts the request's next sequence if it fits, or if preempting others makes it fit."""
         needed, victims = self._pages_owed(request.waiting[0]), list[S]()
-        spare, candidates = self._spare_pages - self._claimed_pages, self._outranked_by(request)
+        others, candidates = self._others, self._outranked_by(request)
+        # A request passes another gateway's as it would one of this one's.
+        passes = request.ticket.priority <= others.priority
+        passes &= self._num_passing_pages + needed < others.wanted_pages
+        spare = self._spare_pages - others.owed_pages - (0 if passes else others.wanted_pages)
         # Each running sequence keeps a page to grow into, or the newcomer's prefill would soon be
         # thrown away.
         while (count := len(self.running) - len(victims)) >= self._most_running or (
@@ -195,6 +204,7 @@ class Scheduler(Generic[S]):
         self._tickets[sequence] = ticket
         insort(self.running, sequence, key=self._tickets.__getitem__)
         self._spare_pages -= needed
+        self._num_passing_pages += passes * needed
         if num_unread(sequence) > 1:
             self._prefilling.append(sequence)
         return True
@@ -209,17 +219,23 @@ class Scheduler(Generic[S]):
                 yield sequence
             elif request.num_running < TURN:
                 other = self.waiting.request_of(sequence)
-                count = other.num_running - taken.get(other, 0)
-                if count > request.num_running + 1 and self._is_over_its_share(other, count):
+                fewer = taken.get(other, 0)
+                has_more = other.num_running - fewer > request.num_running + 1
+                if has_more and self._is_over_its_share(other, fewer):
                     taken[other] += 1
                     yield sequence
 
-    def _is_over_its_share(self, request: Request[S], num_running: int) -> bool:
-        """Returns whether a request has many replies, and runs more than a turn of them, or more
-        than all others do together.
+    def _is_over_its_share(self, request: Request[S], fewer: int = 0) -> bool:
+        """Returns whether a request would run too many replies, even with some fewer.
+
+        One with many may run a turn of them, and no more than all others do. Nor may any keep all
+        the places for its own.
         """
-        has_many = request.num_running + len(request.waiting) > TURN
-        return has_many and num_running > min(TURN, max(len(self.running) // 2, 1))
+        running = request.num_running - fewer
+        if request.num_running == len(self.running):
+            return running > 1
+        has_many = request.num_running + len(request.waiting) > min(TURN, self._most_running // 2)
+        return has_many and running > min(TURN, max(len(self.running) // 2, 1))
 
     def _last_in_rank(self) -> S:
         """Returns the sequence to preempt for want of pages."""
@@ -227,7 +243,7 @@ class Scheduler(Generic[S]):
         for sequence in reversed(self.running):
             request = self.waiting.request_of(sequence)
             is_peer = sequence.priority == youngest.priority
-            if is_peer and self._is_over_its_share(request, request.num_running):
+            if is_peer and self._is_over_its_share(request):
                 return sequence
         return youngest
 

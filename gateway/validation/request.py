@@ -64,6 +64,7 @@ class ValidRequest:
     return_receipt: bool = False
     return_origins: bool = False
     priority: int = 0
+    has_max_tokens: bool = False  # as against as many as fit
     recorded: tuple[int, ...] | None = None  # for a replay: the reply that its receipt claims
 
     @property
@@ -115,6 +116,7 @@ def validate(
         return_token_ids=bool(parameters.get("return_token_ids")),
         return_receipt=bool(parameters.get("return_receipt")),
         return_origins=bool(parameters.get("return_origins")),
+        has_max_tokens=parameters.get("max_tokens") is not None,
         priority=checked(parameters, "priority"),
         cache_salt=check_salt(parameters.get("cache_salt")),
         prompts=_within_limits(

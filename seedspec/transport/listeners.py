@@ -42,6 +42,7 @@ class ClientLimits:
             # Calls that the event loop has yet to take. Past these, gRPC cancels some at random.
             ("grpc.server.max_pending_requests", self.max_calls // 2),
             ("grpc.server.max_pending_requests_hard_limit", self.max_calls // 2),
+            ("grpc.server_max_unrequested_time_in_server", 300),  # seconds, and then the same
             ("grpc.server_handshake_timeout_ms", round(1000 * self.handshake_seconds)),
             # Or a call could send megabytes before its handler asks for any.
             ("grpc.http2.bdp_probe", 0),

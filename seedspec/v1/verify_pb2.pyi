@@ -207,11 +207,7 @@ class VerifyResponse(_message.Message):
 
     RESULTS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
-    CLAIMED_PAGES_FIELD_NUMBER: _builtins.int
-    claimed_pages: _builtins.int
-    """The pages that other gateways are owed, or want and have first call on. Start no sequence that
-    would leave fewer free.
-    """
+    OTHERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___VerifyResult]:
         """One for each entry, in order."""
@@ -220,16 +216,22 @@ class VerifyResponse(_message.Message):
     def load(self) -> _worker_pb2.WorkerLoad:
         """After the call."""
 
+    @_builtins.property
+    def others(self) -> Global___Claim:
+        """The sum of the pages that other gateways are owed, and of those that they want and have first
+        call on, with the lowest priority of the second kind. Absent if there are none.
+        """
+
     def __init__(
         self,
         *,
         results: _abc.Iterable[Global___VerifyResult] | None = ...,
         load: _worker_pb2.WorkerLoad | None = ...,
-        claimed_pages: _builtins.int = ...,
+        others: Global___Claim | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "others", b"others"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimed_pages", b"claimed_pages", "load", b"load", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "others", b"others", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -424,9 +426,7 @@ class VerifyRoundsResponse(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
-    CLAIMED_PAGES_FIELD_NUMBER: _builtins.int
-    claimed_pages: _builtins.int
-    """As in VerifyResponse."""
+    OTHERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def load(self) -> _worker_pb2.WorkerLoad:
         """After the round."""
@@ -451,6 +451,10 @@ class VerifyRoundsResponse(_message.Message):
     def hidden_states(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """One for each entry, or none if all are empty."""
 
+    @_builtins.property
+    def others(self) -> Global___Claim:
+        """As in VerifyResponse."""
+
     def __init__(
         self,
         *,
@@ -460,11 +464,11 @@ class VerifyRoundsResponse(_message.Message):
         logprobs: Global___PackedLogprobs | None = ...,
         prompt_logprobs: Global___PackedLogprobs | None = ...,
         hidden_states: _abc.Iterable[_builtins.bytes] | None = ...,
-        claimed_pages: _builtins.int = ...,
+        others: Global___Claim | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "logprobs", b"logprobs", "others", b"others", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimed_pages", b"claimed_pages", "hidden_states", b"hidden_states", "load", b"load", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refusals", b"refusals", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "load", b"load", "logprobs", b"logprobs", "others", b"others", "prompt_logprobs", b"prompt_logprobs", "refusals", b"refusals", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

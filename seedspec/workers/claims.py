@@ -8,6 +8,7 @@ from seedspec.v1 import verify_pb2
 
 # A claim lapses when its gateway has been silent for both so long and so many of others' rounds.
 _LAPSE_SECONDS, _LAPSE_ROUNDS = 3.0, 8
+_MOST_PAGES = 2**32 - 1
 
 
 class Claim(NamedTuple):
@@ -51,18 +52,22 @@ class Claims:
         self._standing: dict[str, _Standing] = {}
         self._num_rounds = 0
 
-    def note(self, gateway_id: str, claim: Claim, heard_at: float) -> int:
-        """Records a round's claim. Returns the pages that its gateway must leave to the others."""
+    def note(self, gateway_id: str, claim: Claim, heard_at: float) -> Claim:
+        """Records a round's claim. Returns the sum of the others' that its gateway must respect."""
         self._num_rounds += 1
         self._standing.pop(gateway_id, None)
-        own, claimed = _Standing(claim, heard_at, self._num_rounds), 0
         for name, other in list(self._standing.items()):
             is_old = time.monotonic() - other.made_at > _LAPSE_SECONDS
             if is_old and self._num_rounds - other.round_number > _LAPSE_ROUNDS:
                 del self._standing[name]
-                continue
-            goes_first = not claim.wanted_pages or other.rank < own.rank
-            claimed += other.claim.owed_pages + goes_first * other.claim.wanted_pages
+        others, own = list(self._standing.values()), _Standing(claim, heard_at, self._num_rounds)
         if claim.owed_pages or claim.wanted_pages:
             self._standing[gateway_id] = own
-        return min(claimed, 2**32 - 1)
+        if not others:
+            return NO_CLAIM
+        ahead = [it.claim for it in others if not claim.wanted_pages or it.rank < own.rank]
+        return Claim(
+            min(sum(it.claim.owed_pages for it in others), _MOST_PAGES),
+            min(sum(it.wanted_pages for it in ahead), _MOST_PAGES),
+            min((it.priority for it in ahead if it.wanted_pages), default=0),
+        )

@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_LEAST_SECONDS = 10.0
+# The most keeps hangs that ended from passing for a slow machine's usual rounds.
+_LEAST_SECONDS, _MOST_SECONDS = 10.0, 60.0
 _MARGIN = 4  # times the longest round so far
 
 
@@ -12,24 +13,26 @@ class StallWatch:
     """Times one worker's rounds. A round has stalled once it is far longer than any before it."""
 
     def __init__(self) -> None:
-        self.started_at: float | None = None  # of the round in progress
+        self._starts: list[float] = []  # of the rounds in progress
         self._longest = 0.0
 
     @property
+    def started_at(self) -> float | None:
+        """When the oldest round in progress began. Any thread may ask."""
+        return next(iter(self._starts), None)
+
+    @property
     def has_stalled(self) -> bool:
-        started_at = self.started_at
-        return started_at is not None and time.monotonic() - started_at > self._patience
+        if (started_at := self.started_at) is None:
+            return False
+        patience = min(max(_MARGIN * self._longest, _LEAST_SECONDS), _MOST_SECONDS)
+        return time.monotonic() - started_at > patience
 
     @contextmanager
     def round(self) -> Iterator[None]:
-        self.started_at = started_at = time.monotonic()
+        self._starts.append(started_at := time.monotonic())
         try:
             yield
-            # A hang that ended must not pass for a slow machine's usual round.
-            self._longest = max(self._longest, min(time.monotonic() - started_at, self._patience))
+            self._longest = max(self._longest, time.monotonic() - started_at)
         finally:
-            self.started_at = None
-
-    @property
-    def _patience(self) -> float:
-        return max(_LEAST_SECONDS, _MARGIN * self._longest)
+            self._starts.remove(started_at)

@@ -67,6 +67,7 @@ def prompt_of(length, index=0):
         pytest.param(1, 16, 128, 20, 1000, 64 * CONTEXT, id="replies that take every place"),
         pytest.param(1, 16, 128, 2, 1000, 512, id="replies that take every page"),
         pytest.param(2, 8, 128, 2, 1000, 64 * CONTEXT, id="two such requests"),
+        pytest.param(1, 1, 16, 2, 1000, 272, id="a few replies that take every page"),
     ],
 )
 def test_a_short_request_passes_large_ones(
@@ -80,13 +81,34 @@ def test_a_short_request_passes_large_ones(
         body = {"prompt": prompts, "n": n, "max_tokens": min(max_tokens, pool - length)}
         connection = Http(front.url).send("POST", COMPLETIONS, {**body, "stream": True})
         services.enter_context(closing(connection))
-    wait_until(lambda: len(rounds.sequences) == requests * num_prompts * n)
-    rounds.run(20)
+        wait_until(lambda count=index + 1: len(rounds.sequences) == count * num_prompts * n)
+        rounds.run(20 // requests + 1)
     with ThreadPoolExecutor(1) as pool:
         tiny = pool.submit(TINY.send, front.client)
         wait_until(lambda: len(rounds.sequences) > requests * num_prompts * n)
         assert rounds.wait_of_last() <= 3
         assert bits(tiny.result()) == expected
+
+
+def test_a_short_request_passes_another_gateways_large_one(services, model):
+    verifier = services.verifier(model, kv_cache_tokens=1024)
+    theirs, ours = (services.gateway(model, verifier, http=True) for _ in range(2))
+    expected, rounds = bits(TINY.send(ours.client)), Rounds(theirs)
+    for length in (520, 600):
+        body = {"prompt": prompt_of(length, length % 7), "max_tokens": 400, "stream": True}
+        services.enter_context(closing(Http(theirs.url).send("POST", COMPLETIONS, body)))
+        wait_until(lambda length=length: any(len(it.tokens) == length for it in rounds.sequences))
+        rounds.run(6)
+    wait_until(lambda: ours.gateway.lanes[0].verifier.others.wanted_pages)
+    assert bits(ask(TINY.prompt, **TINY.parameters, timeout=20).send(ours.client)) == expected
+
+
+def test_priority_can_be_turned_off(services, model):
+    front = services.serve(model, settings={"ignores_priority": True})
+    rounds = Rounds(front)
+    rounds.limit = float("inf")
+    front.client.generate([7], max_tokens=1, priority=-9)
+    assert [sequence.priority for sequence in rounds.sequences] == [0]
 
 
 def keep_sending(client, request, stop):

@@ -100,31 +100,28 @@ def test_a_verifier_that_returns_takes_its_share_of_the_queue(services, endless)
 
 @contextmanager
 def hanging(worker):
-    released, step = threading.Event(), worker.engine.backend.step
-    worker.engine.backend.step = lambda *batch, **options: (
-        released.wait() and step(*batch, **options)
-    )
+    released, open_sequences = threading.Event(), worker.engine.cache.open
+    worker.engine.cache.open = lambda updates: released.wait() and open_sequences(updates)
     try:
         yield
     finally:
         released.set()
 
 
-def test_health_and_readiness_fail_while_an_engine_hangs(services, endless, monkeypatch):
-    monkeypatch.setattr(stalls, "_LEAST_SECONDS", 0.3)
-    verifier = services.verifier(endless)
-    front = services.gateway(endless, verifier, http=True)
+@pytest.mark.parametrize("role", ["verifier", "drafter"])
+def test_health_and_readiness_fail_while_an_engine_hangs(services, endless, monkeypatch, role):
+    monkeypatch.setattr(stalls, "_MOST_SECONDS", 0.3)
+    workers = {"verifier": services.verifier(endless), "drafter": services.drafter(endless)}
+    front = services.gateway(endless, **workers, http=True, acceptance="ratio")
 
     def status():
-        return (
-            health(verifier.address),
-            health(front.address),
-            Http(front.url).call("GET", "/ready")[0],
-        )
+        ready = Http(front.url).call("GET", "/ready")[0]
+        return health(workers[role].address), health(front.address), ready
 
     expected, finish = REPLY.send(front.client), begin(front.client, REPLY)
-    with hanging(verifier):
+    with hanging(workers[role]):
         wait_until(lambda: status() == ("NOT_SERVING", "NOT_SERVING", 503))
+        assert front.gateway.why_not_ready == f"a round has stalled on every {role}"
     assert bits(finish()) == bits(expected)
     wait_until(lambda: status() == ("SERVING", "SERVING", 200))
 

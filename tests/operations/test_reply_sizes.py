@@ -2,7 +2,8 @@
 
 import json
 import socket
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from unittest import mock
 
 import grpc
@@ -26,7 +27,7 @@ from tests.support.tokenizers import VOCAB_SIZE
 
 @pytest.fixture(scope="module")
 def small(endless):
-    """A gateway that holds 400 kB for a request, and 500 kB for all."""
+    """A gateway that holds 400 kB for a request, and 1.2 MB for all."""
     limits = RequestLimits(
         max_reply_bytes=400_000, max_output_bytes=500_000, max_unread_bytes=450_000
     )
@@ -44,6 +45,7 @@ def num_rounds(front):
     [
         ({"max_tokens": 100, "ignore_eos": True}, "max_tokens: .* stream them, or lower n"),
         ({"min_tokens": 100}, "max_tokens: .* stream them, or lower n"),
+        ({"max_tokens": 300}, "max_tokens: .* stream them, or lower n"),
         ({"max_tokens": 0, "echo": True}, "echo: .* lower n or logprobs"),
     ],
 )
@@ -61,27 +63,46 @@ def test_replies_that_are_sure_to_be_too_large_are_refused_before_the_work(small
 
 
 def test_a_high_ceiling_is_refused_only_if_the_replies_reach_the_limit(small):
-    short = small.client.generate_many([[5]], n=16, logprobs=20, max_tokens=LONG)
+    short = small.client.generate_many([[5]], n=16, logprobs=20)
     assert {reply.finish_reason for reply in short} == {"stop"}
     with pytest.raises(InvalidRequestError, match="more than the 400000 bytes"):
-        small.client.generate_many([[3]], n=32, logprobs=20, max_tokens=LONG)
+        small.client.generate_many([[3]], n=32, logprobs=20, max_tokens=250)
     streamed = small.client.stream([3], n=32, logprobs=20, max_tokens=80)
     assert sum(len(piece.logprobs) for piece in streamed) == 32 * 80  # which is over the limit
     wait_until(lambda: small.gateway.admission.output.held == 0)
 
 
-def test_past_the_total_the_largest_holder_goes_and_ordinary_requests_stay(small):
+def test_past_the_total_a_stalled_holder_goes_and_ordinary_requests_stay(small):
     output, request = small.gateway.admission.output, ask([3], seed=1, max_tokens=20)
     reference, ended = request.send(small.client), []
     with output.share() as large:
-        large.evict = ended.append
-        large.add(499_000)
+        large.evict, large.is_stalled = ended.append, lambda: True
+        large.add(1_199_000)
         assert bits(request.send(small.client)) == bits(reference)
-        with pytest.raises(RequestError, match=f"^{QUEUE_IS_FULL}.* 500000 bytes of output"):
+        with pytest.raises(RequestError, match=f"^{QUEUE_IS_FULL}.* 1200000 bytes of output"):
             small.client.generate([3] * 400, echo=True, logprobs=20, max_tokens=0)
         assert not ended
         assert len(small.client.generate([3], logprobs=20, max_tokens=300).logprobs) == 300
         assert ended
+
+
+def test_the_most_that_passes_the_first_check_is_answered_on_both_fronts(small):
+    asked = {"n": 8, "logprobs": 20, "ignore_eos": True, "max_tokens": 400_000 // 176 // 8}
+    assert len(small.client.generate_many([[3]], **asked)) == 8
+    assert len(Http(small.url).post(COMPLETIONS, prompt=[3], **asked)["choices"]) == 8
+
+
+def test_clients_that_overflow_the_total_and_retry_all_finish(small):
+    def send(_):
+        for refusals in range(200):
+            with suppress(RequestError):
+                small.client.generate_many([[3]], n=16, logprobs=20, max_tokens=100)
+                return refusals
+        raise AssertionError("it never finished")
+
+    with ThreadPoolExecutor(6) as pool:
+        refusals = list(pool.map(send, range(6)))
+    assert min(refusals) == 0 < max(refusals)
 
 
 def test_what_is_kept_for_a_receipt_counts(small):

@@ -180,8 +180,8 @@ class Trial:
                 replies = [pool.submit(self.requests[0].send, own.client)]
                 wait_until(is_held, 120)
                 replies.append(pool.submit(large.send, other.client))
-                wait_until(lambda: ours.verifier.claimed_pages or replies[1].done())
-                self.seen["claim"] += ours.verifier.claimed_pages
+                wait_until(lambda: ours.verifier.others.wanted_pages or replies[1].done())
+                self.seen["claim"] += ours.verifier.others.wanted_pages
                 replies.append(pool.submit(urgent.send, own.client))
                 wait_until(lambda: len(scheduler) == 3)
                 scheduler.on_preempt = preempted.append

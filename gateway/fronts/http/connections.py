@@ -123,6 +123,7 @@ class Connection(H11Protocol):
         self.transport.write(
             b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode())
             + b"content-type: application/json\r\nconnection: close\r\n"
+            + b"retry-after: 1\r\n" * (status is HTTPStatus.TOO_MANY_REQUESTS)
             + b"content-length: %d\r\n\r\n%b" % (len(body), body)
         )
         self.transport.close()
