@@ -97,7 +97,7 @@ class ModelFiles:
         chosen = self.read_json("config.json").get("transformers_weights")
         if chosen is None:
             if self.revision and self.has(SHARD_INDEX) and not self.has(UNSHARDED):
-                hub.fetch(self.name, self.revision, [SHARD_INDEX, UNSHARDED], show_progress=True)
+                hub.fetch(self.name, self.revision, [SHARD_INDEX, UNSHARDED])
             chosen = SHARD_INDEX if self.has(SHARD_INDEX) and not self.has(UNSHARDED) else UNSHARDED
         if not str(chosen).endswith((".safetensors", ".safetensors.index.json")):
             problem = f"transformers_weights is {chosen!r}, not a safetensors file or its index"

@@ -3,7 +3,7 @@
 import importlib.metadata
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -58,9 +58,9 @@ class GrammarCompiler:
         """Starts to compile a grammar. The future raises GrammarError if that fails."""
         return self.submit(grammar, lambda: GrammarCursor(self, grammar))
 
-    def submit(self, grammar: str, work: Callable[[], T]) -> "Future[T]":
-        """Starts slow work for a grammar, which takes turns with that for other grammars."""
-        return self._threads.submit(grammar, work)
+    def submit(self, key: Hashable, work: Callable[[], T]) -> "Future[T]":
+        """Starts slow work, which takes turns with that under other keys."""
+        return self._threads.submit(key, work)
 
     def new_matcher(self, grammar: str) -> Matcher:
         """Compiles a grammar on this thread, which needs a deep stack. Raises GrammarError."""
@@ -106,7 +106,7 @@ class GrammarCursor:
         if reference.has_failed and reference.num_shared == len(reference.tokens):
             return True
         if self._has_strayed(end) or end - reference.num_shared > _MAX_INLINE_TOKENS:
-            self._catching_up = self._compiler.submit(self._grammar, self._catch_up)
+            self._catching_up = self._compiler.submit((self._grammar, "catch up"), self._catch_up)
             return False
         self._advance_reference(end)
         return True

@@ -56,12 +56,14 @@ def fetch(name: str, revision: str, filenames: Sequence[str], show_progress: boo
         commit = _call_with_timeout(
             find_commit, SECONDS_IF_CACHED if cached else SECONDS_IF_NOT_CACHED
         )
-        folder = Path(download(revision=commit, tqdm_class=None if show_progress else _NoProgress))
+        rest = partial(download, revision=commit, tqdm_class=None if show_progress else _NoProgress)
+        is_new = cached and cached.name != commit  # then the cached one can stand in for it
+        folder = Path(_call_with_timeout(rest, SECONDS_IF_NOT_CACHED) if is_new else rest())
     except hub_errors.RevisionNotFoundError as error:
         raise StartupError(f"model {name!r} has no revision {revision!r} on the hub") from error
     except Exception as error:  # the hub client passes on its HTTP library's errors too
         if not cached:
-            raise StartupError(f"model {name!r} is {_explain(error)}") from error
+            raise StartupError(f"model {name!r} is {_explain(error, revision)}") from error
         logger.warning(
             "using the cached commit %s of model %r, since asking the hub failed: %s",
             *(cached.name, name, one_line(error)),
@@ -102,7 +104,7 @@ def _record_ref(ref: Path, commit: str) -> None:
         staged.replace(ref)
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, revision: str) -> str:
     """Returns the end of a sentence that starts "model NAME is"."""
     if isinstance(error, hub_errors.GatedRepoError):
         return "gated: accept its licence on huggingface.co, and set HF_TOKEN"
@@ -115,7 +117,10 @@ def _explain(error: Exception) -> str:
             "neither a folder nor a public model on the Hugging Face hub; if it is private, set "
             "HF_TOKEN to a token that may read it"
         )
-    return f"not a folder or in the cache, and downloading it failed: {one_line(error)}"
+    return (
+        f"not a folder or in the cache, whole, at {revision!r}, and downloading it failed: "
+        f"{one_line(error)}; --revision can pin another commit that is cached"
+    )
 
 
 class _NoProgress(tqdm):

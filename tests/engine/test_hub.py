@@ -83,12 +83,23 @@ def test_a_silent_hub_gives_way_to_the_cache(hub, fall_silent, target, caplog):
     assert "the hub gave no answer" in caplog.text
 
 
-def test_a_cached_commit_needs_no_hub(hub, tmp_path, caplog):
+def test_a_hub_that_stalls_within_a_new_commit_gives_way_too(hub, target, tmp_path, monkeypatch):
+    old = hub.push(target)
+    ModelFiles.locate(NAME)
+    (Path(shutil.copytree(target, tmp_path / "new")) / "generation_config.json").write_text("{}")
+    hub.push(tmp_path / "new")
+    hub.silent_on = ("generation_config.json",)
+    monkeypatch.setattr(hub_client, "SECONDS_IF_NOT_CACHED", 0.2)
+    assert ModelFiles.locate(NAME).revision == old
+
+
+def test_a_cached_commit_needs_no_hub(hub, tmp_path, caplog, capfd):
     commit = hub.push(models.save(models.llama(), tmp_path / "sharded", max_shard_size="150KB"))
     expected = weights(NAME)
     hub.asked.clear()
+    capfd.readouterr()
     assert weights(NAME, revision=commit) == expected
-    assert (hub.asked, caplog.text) == ([], "")
+    assert (hub.asked, caplog.text, capfd.readouterr().err) == ([], "", "")
 
 
 @pytest.mark.parametrize("cached", ["nothing", "all but the weights"])

@@ -19,6 +19,7 @@ class Hub(contextlib.AbstractContextManager):
         self.commits, self.refs, self.asked = {}, {}, []
         self.token = None  # if it is set, the repository is private
         self.is_silent, self._closed = False, threading.Event()
+        self.silent_on = ()  # the ends of the paths that get no answer
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -39,7 +40,7 @@ class Hub(contextlib.AbstractContextManager):
         if not (found := re.fullmatch(route, path)) or found[1].startswith("api/"):
             return 404, {}, b""
         self.asked.append(path)
-        if self.is_silent:
+        if self.is_silent or path.endswith(self.silent_on):
             self._closed.wait()
         name, kind, revision, filename = (unquote(it or "") for it in found.groups())
         if name != NAME or (self.token and authorization != f"Bearer {self.token}"):
