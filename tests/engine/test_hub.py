@@ -1,6 +1,7 @@
 """Models from the hub: their commits, and a hub that refuses or does not answer."""
 
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from seedspec.model.files import ModelFiles
 from seedspec_engine.loading import EngineConfig
 from tests.support import models
 from tests.support.hub import NAME, Hub
-from tests.support.services import engine
+from tests.support.services import engine, wait_until
 
 
 @pytest.fixture
@@ -91,6 +92,8 @@ def test_a_hub_that_stalls_within_a_new_commit_gives_way_too(hub, target, tmp_pa
     hub.silent_on = ("generation_config.json",)
     monkeypatch.setattr(hub_client, "SECONDS_IF_NOT_CACHED", 0.2)
     assert ModelFiles.locate(NAME).revision == old
+    hub.answer_again()
+    wait_until(lambda: not any(thread.name == "hub" for thread in threading.enumerate()))
 
 
 def test_a_cached_commit_needs_no_hub(hub, tmp_path, caplog, capfd):

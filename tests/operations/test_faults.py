@@ -163,7 +163,7 @@ def test_a_long_silent_call_survives_the_clients_keepalive(services, model):
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
 def test_a_paused_gateway_fails_its_clients_calls(cluster, monkeypatch, kind):
-    monkeypatch.setattr("seedspec.client._KEEPALIVE", keepalive(0.2, 1))
+    monkeypatch.setattr("seedspec.client._OPTIONS", keepalive(0.2, 1))
     gateway = cluster.gateway
 
     def call():

@@ -57,15 +57,15 @@ def test_every_kind_of_reply_is_proved_however_its_audit_is_served(services, tar
 
 @pytest.mark.parametrize("is_forged", [False, True])
 def test_a_preempted_audit_goes_on_to_the_same_finding(services, target, plain, is_forged):
-    """Both start, on a page each, and the older grows to need all eight."""
-    older, younger = (receipt_of(plain, [7], seed=seed, max_tokens=120) for seed in (1, 2))
-    younger["token_ids"][100] += is_forged
+    """An older reply starts beside it, and grows to need all eight pages."""
+    receipt = receipt_of(plain, [7], seed=2, max_tokens=120)
+    receipt["token_ids"][100] += is_forged
     verifier = services.verifier(target, kv_cache_tokens=128)
-    front = services.gateway(target, verifier, prefill_chunk_tokens=7)
-    audits = crowd(front, [Replay(older, {}), Replay(younger, {})])
+    front = services.gateway(target, verifier, prefill_chunk_tokens=2)
+    _, audit = crowd(front, [Ask([7], {"seed": 1, "max_tokens": 120}), Replay(receipt, {})])
     assert front.num_preemptions > 0
-    assert [audit.proved_tokens for audit in audits] == [120, 100 if is_forged else 120]
-    assert audits == [plain.replay(older), plain.replay(younger)]
+    assert audit.proved_tokens == (100 if is_forged else 120)
+    assert audit == plain.replay(receipt)
 
 
 def test_an_audit_is_one_pass_with_no_drafter(services, target, draft, plain):

@@ -18,7 +18,7 @@ class Hub(contextlib.AbstractContextManager):
     def __init__(self, home):
         self.commits, self.refs, self.asked = {}, {}, []
         self.token = None  # if it is set, the repository is private
-        self.is_silent, self._closed = False, threading.Event()
+        self.is_silent, self._is_answering = False, threading.Event()
         self.silent_on = ()  # the ends of the paths that get no answer
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -41,7 +41,7 @@ class Hub(contextlib.AbstractContextManager):
             return 404, {}, b""
         self.asked.append(path)
         if self.is_silent or path.endswith(self.silent_on):
-            self._closed.wait()
+            self._is_answering.wait()
         name, kind, revision, filename = (unquote(it or "") for it in found.groups())
         if name != NAME or (self.token and authorization != f"Bearer {self.token}"):
             return 401, {"x-error-message": "Invalid username or password."}, b""
@@ -54,8 +54,11 @@ class Hub(contextlib.AbstractContextManager):
         tree = [{"type": "file", "path": it, "size": len(files[it]), "oid": ids[it]} for it in ids]
         return 200, {}, json.dumps(tree if kind == "tree" else {"id": name, "sha": commit}).encode()
 
+    def answer_again(self):
+        self._is_answering.set()
+
     def __exit__(self, *_):
-        self._closed.set()
+        self.answer_again()
         self._server.shutdown()
         self._server.server_close()
 
