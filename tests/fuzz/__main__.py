@@ -7,6 +7,7 @@ The flags are libFuzzer's. The corpus is kept in build/fuzz/NAME, so each run go
 """
 
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import atheris
@@ -15,6 +16,8 @@ from tests.fuzz import targets
 
 
 def main(name, *arguments):
+    # Atheris gets no coverage through an editable install's loader, so import from the checkout.
+    sys.meta_path.insert(0, PathFinder)
     with atheris.instrument_imports(include=["gateway", "seedspec", "seedspec_cli"]):
         target = targets.load(name)
     folder = Path("build", "fuzz", name)
