@@ -56,6 +56,7 @@ class WorkerError(SeedspecError):
     def __init__(self, code: grpc.StatusCode, details: object) -> None:
         super().__init__(f"{code.name}: {one_line(details)}")
         self.retryable = code not in _CALLS_OWN_FAULT
+        self.would_recur = not self.retryable  # on the same worker
         self.timed_out = code == grpc.StatusCode.DEADLINE_EXCEEDED
 
 
@@ -64,6 +65,7 @@ class MalformedAnswerError(WorkerError):
 
     def __init__(self, problem: object) -> None:
         super().__init__(grpc.StatusCode.INTERNAL, f"a malformed answer: {problem}")
+        self.would_recur = True
 
 
 class WorkerLink(ABC):

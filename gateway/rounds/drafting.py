@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import TypeAlias
 
 from gateway.config import GatewayConfig
-from gateway.fleet.links import DrafterLink, MalformedAnswerError, WorkerError
+from gateway.fleet.links import DrafterLink, WorkerError
 from gateway.rounds.budget import CallBudget, ChunkBackoff
 from gateway.rounds.planning import DraftPlan, Planner, Sparsity
 from gateway.rounds.scheduler import Scheduler, Work
@@ -203,8 +203,7 @@ class Drafting:
         except WorkerError as error:
             if error.timed_out and self._chunk_tokens > 1:  # the same would time out again
                 self._backoff.note_timeout()
-            would_recur = isinstance(error, MalformedAnswerError) or not error.retryable
-            for sequence in batch.keys() & self._placements.keys() if would_recur else ():
+            for sequence in batch.keys() & self._placements.keys() if error.would_recur else ():
                 self._handle_refusal(sequence, Refusal(RefusalReason.FAILED, str(error)))
             return
         seconds, lengths, read = time.perf_counter() - start, [], 0

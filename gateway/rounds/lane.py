@@ -10,13 +10,7 @@ from functools import partial
 import grpc
 
 from gateway.config import GatewayConfig
-from gateway.fleet.links import (
-    HEARTBEAT_SECONDS,
-    DrafterLink,
-    MalformedAnswerError,
-    VerifierLink,
-    WorkerError,
-)
+from gateway.fleet.links import HEARTBEAT_SECONDS, DrafterLink, VerifierLink, WorkerError
 from gateway.observing.metrics import Metrics
 from gateway.replies.writer import Writer
 from gateway.rounds.drafting import Drafting
@@ -168,7 +162,7 @@ class Lane:
         A verifier that fails every batch is always the least loaded, and a request that ends every
         verifier would be taken to them all.
         """
-        if isinstance(error, MalformedAnswerError) or not error.retryable:
+        if error.would_recur:
             self.shunned_until = time.monotonic() + self._shun_seconds
             self._shun_seconds = min(2 * self._shun_seconds, _LONGEST_SHUN_SECONDS)
         for sequence in batch:
