@@ -53,7 +53,7 @@ class _Growing:
             return False
         self.tokens = draft.tokens[-1:]
         try:
-            self.masks = sequence.masks_after(self.tokens)
+            self.masks = sequence.masks_after(self.tokens, lookahead=self.limit - len(draft.tokens))
         except GrammarError:
             return False
         return True
@@ -92,7 +92,7 @@ class ModelDrafter:
             draft = DraftBuilder([*copied.tokens], [*copied.chances])
             return _Growing(entry, sequence, draft, [*update.tokens, *copied.tokens[:-1]])
         try:
-            masks = sequence.masks_after(update.tokens)
+            masks = sequence.masks_after(update.tokens, lookahead=limit)
         except GrammarError as error:
             return Refusal(RefusalReason.GRAMMAR, str(error))
         return _Growing(entry, sequence, DraftBuilder(), update.tokens, limit, masks)

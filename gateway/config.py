@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from seedspec.errors import StartupError
+from seedspec.parameters import LogprobsMode, SeedScope
 from seedspec.tls import Tls
 from seedspec.workers.sampling import Acceptance
 
@@ -79,6 +80,19 @@ class RequestLimits:
 
 
 @dataclass(frozen=True)
+class ReplySettings:
+    """The flags that decide how requests are read. At their defaults they add nothing to the
+    fingerprint.
+    """
+
+    parses_reasoning: bool = False
+    uses_generation_config: bool = False  # the checkpoint's sampling defaults
+    logprobs_mode: LogprobsMode = "raw"
+    seed_scope: SeedScope = "request"
+    clamps_max_tokens: bool = False
+
+
+@dataclass(frozen=True)
 class Ports:
     host: str
     grpc: int
@@ -100,6 +114,7 @@ class GatewayConfig:
     record_prompts: bool = False
     receipts: Path | None = None
     ignores_priority: bool = False
+    replies: ReplySettings = ReplySettings()
 
     @property
     def propose_timeout_seconds(self) -> float:

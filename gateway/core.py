@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import TypeVar
 from weakref import WeakSet
 
 import grpc
@@ -28,14 +30,21 @@ from gateway.replies.outbox import Outbox
 from gateway.rounds.lane import Lane
 from gateway.rounds.sequence import Sequence
 from gateway.text.codec import TextCodec
+from gateway.validation.defaults import Defaults
 from gateway.validation.grammar_check import GrammarChecker
-from gateway.validation.request import DecodedPrompt, ValidRequest, validate
+from gateway.validation.prompts import PromptChecker
+from gateway.validation.request import DecodedPrompt, ValidRequest
 from gateway.validation.sizes import check_json_size
 from gateway.validation.threads import ValidationThreads
+from gateway.validation.validate import validate
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.model.grammar import GrammarError
 from seedspec.parameters import Parameters
 from seedspec.types import Audit, ModelInfo
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _PROBE_SECONDS = 0.5  # between tries of whether receipts can be stored
 
@@ -53,7 +62,9 @@ class Gateway:
         self.admission = Admission(config.requests)
         self.metrics = Metrics()
         self._name = config.served_model_name or config.model
-        self._workers = Compatibility(codec, self._name, config.draft)
+        self.defaults = defaults = Defaults(config.replies, codec.generation_config)
+        _describe_flags(defaults, codec)
+        self._workers = Compatibility(codec, self._name, config.draft, defaults.fingerprint_parts)
         self._fleet = Fleet(config, self._workers, self.metrics)
         self._router = self._fleet.router
         self._grammars = GrammarChecker(codec.tokenizer)
@@ -99,6 +110,15 @@ class Gateway:
             raise RequestError(grpc.StatusCode.UNAVAILABLE, f"no {absent} has connected yet")
         return self._workers.model
 
+    @property
+    def prompts(self) -> PromptChecker:
+        return PromptChecker(self.codec, self.model, self.defaults)
+
+    async def off_loop(self, work: Callable[[], T], num_bytes: int) -> T:
+        """Runs the parsing or tokenising of a request of so many bytes on another thread."""
+        with self.admission.holding(1, 0):
+            return await self._threads.run(work, num_bytes)
+
     @contextlib.contextmanager
     def receive(
         self, request_id: str, operation: str, headers: Mapping[str, str]
@@ -133,7 +153,7 @@ class Gateway:
         """
 
         def check() -> ValidRequest:
-            request = validate(*decode(), self.codec, self.model)
+            request = validate(*decode(), self.prompts)
             if self._receipts or request.return_receipt:
                 check_size(request)
             return replace(request, priority=0) if self.config.ignores_priority else request
@@ -142,7 +162,7 @@ class Gateway:
             raise RequestError(grpc.StatusCode.UNAVAILABLE, problem)
         with self.admission.holding(1, 0):
             request = await self._threads.run(check, num_bytes)
-            await self._check_grammars(request)
+            await self._check_masks(request)
         watch.describe(request, self.model.fingerprint)
         return request
 
@@ -183,14 +203,14 @@ class Gateway:
         def read() -> tuple[Receipt, ValidRequest]:
             text, cache_salt = decode()
             check_json_size([text], "receipt")
-            return read_replay(text, cache_salt, self.model, self.codec.vocabulary)
+            return read_replay(text, cache_salt, self.model, self.codec)
 
         with self.admission.holding(1, 0):
             receipt, request = await self._threads.run(read, num_bytes)
-            await self._check_grammars(request)
+            await self._check_masks(request)
         watch.describe(request, self.model.fingerprint)
         async with self.generate(watch, request, is_whole=False) as delivery:
-            return await compare(receipt, delivery.pieces, self.codec)
+            return await compare(receipt, request, delivery.pieces, self.codec)
 
     async def connect(self) -> None:
         """Waits until it is ready. Raises StartupError if a worker that answers is a wrong one."""
@@ -228,7 +248,17 @@ class Gateway:
             self._router.place([sequence])
             await asyncio.sleep(0)  # hashing thousands of prompts must not hold up rounds
 
-    async def _check_grammars(self, request: ValidRequest) -> None:
+    async def _check_masks(self, request: ValidRequest) -> None:
+        """Refuses a request whose grammars don't compile, or that a verifier would not heed."""
+        verifiers = (lane.verifier.info for lane in self.lanes)
+        if any(info and not info.applies_token_rules for info in verifiers) and any(
+            request.constraints_of(prompt).has_token_rules for prompt in request.prompts
+        ):
+            raise RequestError(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "a verifier is of a release that lacks allowed_token_ids, bad_words and "
+                "thinking_token_budget: upgrade it",
+            )
         for grammar in dict.fromkeys(each.grammar for each in request.prompts if each.grammar):
             try:
                 await self._grammars.check(grammar.source)
@@ -251,6 +281,23 @@ class Gateway:
                 _fail(router.stranded, "the verifier is gone")
                 if self._fleet.lacks_drafter and not any(it.info for it in self._fleet.drafters):
                     _fail(list(router), "the drafter is gone, and --acceptance ratio needs it")
+
+
+def _describe_flags(defaults: Defaults, codec: TextCodec) -> None:
+    style = codec.thinking_style(defaults.parses_reasoning)
+    if style and not defaults.parses_reasoning:
+        logger.warning(
+            "the chat template has thinking (%s), which stays in the replies' text; "
+            "--reasoning-parser auto takes it apart",
+            style.opener,
+        )
+    elif defaults.parses_reasoning and not style:
+        logger.warning(
+            "--reasoning-parser auto does nothing: neither the chat template nor the tokenizer "
+            "has markers for thinking"
+        )
+    if defaults.sampling:
+        logger.info("the model's sampling defaults are %s", defaults.sampling)
 
 
 async def _watch_receipts(log: ReceiptLog) -> None:

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from seedspec.errors import InvalidRequestError, RequestError, SeedspecError
-from seedspec.parameters import LogprobsMode, Parameters
+from seedspec.parameters import LogprobsMode, Parameters, SeedScope
 from seedspec.tls import Tls
 from seedspec.types import (
     Audit,
@@ -19,6 +19,7 @@ from seedspec.types import (
     TokenOrigin,
     Tool,
     ToolCall,
+    ToolCallDelta,
     ToolMode,
     TopLogprob,
     Usage,
@@ -52,12 +53,14 @@ __all__ = [
     "Parameters",
     "Prompt",
     "RequestError",
+    "SeedScope",
     "SeedspecError",
     "Tls",
     "TokenLogprobs",
     "TokenOrigin",
     "Tool",
     "ToolCall",
+    "ToolCallDelta",
     "ToolMode",
     "TopLogprob",
     "Usage",

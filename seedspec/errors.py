@@ -42,6 +42,14 @@ class InvalidRequestError(RequestError):
         self.problem = problem
 
 
+class ContextLengthError(InvalidRequestError):
+    """A prompt, or it and its `max_tokens`, are too long for the model."""
+
+    def __init__(self, field: str, problem: str, context_length: int) -> None:
+        super().__init__(field, problem)
+        self.context_length = context_length
+
+
 class UnknownModelError(RequestError):
     def __init__(self, asked: str, served: str) -> None:
         message = f"model: {one_line(asked, 100)!r} is not served here; {served!r} is"

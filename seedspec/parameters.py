@@ -15,8 +15,10 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict, get_args
 from seedspec.errors import InvalidRequestError, one_line
 
 LogprobsMode: TypeAlias = Literal["raw", "sampled"]
+SeedScope: TypeAlias = Literal["request", "prompt"]
 
 MAX_N = 128
+MAX_TOP_LOGPROBS = 128
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Parameters(TypedDict, total=False):
     """How to sample, and when to stop. None is the same as leaving a parameter out."""
 
     seed: Annotated[int | None, Parameter(bounds=(-(2**63), 2**63 - 1))]
+    seed_scope: Annotated[SeedScope | None, Parameter("request")]
     max_tokens: Annotated[
         int | None,
         Parameter(
@@ -94,7 +97,24 @@ class Parameters(TypedDict, total=False):
     stop: Annotated[str | Sequence[str] | None, _TRANSLATED]
     stop_token_ids: Annotated[Sequence[int] | None, _TRANSLATED]
     ignore_eos: Annotated[bool | None, _PLAIN]
-    logprobs: Annotated[int | None, Parameter(bounds=(0, 20), has_own_http_form=True)]
+    include_stop_str_in_output: Annotated[bool | None, _PLAIN]
+    skip_special_tokens: Annotated[bool | None, Parameter(True)]
+    add_special_tokens: Annotated[bool | None, _PLAIN]  # its default depends on the prompt's form
+    truncate_prompt_tokens: Annotated[
+        int | None, Parameter(bounds=(-1, 2**32), rule="positive, or -1 for as many as fit")
+    ]
+    thinking_token_budget: Annotated[
+        int | None,
+        Parameter(
+            bounds=(-1, 2**32 - 1),
+            rule="at least 0, or -1 for no limit",
+            help="End the thinking after this many tokens.",
+        ),
+    ]
+    allowed_token_ids: Annotated[Sequence[int] | None, _TRANSLATED]
+    bad_words: Annotated[Sequence[str] | None, _TRANSLATED]
+    logprobs: Annotated[int | None, Parameter(bounds=(0, MAX_TOP_LOGPROBS), has_own_http_form=True)]
+    prompt_logprobs: Annotated[int | None, Parameter(bounds=(0, MAX_TOP_LOGPROBS))]
     logprobs_mode: Annotated[LogprobsMode | None, Parameter("raw")]
     echo: Annotated[bool | None, _TRANSLATED]
     return_token_ids: Annotated[bool | None, _PLAIN]
@@ -109,6 +129,7 @@ class Parameters(TypedDict, total=False):
     json_schema: Annotated[Mapping[str, Any] | None, _TRANSLATED]
     regex: Annotated[str | None, _TRANSLATED]
     choice: Annotated[Sequence[str] | None, _TRANSLATED]
+    grammar: Annotated[str | None, _TRANSLATED]
 
 
 def _row(name: str, annotation: Any) -> Parameter:

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
@@ -29,9 +29,20 @@ class ToolCall:
     arguments: str  # a JSON object
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """More of a call that is being written. Only a call's first delta has its id and its name."""
+
+    index: int  # among the reply's calls
+    arguments: str
+    id: str = ""
+    name: str = ""
+
+
 class Message(TypedDict):
     role: str
     content: str
+    reasoning_content: NotRequired[str]
     name: NotRequired[str]
     tool_calls: NotRequired[Sequence[ToolCall]]
     tool_call_id: NotRequired[str]
@@ -46,6 +57,10 @@ class Chat:
     tools: Sequence[Tool] = ()
     tool_choice: ToolMode | Tool = "auto"  # a Tool stands for the one of `tools` with its name
     parallel_tool_calls: bool = True
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    continue_final_message: bool = False
 
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Chat
@@ -77,14 +92,16 @@ class Usage:
     accepted_draft_tokens: int
     rejected_draft_tokens: int
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
     """A reply, or a piece of one.
 
-    Only the first piece has the prompt's fields, and only the last `finish_reason`, `usage` and
-    `receipt`. A client's sequences are tuples. The gateway keeps long ones in arrays.
+    Only the first piece has the prompt's fields, and only the last `finish_reason`, `stop_string`,
+    `usage` and `receipt`. Only pieces have `tool_call_deltas`. A client's sequences are tuples. The
+    gateway keeps long ones in arrays.
     """
 
     text: str
@@ -102,6 +119,9 @@ class Completion:
     prompt_logprobs: Sequence[TokenLogprobs] = ()
     receipt: str = ""  # one line of JSON
     origins: tuple[TokenOrigin, ...] = ()
+    reasoning_content: str = ""
+    tool_call_deltas: tuple[ToolCallDelta, ...] = ()
+    stop_string: str = ""  # the one that ended it
 
     @staticmethod
     def join(pieces: Iterable["Completion"]) -> "Completion":
@@ -114,7 +134,10 @@ class Completion:
             logprobs=tuple(chain.from_iterable(part.logprobs for part in parts)),
             tool_calls=tuple(chain.from_iterable(part.tool_calls for part in parts)),
             origins=tuple(chain.from_iterable(part.origins for part in parts)),
+            reasoning_content="".join(part.reasoning_content for part in parts),
+            tool_call_deltas=(),
             finish_reason=parts[-1].finish_reason,
+            stop_string=parts[-1].stop_string,
             usage=parts[-1].usage,
             receipt=parts[-1].receipt,
         )

@@ -4,6 +4,7 @@ may get that far.
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 from seedspec.parameters import SAMPLED
 from seedspec.workers.messages import SequenceUpdate
@@ -24,7 +25,13 @@ def problem_with(update: SequenceUpdate, vocab_size: int, context_length: int) -
         return "its prompt length is out of range"
     sampling, constraints = update.setup.sampling, update.setup.constraints
     named = [*constraints.end_token_ids, *(token for token, _ in sampling.logit_bias)]
-    if not _in_range(sampling) or max(named, default=0) >= vocab_size:
+    named += chain(constraints.allowed_token_ids, *constraints.bad_words)
+    if budget := constraints.thinking_budget:
+        named += budget.forced_token_ids
+    if (
+        not (_in_range(sampling) and all(constraints.bad_words))
+        or max(named, default=0) >= vocab_size
+    ):
         return "a sampling parameter is out of range"
     return None
 

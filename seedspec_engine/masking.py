@@ -1,6 +1,7 @@
-"""Which tokens a sequence may pick: `min_tokens`, and its grammar."""
+"""Which tokens a sequence may pick: its grammar, `min_tokens`, banned tokens and thinking."""
 
 import math
+import sys
 import time
 import weakref
 from collections.abc import Sequence
@@ -12,10 +13,12 @@ from seedspec.model.grammar import GrammarCompiler, GrammarError
 from seedspec.model.matcher import Allowed
 from seedspec.workers.sampling import Constraints
 from seedspec_engine.backends.interface import Masks
+from seedspec_engine.banned import BannedTokens
+from seedspec_engine.thinking import MOST_CONTINUATION_BYTES, ThinkingCounter
 
 
 class Masker:
-    """Makes one sequence's masks, from its grammar and its `min_tokens`.
+    """Makes one sequence's masks, from its constraints.
 
     A mask is a function of the reply before it, whether that is committed or only drafted.
     """
@@ -23,10 +26,20 @@ class Masker:
     def __init__(
         self, constraints: Constraints, vocab_size: int, grammars: GrammarCompiler | None
     ) -> None:
-        """With no compiler, as in a drafter that has no tokenizer, a grammar masks nothing."""
+        """With no compiler, as in a drafter that has no tokenizer, a grammar and a thinking budget
+        mask nothing.
+        """
         self._min_tokens = constraints.min_tokens
         self._end_tokens = list(constraints.end_token_ids)
         self._vocab_size = vocab_size
+        self._grammars = grammars
+        bans = constraints.allowed_token_ids or constraints.bad_words
+        self._banned = BannedTokens(constraints, vocab_size) if bans else None
+        self._thinking: ThinkingCounter | None = None
+        self._budget_span = range(0)  # the reply's lengths at which the budget may mask a token
+        if grammars and (budget := constraints.thinking_budget):
+            self._thinking = ThinkingCounter(budget, grammars.token_bytes)
+            self._budget_span = range(budget.num_tokens - MOST_CONTINUATION_BYTES, sys.maxsize)
         grammar = constraints.grammar
         self._cursor = grammars.compile(grammar) if grammar and grammars else None
         if self._cursor:
@@ -43,6 +56,10 @@ class Masker:
         """Takes the reply's committed tokens, given as to `masks`. Returns False if they are many,
         as after a failover, and another thread has begun to follow them through the grammar.
         """
+        self._set_reply(start, tail)
+        if self._thinking:
+            end = start + len(tail) if self._thinking.is_over else sys.maxsize
+            self._budget_span = range(self._budget_span.start, end)
         if self._cursor is None or self._cursor.exception():  # `masks` raises it
             return True
         return self._cursor.result().commit(tail, start)
@@ -53,8 +70,12 @@ class Masker:
         """
         return self._cursor.result().confirm(num_accepted) if self._cursor else num_accepted
 
-    def is_active(self, reply_length: int) -> bool:
-        return self._cursor is not None or reply_length < self._min_tokens
+    def is_active(self, reply_length: int, lookahead: int = 0) -> bool:
+        """Returns whether the pick after a reply, or one of the next `lookahead`, may be masked."""
+        if self._cursor is not None or self._banned is not None or reply_length < self._min_tokens:
+            return True
+        span = self._budget_span
+        return bool(span) and span.start - lookahead <= reply_length < span.stop
 
     def masks(
         self, start: int, tail: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
@@ -66,14 +87,16 @@ class Masker:
         `start` tokens of the last call's, and then `tail`.
         """
         deadline, length = time.monotonic() + seconds, start + len(tail)
-        rows = [self._with_end_tokens(self._allowed_after(start, tail), length)]
+        self._set_reply(start, tail)
+        rows = [self._narrow(self._allowed_after(start, tail), length)]
         for index, token in enumerate(draft, length):
             if not rows[-1][token] or token in self._end_tokens or time.monotonic() > deadline:
                 break
             try:
                 if (allowed := self._allowed_after_draft(index, token, deadline)) is None:
                     break
-                rows.append(self._with_end_tokens(allowed, index + 1))
+                self._set_reply(index, [token])
+                rows.append(self._narrow(allowed, index + 1))
             except GrammarError:  # if the reply does get there, a later round raises it
                 break
         padded = np.pad(np.stack(rows), [(0, 0), (0, -self._vocab_size % 32)])
@@ -89,12 +112,29 @@ class Masker:
             return self._allowed_after(index, [token])
         return self._cursor.result().allowed_after_draft(token, index, deadline)
 
-    def _with_end_tokens(self, by_grammar: Allowed, reply_length: int) -> NDArray[np.bool_]:
+    def _set_reply(self, start: int, tail: Sequence[int]) -> None:
+        for follower in (self._banned, self._thinking):
+            if follower:
+                follower.set_reply(start, tail)
+
+    def _narrow(self, by_grammar: Allowed, reply_length: int) -> NDArray[np.bool_]:
+        """Applies all else to what the grammar allows. Only that outranks a thinking budget."""
         allowed, may_end = by_grammar
+        if thinking := self._thinking:
+            if (forced := thinking.forced_token) is not None and allowed[forced]:
+                allowed[:forced] = allowed[forced + 1 :] = False
+                return allowed
+            if thinking.is_nearly_spent and self._cursor and self._grammars:
+                allowed &= ~self._grammars.unfinished_tokens
+        ends = self._end_tokens
+        if self._banned:
+            permitted = self._banned.permitted()
+            allowed &= permitted
+            ends = [token for token in ends if permitted[token]]
         allowed[self._end_tokens] = False
         # A grammar that is complete outranks min_tokens.
         if may_end and (reply_length >= self._min_tokens or not allowed.any()):
-            allowed[self._end_tokens] = True
+            allowed[ends] = True
         if not allowed.any():
             raise GrammarError("no token fits it")
         return allowed

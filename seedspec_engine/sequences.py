@@ -49,10 +49,16 @@ class CachedSequence:
         )
 
     def masks_after(
-        self, new_tokens: Sequence[int], draft: Sequence[int] = (), seconds: float = math.inf
+        self,
+        new_tokens: Sequence[int],
+        draft: Sequence[int] = (),
+        seconds: float = math.inf,
+        lookahead: int = 0,
     ) -> Masks | None:
-        """Returns Masker.masks once `new_tokens` are added, or None if nothing is masked there."""
-        if not self._is_masked_after(new_tokens):
+        """Returns Masker.masks once `new_tokens` are added, or None if nothing is masked there, nor
+        in the `lookahead` tokens that a drafter may go on to pick.
+        """
+        if not self._is_masked_after(new_tokens, lookahead + len(draft)):
             return None
         return self.masker.masks(*self._unseen_by_masker(new_tokens), draft, seconds)
 
@@ -62,8 +68,9 @@ class CachedSequence:
             *self._unseen_by_masker(new_tokens)
         )
 
-    def _is_masked_after(self, new_tokens: Sequence[int]) -> bool:
-        return self.masker.is_active(len(self.tokens) + len(new_tokens) - self.setup.prompt_length)
+    def _is_masked_after(self, new_tokens: Sequence[int], lookahead: int = 0) -> bool:
+        reply_length = len(self.tokens) + len(new_tokens) - self.setup.prompt_length
+        return self.masker.is_active(reply_length, lookahead)
 
     def _unseen_by_masker(self, new_tokens: Sequence[int]) -> tuple[int, list[int]]:
         """Returns where in the reply the masker's copy ends, and the tokens from there on."""

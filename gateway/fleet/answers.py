@@ -36,6 +36,8 @@ def problem_with_verdict(
         if outcome.reason is RefusalReason.NOT_READY and not has_grammar:
             return "it waits for a grammar that the sequence does not have"
         return _problem_with_refusal(outcome, entry.update)
+    if not info.applies_token_rules and setup.constraints.has_token_rules:
+        return "it is of an earlier release, which ignores some of the request's masks"
     tokens, num_top = outcome.tokens, setup.sampling.logprobs
     if bool(tokens) == entry.prefill_only:
         return "a verdict has tokens where none were asked for, or none where one was"

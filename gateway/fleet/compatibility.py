@@ -1,6 +1,7 @@
 """Which workers may serve together. A mismatch raises StartupError, naming both sides."""
 
 import logging
+from collections.abc import Mapping
 
 from gateway.config import DraftSettings
 from gateway.text.codec import TextCodec
@@ -21,8 +22,16 @@ class Compatibility:
     first drafter. Drafters are checked only once a verifier has passed.
     """
 
-    def __init__(self, codec: TextCodec, served_name: str, draft: DraftSettings) -> None:
+    def __init__(
+        self,
+        codec: TextCodec,
+        served_name: str,
+        draft: DraftSettings,
+        flag_parts: Mapping[str, str],
+    ) -> None:
+        """`flag_parts` are what the gateway's flags add to the fingerprint."""
         self._codec = codec
+        self._own_parts = {**codec.fingerprint_parts, **flag_parts}
         self._served_name = served_name
         self._draft = draft
         self._verifier: WorkerInfo | None = None
@@ -78,7 +87,7 @@ class Compatibility:
         self._settle(target, parts)
 
     def _settle(self, target: WorkerInfo, drafting: dict[str, str]) -> None:
-        parts = {**target.fingerprint_parts, **self._codec.fingerprint_parts, **drafting}
+        parts = {**target.fingerprint_parts, **self._own_parts, **drafting}
         self.model = ModelInfo(
             *(self._served_name, target.context_length, target.vocab_size),
             *(fingerprint(parts), parts, target.revision),

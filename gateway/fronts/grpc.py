@@ -144,7 +144,8 @@ def _decode(request: Any, watch: RequestWatch) -> tuple[list[DecodedPrompt], Par
     if chats := [prompt.chat for prompt in request.prompts if prompt.HasField("chat")]:
         watch.name_operation("chat")
     schemas = [tool.parameters for chat in chats for tool in chat.tools]
-    check_json_size([*schemas, request.parameters.json_schema], "request")
+    variables = [chat.chat_template_kwargs for chat in chats]
+    check_json_size([*schemas, *variables, request.parameters.json_schema], "request")
     prompts = [
         api_messages.decode_prompt(p, f"prompts[{i}]") for i, p in enumerate(request.prompts)
     ]

@@ -59,6 +59,9 @@ class RequestWatch:
     def describe(self, request: ValidRequest, fingerprint: str) -> None:
         sampling = request.sampling
         self._fields["seed"] = sampling.seed
+        if request.seed_scope != "request":
+            self._fields["seed_scope"] = request.seed_scope
+            self.span.set_attribute("seedspec.seed_scope", request.seed_scope)
         self._n = request.n
         self.span.set_attributes(
             {
@@ -103,6 +106,8 @@ class RequestWatch:
             ),
             "seedspec.tokens.accepted": sum(each.accepted_draft_tokens for each in used),
         }
+        if reasoning := sum(each.reasoning_tokens for each in used):
+            self.span.set_attribute("gen_ai.usage.reasoning.output_tokens", reasoning)
         reasons = [reply.finish_reason for reply in self._replies if reply.finish_reason]
         self.span.set_attributes({**counts, "gen_ai.response.finish_reasons": reasons})
         if error_type:

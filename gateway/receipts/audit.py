@@ -5,25 +5,31 @@ from typing import Any, cast
 
 import grpc
 
-from gateway.receipts.format import OfferedTools, Receipt, parse
-from gateway.text.codec import LATER_PARTS
+from gateway.receipts.format import OfferedTools, Receipt, RecordedThinking, parse
+from gateway.replies.reader import ReplyReader
+from gateway.text.codec import LATER_PARTS, TextCodec
+from gateway.thinking import styles as thinking_styles
+from gateway.thinking.styles import Thinking
 from gateway.tools.offer import ToolOffer
 from gateway.tools.styles import STYLES
 from gateway.validation.chats import check_tools
+from gateway.validation.defaults import FLAG_PARTS
 from gateway.validation.grammars import answer_format, reply_grammar
 from gateway.validation.parameters import (
     check_bias_keys,
     check_salt,
     check_sampling,
-    check_stops,
     check_token_ids,
     require,
 )
 from gateway.validation.request import ValidPrompt, ValidRequest
+from gateway.validation.seeds import prompt_seed
 from gateway.validation.sizes import check_json_size
+from gateway.validation.thinking import budget_of, unparsed_thinking
+from gateway.validation.validate import check_text_rules
 from seedspec.errors import InvalidRequestError, RequestError, one_line
 from seedspec.model.fingerprint import differing_parts, fingerprint
-from seedspec.model.vocabulary import ADDED_TOKENS, Vocabulary
+from seedspec.model.vocabulary import ADDED_TOKENS
 from seedspec.parameters import MAX_N, Parameters
 from seedspec.transport.strict_json import parse_object
 from seedspec.types import ModelInfo, Tool
@@ -32,7 +38,7 @@ _MOST_PARTS_SHOWN = 12
 
 
 def read_replay(
-    text: str, cache_salt: str, model: ModelInfo, vocabulary: Vocabulary
+    text: str, cache_salt: str, model: ModelInfo, codec: TextCodec
 ) -> tuple[Receipt, ValidRequest]:
     """Returns the receipt, and the request that replays it, or raises RequestError.
 
@@ -42,11 +48,12 @@ def read_replay(
     try:
         receipt = parse(data)
         _check_fingerprint(receipt, model)
-        request = _request_of(receipt, salt, model)
+        request = _request_of(receipt, salt, model, codec)
         if ADDED_TOKENS in model.fingerprint_parts.keys() - receipt.fingerprint_parts.keys():
-            request = replace(
-                request, sampling=replace(request.sampling, vocab_limit=vocabulary.base_size)
-            )
+            limit = codec.vocabulary.base_size
+            request = replace(request, sampling=replace(request.sampling, vocab_limit=limit))
+        if receipt.receipt_version == 1 and _passes_a_special_stop(request, codec):
+            request = replace(request, stops_at_special_tokens=False)
         return receipt, request
     except InvalidRequestError as error:
         raise InvalidRequestError(f"receipt.{error.field}", error.problem) from error
@@ -57,7 +64,7 @@ def _check_fingerprint(receipt: Receipt, model: ModelInfo) -> None:
     ours = {
         name: value
         for name, value in model.fingerprint_parts.items()
-        if name in theirs or name not in LATER_PARTS
+        if name in theirs or name not in (*LATER_PARTS, *FLAG_PARTS)
     }
     if fingerprint(theirs) != receipt.fingerprint:
         raise InvalidRequestError("fingerprint", "is not that of its fingerprint_parts")
@@ -75,7 +82,21 @@ def _check_fingerprint(receipt: Receipt, model: ModelInfo) -> None:
         raise _refusal(f"it has another fingerprint: {'; '.join(differences)}")
 
 
-def _request_of(receipt: Receipt, cache_salt: str, model: ModelInfo) -> ValidRequest:
+def _passes_a_special_stop(request: ValidRequest, codec: TextCodec) -> bool:
+    """Returns whether a recorded reply goes on after a stop string with a special token in it."""
+    if all(codec.special.split(stop) == [stop] for stop in request.stop):
+        return False
+    reader = ReplyReader(request, 0, codec)
+    for token in (request.recorded or ())[:-1]:
+        reader.read(token)
+        if reader.finish_reason:
+            return any(isinstance(it, int) for it in codec.special.split(reader.stop_string))
+    return False
+
+
+def _request_of(
+    receipt: Receipt, cache_salt: str, model: ModelInfo, codec: TextCodec
+) -> ValidRequest:
     given, prompt, recorded = receipt.parameters, receipt.prompt_token_ids, receipt.token_ids
     require(0 <= receipt.choice < MAX_N, "choice", f"from 0 to {MAX_N - 1}", receipt.choice)
     require(-(2**63) <= receipt.seed < 2**63, "seed", "an int64", receipt.seed)
@@ -104,17 +125,27 @@ def _request_of(receipt: Receipt, cache_salt: str, model: ModelInfo) -> ValidReq
         schemas = [given.json_schema, *(tool.parameters for tool in offered)]
         check_json_size(filter(None, schemas), "tools" if offered else "json_schema")
         parameters, offer = _parameters_of(receipt), _offer_of(given.tools) if given.tools else None
-        if grammar := reply_grammar(answer_format(parameters), offer, "tools"):
+        _check_seed_scope(receipt)
+        thinking = _thinking_of(given.thinking) if given.thinking else None
+        answer = answer_format(parameters)
+        if grammar := reply_grammar(answer, offer, thinking, codec.special, "tools"):
             grammar = replace(grammar, field=f"receipt.parameters.{grammar.field}")
+        budget = budget_of(thinking, offer is not None, codec)
+        if offer and not thinking:
+            thinking = unparsed_thinking(prompt, codec)
         return ValidRequest(
-            prompts=[ValidPrompt(prompt, None, max_tokens, offer, grammar)],
+            prompts=[
+                ValidPrompt(
+                    prompt, None, max_tokens, receipt.seed, offer, grammar, thinking, budget
+                )
+            ],
             n=1,
             sampling=replace(check_sampling(parameters, model.vocab_size), choice=receipt.choice),
-            stop=check_stops(given.stop),
             end_token_ids=frozenset(given.end_token_ids),
             min_tokens=min(least, max_tokens),
             cache_salt=cache_salt,
-            answer_format=parameters,
+            logprobs=parameters["logprobs"],
+            **check_text_rules(parameters, codec, model.vocab_size),
             # An id that no token has is a finding, like any other wrong one.
             recorded=tuple(each if 0 <= each < model.vocab_size else 0 for each in recorded),
         )
@@ -130,6 +161,23 @@ def _parameters_of(receipt: Receipt) -> Parameters:
     parameters["logit_bias"] = check_bias_keys(given.logit_bias)
     parameters["json_schema"] = _schema(given.json_schema, "json_schema")
     return parameters
+
+
+def _check_seed_scope(receipt: Receipt) -> None:
+    given, seed = receipt.parameters, receipt.parameters.request_seed
+    if (seed is not None) != (given.seed_scope == "prompt"):
+        raise InvalidRequestError("request_seed", "must be given if seed_scope is prompt, only")
+    if seed is not None:
+        require(-(2**63) <= seed < 2**63, "request_seed", "an int64", seed)
+        if prompt_seed(seed, receipt.prompt_token_ids) != receipt.seed:
+            raise InvalidRequestError("request_seed", "does not give the seed, with this prompt")
+
+
+def _thinking_of(given: RecordedThinking) -> Thinking:
+    styles, budget = thinking_styles.STYLES, given.budget
+    require(given.style in styles, "thinking.style", f"one of {', '.join(styles)}", given.style)
+    require(0 <= (budget or 0) < 2**32, "thinking.budget", "from 0 to 2^32 - 1", budget)
+    return Thinking(styles[given.style], given.phase, given.parsed, budget)
 
 
 def _offer_of(given: OfferedTools) -> ToolOffer:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from gateway.receipts.format import Receipt, RecordedCall
 from gateway.text.codec import TextCodec
 from gateway.validation.grammars import FORMATS
+from gateway.validation.request import ValidRequest
 from seedspec.errors import one_line
 from seedspec.model.grammar import LLGUIDANCE_VERSION
 from seedspec.model.token_bytes import TokenBytes
@@ -16,20 +17,35 @@ _BEFORE_ADDED_TOKENS = (
     "the receipt is from before a correction, by which the tokens that only tokenizer_config.json "
     "declares are read, and special ones add no text"
 )
+_BEFORE_SPECIAL_STOPS = (
+    "it goes on after a stop string: the receipt is from before a correction, by which a stop "
+    "string may name a special token"
+)
+_BEFORE_CALLS = (
+    "the receipt may be from before a correction, by which a call within the thinking is text, "
+    "and one that has begun stays a call"
+)
 
 
-async def compare(receipt: Receipt, pieces: AsyncIterator[Completion], codec: TextCodec) -> Audit:
+async def compare(
+    receipt: Receipt, request: ValidRequest, pieces: AsyncIterator[Completion], codec: TextCodec
+) -> Audit:
     """Returns the first difference, if there is one. It reads no further than that."""
     audit = await _first_difference(receipt, pieces, codec)
     if audit.finding and ADDED_TOKENS in codec.fingerprint_parts.keys() - receipt.fingerprint_parts:
         return replace(audit, finding=f"{audit.finding}; {_BEFORE_ADDED_TOKENS}")
+    if audit.proved and not request.stops_at_special_tokens:
+        return replace(audit, finding=f"its tokens are proved, but {_BEFORE_SPECIAL_STOPS}")
+    is_misread = audit.finding and audit.proved_tokens == len(receipt.token_ids)
+    if is_misread and receipt.receipt_version == 1 and receipt.parameters.tools:
+        return replace(audit, finding=f"{audit.finding}; {_BEFORE_CALLS}")
     return audit
 
 
 async def _first_difference(
     receipt: Receipt, pieces: AsyncIterator[Completion], codec: TextCodec
 ) -> Audit:
-    proved, text, calls, finish_reason = 0, "", list[RecordedCall](), None
+    proved, text, reasoning, calls, finish_reason = 0, "", "", list[RecordedCall](), None
     async for piece in pieces:
         for index, token in enumerate(piece.token_ids):
             if receipt.token_ids[proved : proved + 1] != [token]:
@@ -39,6 +55,7 @@ async def _first_difference(
                 return Audit(_differs(f"logprobs[{proved}]", *map(repr, values)), proved)
             proved += 1
         text, finish_reason = text + piece.text, piece.finish_reason
+        reasoning += piece.reasoning_content
         calls += map(RecordedCall.of, piece.tool_calls)
 
     if proved < len(receipt.token_ids):
@@ -47,6 +64,8 @@ async def _first_difference(
         return Audit(_differs("finish_reason", receipt.finish_reason, str(finish_reason)), proved)
     if calls != receipt.tool_calls:
         return Audit("tool_calls are not what its tokens spell", proved)
+    if reasoning != receipt.reasoning_content:
+        return Audit("reasoning_content is not what its tokens spell", proved)
     # A receipt does not say whether it is a chat's, whose reply drops SentencePiece's first space.
     spellings = {text, text.removeprefix(" ") if codec.has_space_prefix else text}
     return Audit("" if receipt.text in spellings else "text is not what its tokens spell", proved)

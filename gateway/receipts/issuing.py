@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from gateway.receipts.format import (
     OfferedTools,
     Receipt,
     RecordedCall,
+    RecordedThinking,
 )
 from gateway.receipts.log import ReceiptLog
 from gateway.replies.joining import JoinedPieces
@@ -37,7 +39,9 @@ def check_size(request: ValidRequest) -> None:
     """
     size = 0
     for prompt in request.prompts:
-        size += request.n * len(json.dumps(_parameters(request, prompt).model_dump()))
+        size += request.n * len(
+            _parameters(request, prompt, "").model_dump_json(exclude_unset=True)
+        )
         if size > MAX_BYTES:
             problem = f"the receipts of so many replies would take over {MAX_BYTES} bytes"
             raise InvalidRequestError("n", problem)
@@ -84,15 +88,18 @@ async def with_receipts(
 def _recorded_part(piece: Completion) -> Completion:
     """Returns the piece without what no receipt has, which may be most of its memory."""
     own = [each.without_top() for each in arrays_in(piece.logprobs)]
-    return replace(piece, logprobs=own[0] if own else (), prompt_logprobs=(), origins=())
+    return replace(
+        piece, logprobs=own[0] if own else (), prompt_logprobs=(), origins=(), tool_call_deltas=()
+    )
 
 
 def _receipt(request: ValidRequest, reply: Completion, model: ModelInfo) -> Receipt:
     assert reply.finish_reason
     prompt = request.prompt_of(reply.index)
     logprobs = [value for each in arrays_in(reply.logprobs) for value in each.values]
-    return Receipt(
-        receipt_version=max(it.sampled_since for it in _recorded(request.sampling)),
+    is_parsed = prompt.thinking is not None and prompt.thinking.is_parsed
+    receipt = Receipt(
+        receipt_version=1,
         model=model.name,
         fingerprint=model.fingerprint,
         fingerprint_parts=dict(sorted(model.fingerprint_parts.items())),
@@ -100,17 +107,19 @@ def _receipt(request: ValidRequest, reply: Completion, model: ModelInfo) -> Rece
         llguidance=LLGUIDANCE_VERSION,
         seed=reply.seed,
         choice=reply.index % request.n,
-        parameters=_parameters(request, prompt),
+        parameters=_parameters(request, prompt, reply.text),
         prompt_token_ids=list(prompt.token_ids),
         token_ids=list(reply.token_ids),
         logprobs=logprobs if reply.logprobs_mode else None,
         text=reply.text,
         tool_calls=list(map(RecordedCall.of, reply.tool_calls)),
         finish_reason=reply.finish_reason,
+        **({"reasoning_content": reply.reasoning_content} if is_parsed else {}),
     )
+    return receipt.model_copy(update={"receipt_version": receipt.least_version})
 
 
-def _parameters(request: ValidRequest, prompt: ValidPrompt) -> EffectiveParameters:
+def _parameters(request: ValidRequest, prompt: ValidPrompt, text: str) -> EffectiveParameters:
     sampling, answer = request.sampling, request.answer_format
     schema, choice = answer.get("json_schema"), answer.get("choice")
     return EffectiveParameters(
@@ -126,7 +135,42 @@ def _parameters(request: ValidRequest, prompt: ValidPrompt) -> EffectiveParamete
         regex=answer.get("regex"),
         choice=None if choice is None else list(choice),
         tools=_tools(prompt.tools) if prompt.tools else None,
+        **_later_parameters(request, prompt, text),
     )
+
+
+def _later_parameters(request: ValidRequest, prompt: ValidPrompt, text: str) -> dict[str, Any]:
+    """Returns those parameters that the reply uses and that version 1 lacks."""
+    later: dict[str, Any] = {
+        "grammar": request.answer_format.get("grammar"),
+        "allowed_token_ids": list(request.allowed_token_ids),
+        "bad_words": list(request.bad_words),
+        "include_stop_str_in_output": request.include_stop_str_in_output,
+    }
+    later = {name: value for name, value in later.items() if value}
+    if not request.skip_special_tokens:
+        later["skip_special_tokens"] = False
+    if request.seed_scope == "prompt":
+        later |= {"seed_scope": "prompt", "request_seed": request.sampling.seed}
+    if (thinking := prompt.thinking) and (
+        thinking.is_parsed or _may_differ_by_thinking(prompt, text)
+    ):
+        later["thinking"] = RecordedThinking(
+            style=thinking.style.name,
+            phase=thinking.phase,
+            parsed=thinking.is_parsed,
+            budget=thinking.budget,
+        )
+    return later
+
+
+def _may_differ_by_thinking(prompt: ValidPrompt, text: str) -> bool:
+    """Returns whether the reply may need a grammar that knows of its unparsed thinking.
+
+    Version 1's does not, and has the same masks unless a call is begun there.
+    """
+    opener = prompt.tools.style.opener if prompt.tools else ""
+    return bool(prompt.grammar and opener and opener in text)
 
 
 def _recorded(sampling: Sampling) -> list[Parameter]:

@@ -1,26 +1,15 @@
-"""Builds a reply from verified tokens, and decides where it ends."""
+"""Builds a reply's pieces from verified tokens."""
 
-import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from gateway.replies.logprobs import LogprobArrays
+from gateway.replies.reader import ReplyReader
 from gateway.text.codec import TextCodec
-from gateway.text.stops import StopMatcher
-from gateway.tools.parser import CallParser
-from gateway.validation.grammars import FORMATS
 from gateway.validation.request import ValidRequest
 from seedspec.parameters import LogprobsMode
-from seedspec.types import (
-    Completion,
-    FinishReason,
-    Origin,
-    TokenLogprobs,
-    TokenOrigin,
-    ToolCall,
-    Usage,
-)
+from seedspec.types import Completion, Origin, TokenLogprobs, TokenOrigin, Usage
 from seedspec.workers.messages import Verdict
 
 
@@ -50,30 +39,25 @@ class ReplyBuilder:
         self._request = request
         self._prompt = prompt = request.prompt_of(index)
         self._token_bytes = codec.token_bytes
-        sampling = request.sampling
-        mode: LogprobsMode = "sampled" if sampling.sampled_logprobs else "raw"
+        self._reader = ReplyReader(request, index, codec)
+        mode: LogprobsMode = "sampled" if request.sampling.sampled_logprobs else "raw"
         self._piece = partial(
             Completion,
-            seed=sampling.seed,
+            seed=prompt.seed,
             fingerprint=fingerprint,
             index=index,
-            logprobs_mode=None if sampling.logprobs is None else mode,
+            logprobs_mode=None if request.logprobs is None else mode,
         )
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = StopMatcher(request.stop)
-        # A format decides every character of its answer, a first space too.
-        is_formatted = any(map(request.answer_format.get, FORMATS))
-        self._drops_space = prompt.is_chat and codec.has_space_prefix and not is_formatted
-        identity = [sampling.seed, index % request.n, prompt.text]
-        self._calls = CallParser(prompt.tools, identity) if prompt.tools else None
-        scores_prompt = request.echo and sampling.logprobs is not None
+        scores_prompt = request.prompt_logprobs is not None
         # None once the first piece has taken them.
         self._prompt_logprobs = LogprobArrays(codec.token_bytes) if scores_prompt else None
         self._drafted = 0
         self._accepted = 0
         self.cached_tokens: int | None = None  # None until its first prefill starts
-        self.num_tokens = 0
-        self.finish_reason: FinishReason | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        return self._reader.num_tokens
 
     @property
     def first_unscored(self) -> int | None:
@@ -93,85 +77,77 @@ class ReplyBuilder:
 
     def note_scores(self, verdict: Verdict) -> None:
         if self._prompt_logprobs is not None:
-            self._prompt_logprobs.extend(verdict.prompt_logprobs)
+            count = self._request.prompt_logprobs
+            self._prompt_logprobs.extend(self._likeliest(verdict.prompt_logprobs, count))
 
     def add(self, verdicts: Iterable[tuple[Verdict, Sequence[int]]]) -> Completion:
         """Takes the verdicts' tokens up to the end of the reply, and returns them as one piece.
 
         Each verdict comes with the draft that it judged.
         """
-        is_first = not self.num_tokens
+        request, reader = self._request, self._reader
+        is_first = not reader.num_tokens
         if self._prompt.max_tokens == 0:
-            self.finish_reason = "length"
+            reader.finish_reason = "length"
         tokens: list[int] = []
+        thoughts: list[str] = []
         texts: list[str] = []
-        calls: list[ToolCall] = []
         logprobs: list[TokenLogprobs] = []
         origins: list[Origin] = []
         for verdict, draft in verdicts:
-            if self.finish_reason:
+            if reader.finish_reason:
                 break
             count = 0
             for token in verdict.tokens:
-                text = self._add(token)
-                if self._calls:
-                    text = self._take_calls(self._calls, text, calls)
-                if text and self._drops_space:
-                    text, self._drops_space = text.removeprefix(" "), False
+                thought, text = reader.read(token)
+                thoughts.append(thought)
                 texts.append(text)
                 tokens.append(token)
                 count += 1
-                if self.finish_reason:
+                if reader.finish_reason:
                     break
-            logprobs += verdict.logprobs[:count]
-            if self._request.return_origins:
+            if request.logprobs is not None:
+                logprobs += self._likeliest(verdict.logprobs[:count], request.logprobs)
+            if request.return_origins:
                 origins += origins_of(verdict.tokens, draft)
             if draft:
                 self._drafted += len(draft)
                 self._accepted += min(count, verdict.num_accepted)
+        deltas, calls = reader.calls.take()
         piece = self._piece(
             "".join(texts),
             tuple(tokens),
             LogprobArrays(self._token_bytes, logprobs) if logprobs else (),
-            tool_calls=tuple(calls),
+            reasoning_content="".join(thoughts),
+            tool_calls=calls,
+            tool_call_deltas=deltas,
             origins=tuple(map(TokenOrigin, origins, texts)),
-            finish_reason=self.finish_reason,
-            usage=self._usage() if self.finish_reason else None,
         )
+        if reason := reader.finish_reason:
+            piece = replace(
+                piece, finish_reason=reason, stop_string=reader.stop_string, usage=self._usage()
+            )
         return self._with_prompt(piece) if is_first else piece
+
+    def _likeliest(
+        self, entries: Sequence[TokenLogprobs], count: int | None
+    ) -> Sequence[TokenLogprobs]:
+        """Keeps so many of the likeliest. A worker gives a prompt's and a reply's tokens alike."""
+        if count == self._request.sampling.logprobs:
+            return entries
+        return [replace(entry, top=entry.top[:count]) for entry in entries]
 
     def _with_prompt(self, piece: Completion) -> Completion:
         """Returns the first piece, with what it says of the prompt."""
         request, prompt = self._request, self._prompt
         scores, self._prompt_logprobs = self._prompt_logprobs, None
+        has_ids = request.echo or request.return_token_ids or scores is not None
         return replace(
             piece,
             prompt_text=prompt.echoed_text,
-            prompt_token_ids=prompt.token_ids if request.echo or request.return_token_ids else (),
+            prompt_token_ids=prompt.token_ids if has_ids else (),
             prompt_logprobs=scores or (),
         )
-
-    def _add(self, token: int) -> str:
-        """Returns the text that the token releases."""
-        self.num_tokens += 1
-        is_end = token in self._request.end_token_ids
-        is_last = is_end or self.num_tokens == self._prompt.max_tokens
-        silent = is_end or self._token_bytes.is_special(token)
-        decoded = self._utf8.decode(b"" if silent else self._token_bytes[token], final=is_last)
-        text = self._stops.feed(decoded, may_stop=self.num_tokens > self._request.min_tokens)
-        if is_end or self._stops.matched:
-            self.finish_reason = "stop"
-        elif is_last:
-            self.finish_reason = "length"
-        return text + self._stops.flush() if is_last else text
-
-    def _take_calls(self, parser: CallParser, text: str, calls: list[ToolCall]) -> str:
-        """Moves the calls that `text` completes to `calls`, and returns the text that is left."""
-        text, new_calls = parser.feed(text, final=self.finish_reason is not None)
-        calls += new_calls
-        if self.finish_reason == "stop" and parser.num_calls:
-            self.finish_reason = "tool_calls"
-        return text
 
     def _usage(self) -> Usage:
         return Usage(
@@ -180,4 +156,5 @@ class ReplyBuilder:
             accepted_draft_tokens=self._accepted,
             rejected_draft_tokens=self._drafted - self._accepted,
             cached_tokens=self.cached_tokens or 0,
+            reasoning_tokens=self._reader.num_reasoning_tokens,
         )

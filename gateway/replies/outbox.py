@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 
 import grpc
 
@@ -69,6 +70,8 @@ class Outbox:
     def put(self, piece: Completion) -> None:
         if self.error:
             return
+        if piece.tool_call_deltas and self._is_whole:
+            piece = replace(piece, tool_call_deltas=())
         size = generated_bytes(piece)
         self._tokens_left -= len(piece.token_ids)
         if not self._joined and len(self._pieces) < self._most_pieces:

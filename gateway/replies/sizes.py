@@ -11,21 +11,24 @@ _MOST_CEILING = 4  # times the limit
 
 def generated_bytes(piece: Completion) -> int:
     """Returns the bytes of a piece's own tokens. Joining pieces does not change their sum."""
-    size = len(piece.text) + _ID_BYTES * len(piece.token_ids) + _ORIGIN_BYTES * len(piece.origins)
+    size = len(piece.text) + len(piece.reasoning_content)
+    size += _ID_BYTES * len(piece.token_ids) + _ORIGIN_BYTES * len(piece.origins)
     if piece.logprobs:
         size += sum(each.num_bytes for each in arrays_in(piece.logprobs))
     if piece.tool_calls:
         size += sum(len(call.arguments) for call in piece.tool_calls)
+    if piece.tool_call_deltas:
+        size += sum(len(delta.arguments) for delta in piece.tool_call_deltas)
     return size
 
 
 def prompt_bytes(request: ValidRequest, num_scored: int | None = None) -> int:
     """Returns the bytes of so many prompt tokens' logprobs: by default, of all that it asks for."""
-    if not request.echo or request.sampling.logprobs is None:
+    if request.prompt_logprobs is None:
         return 0
     if num_scored is None:
         num_scored = request.num_prompt_tokens - request.num_replies  # a first token has none
-    return num_scored * bytes_a_token(request.sampling.logprobs)
+    return num_scored * bytes_a_token(request.prompt_logprobs)
 
 
 def check_reply_size(request: ValidRequest, is_whole: bool, limit: int) -> None:
@@ -36,7 +39,7 @@ def check_reply_size(request: ValidRequest, is_whole: bool, limit: int) -> None:
     """
     if (size := prompt_bytes(request)) > limit:
         raise InvalidRequestError(
-            "echo",
+            "echo" if request.echo else "prompt_logprobs",
             f"the prompts' logprobs would take {size} bytes, and a request may hold {limit}; "
             "send fewer prompts at a time, or lower n or logprobs",
         )
@@ -51,7 +54,7 @@ def room_for_tokens(request: ValidRequest, limit: int) -> int:
 
     Their text is left out, so that the number is known before the work.
     """
-    top = request.sampling.logprobs
+    top = request.logprobs
     each = _ID_BYTES + (0 if top is None else bytes_a_token(top))
     return (limit - prompt_bytes(request)) // (each + _ORIGIN_BYTES * request.return_origins)
 

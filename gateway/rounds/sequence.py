@@ -124,7 +124,11 @@ class Sequence:
             self._outbox.fail(error)
 
     def fail_by_grammar(self, cause: str) -> None:
-        field = self._prompt.grammar.field if self._prompt.grammar else "min_tokens"
+        masks, field = self.setup.constraints, "min_tokens"
+        if masks.allowed_token_ids or masks.bad_words:
+            field = "bad_words" if masks.bad_words else "allowed_token_ids"
+        elif self._prompt.grammar:
+            field = self._prompt.grammar.field
         self.fail(
             InvalidRequestError(field, f"after {self.num_generated} tokens, {one_line(cause)}")
         )

@@ -6,6 +6,8 @@ from typing import Any
 
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.default_tokens import default_tokens
+from gateway.text.markers import SpecialTokens
+from gateway.thinking.styles import ThinkingStyle, style_of_template, style_of_vocabulary
 from seedspec.errors import InvalidRequestError, StartupError, one_line
 from seedspec.model.files import TEMPLATE_FILES, ModelFiles
 from seedspec.model.fingerprint import config_digest, digest
@@ -29,6 +31,7 @@ class TextCodec:
         self.tokenizer = self.vocabulary.tokenizer
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))  # in characters
         self.token_bytes = TokenBytes(self.tokenizer)
+        self.special = SpecialTokens(self.tokenizer, self.token_bytes)
         # SentencePiece writes a space before a text, which its decoder takes off again.
         decoder = self.tokenizer.decoder
         self.has_space_prefix = bool(decoder) and decoder.decode(["▁a"]) == "a"
@@ -46,7 +49,9 @@ class TextCodec:
                 raise StartupError(f"cannot read --chat-template: {one_line(error)}") from error
             raise files.unreadable("the chat template", error) from error
 
-        generation = files.read_json("generation_config.json")
+        self._thinking_style = style_of_template("".join(sources.values()))
+
+        self.generation_config = generation = files.read_json("generation_config.json")
         listed = _listed_eos_ids(files, generation)
         eos = self.tokenizer.token_to_id(special.get("eos_token", ""))
         named = set() if eos is None else {eos}
@@ -71,6 +76,16 @@ class TextCodec:
                 "the model has no chat template; send text, or give the server a --chat-template",
             )
         return self._templates[name]
+
+    def thinking_style(self, is_parsed: bool) -> ThinkingStyle | None:
+        """Returns how the model marks its thinking, if it thinks.
+
+        A vocabulary may have markers that its model never writes, so those count only for a user
+        who has asked for the thinking to be parsed.
+        """
+        if self._thinking_style or not is_parsed:
+            return self._thinking_style
+        return style_of_vocabulary(lambda text: self.tokenizer.token_to_id(text) is not None)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import NoReturn
 
+from gateway.tools.calls import Calls
 from gateway.tools.extent import Extent, skip
 from gateway.tools.offer import ToolOffer
-from seedspec.model.fingerprint import digest
-from seedspec.types import ToolCall
 
 _SPACE = re.compile(r"\s*")
 _BETWEEN_MEMBERS = re.compile(r"[\s,:]*")
@@ -33,21 +32,19 @@ class CallParser:
     around calls.
     """
 
-    def __init__(self, offer: ToolOffer, identity: object) -> None:
-        """Call ids are digests of `identity`, a JSON value."""
+    def __init__(self, offer: ToolOffer, calls: Calls) -> None:
         self._style = offer.style
         self._names = [tool.name for tool in offer.tools]
-        self._identity = identity
+        self._calls = calls
         self._held = ""
         self._extent = Extent()  # of the JSON of the call that is being read
         self._after_text = False  # as against at the start, or just after a call
         self.num_calls = 0
 
-    def feed(self, text: str, *, final: bool) -> tuple[str, list[ToolCall]]:
-        """Returns the text that is now known to be no call, and the calls that are complete."""
+    def feed(self, text: str, *, final: bool) -> str:
+        """Returns the text that is now known to be no call."""
         self._held += text
         released = ""
-        calls: list[ToolCall] = []
         while (start := self._find_opener()) is not None:
             before = self._held[:start].rstrip(self._separators)
             released += self._release(len(before))
@@ -55,11 +52,9 @@ class CallParser:
             try:
                 call = self._take_call(start + len(self._style.opener), final)
             except _Unfinished:
-                return released, calls
+                return released
             self._extent = Extent()
-            if call:
-                calls.append(call)
-            else:
+            if not call:
                 released += self._release(start + 1)
         if (
             final
@@ -68,7 +63,7 @@ class CallParser:
             and not self._held.strip(self._separators)
         ):
             self._held = ""
-        return released + self._release(len(self._held) if final else self._num_safe()), calls
+        return released + self._release(len(self._held) if final else self._num_safe())
 
     def _find_opener(self) -> int | None:
         if self._style.opener:
@@ -97,7 +92,7 @@ class CallParser:
         self._after_text |= bool(text)
         return text
 
-    def _take_call(self, start: int, final: bool) -> ToolCall | None:
+    def _take_call(self, start: int, final: bool) -> bool | None:
         """Reads the call whose JSON is at `start`. None if it is no call."""
         held, closer = self._held, self._style.closer
         start = skip(_SPACE, held, start)
@@ -131,9 +126,10 @@ class CallParser:
             return None
         self._held, self._after_text = held[end:], False
         self.num_calls += 1
-        return ToolCall(
-            f"call_{digest([self._identity, self.num_calls])[:24]}", body["name"], arguments
-        )
+        self._calls.begin(body["name"])
+        self._calls.extend(arguments)
+        self._calls.end()
+        return True
 
 
 def _members(text: str, start: int) -> Iterator[tuple[str, str]]:

@@ -9,12 +9,14 @@ class CallStyle:
     arguments_key: str
     opener: str = ""  # with none, calls can only start a reply
     closer: str = ""
+    special_token_ids: frozenset[int] = frozenset()  # in its markers: the parser gets their names
 
 
 TAGGED = CallStyle("tagged", "arguments", "<tool_call>", "</tool_call>")  # Hermes, Qwen and others
 LLAMA_3 = CallStyle("llama3", "parameters")
 BARE = CallStyle("bare", "arguments")  # what a grammar makes a model of any other style write
-STYLES = {style.name: style for style in (TAGGED, LLAMA_3, BARE)}
+CHANNEL_CALLS = CallStyle("channels", "")  # gpt-oss's, which `gateway.thinking` reads and writes
+STYLES = {style.name: style for style in (TAGGED, LLAMA_3, BARE, CHANNEL_CALLS)}
 
 
 def style_of(template_source: str) -> CallStyle | None:

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import TextCodec
+from gateway.thinking.styles import CHANNELS
 from gateway.tools.offer import ToolOffer
-from gateway.tools.styles import BARE, style_of
+from gateway.tools.styles import BARE, CHANNEL_CALLS, style_of
 from gateway.validation.parameters import require
 from seedspec.errors import InvalidRequestError
 from seedspec.transport.strict_json import parse_object
@@ -18,7 +19,9 @@ MAX_TOOLS = 128
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-def check_chat(chat: Chat, codec: TextCodec, field: str) -> tuple[str, ToolOffer | None]:
+def check_chat(
+    chat: Chat, codec: TextCodec, parses_reasoning: bool, field: str
+) -> tuple[str, ToolOffer | None]:
     """Returns the prompt's text, and the tools that its reply may call."""
     with _within(field):
         _check_messages(chat)
@@ -29,7 +32,8 @@ def check_chat(chat: Chat, codec: TextCodec, field: str) -> tuple[str, ToolOffer
         template = codec.template_for(chat)
         text = template.render(chat)
         _check_nothing_is_dropped(chat, template, text)
-        return text, _offer(chat, template) if chat.tools else None
+        has_channels = parses_reasoning and codec.thinking_style(is_parsed=True) == CHANNELS
+        return text, _offer(chat, template, has_channels) if chat.tools else None
 
 
 @contextmanager
@@ -101,8 +105,8 @@ def _check_nothing_is_dropped(chat: Chat, template: ChatTemplate, text: str) -> 
             )
 
 
-def _offer(chat: Chat, template: ChatTemplate) -> ToolOffer:
-    style, choice = style_of(template.source), chat.tool_choice
+def _offer(chat: Chat, template: ChatTemplate, has_channels: bool) -> ToolOffer:
+    style, choice = CHANNEL_CALLS if has_channels else style_of(template.source), chat.tool_choice
     if style is None and choice == "auto":
         raise InvalidRequestError(
             "tool_choice",

@@ -1,24 +1,23 @@
-"""Writes a request's output format, and its tools, as one grammar in llguidance's Lark syntax."""
+"""Writes a request's format, tools and thinking as one grammar in llguidance's Lark syntax."""
 
-import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
+from gateway.text.lark import literal
+from gateway.text.markers import SpecialTokens
+from gateway.thinking.grammar import after_thinking, in_channels
+from gateway.thinking.styles import CHANNELS, Thinking
+from gateway.tools.grammar import calls_grammar
 from gateway.tools.offer import ToolOffer
-from seedspec.errors import InvalidRequestError
+from gateway.validation.json_schemas import ANY_OBJECT, json_rule
+from seedspec.errors import InvalidRequestError, one_line
 from seedspec.model.grammar import MAX_GRAMMAR_BYTES
 from seedspec.parameters import Parameters
-from seedspec.types import Tool
-
-# At most one space after a comma or a colon, and none elsewhere, so that a model can't spend its
-# reply on whitespace. These replace any options in the schema, which could loosen it.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ANY_OBJECT = {"type": "object"}
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 @dataclass(frozen=True)
@@ -44,18 +43,24 @@ def _choice(choice: Sequence[str]) -> str:
     if not choice:
         raise InvalidRequestError("choice", "must not be empty")
     # One terminal, because a rule can have only 2,000 alternatives.
-    return "CHOICE\nCHOICE: " + " | ".join(map(_literal, choice))
+    return "CHOICE\nCHOICE: " + " | ".join(map(literal, choice))
 
 
-def _json(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+def _grammar(text: str) -> str:
+    check_grammar_size(Grammar("grammar", text))
+    try:
+        return f"%lark {{\n{any_to_lark(text)}\n}}"
+    except Exception as error:  # the converter raises plain ones, and recurses
+        problem = f"is neither Lark with a rule `start` nor valid GBNF: {one_line(error)}"
+        raise InvalidRequestError("grammar", problem) from None
 
 
 FORMATS: dict[str, Callable[[Any], str]] = {
-    "json_object": lambda _: _json(_ANY_OBJECT),
-    "json_schema": _json,
+    "json_object": lambda _: json_rule(ANY_OBJECT),
+    "json_schema": json_rule,
     "regex": _regex,
     "choice": _choice,
+    "grammar": _grammar,
 }
 
 
@@ -74,58 +79,40 @@ def answer_format(parameters: Parameters) -> Grammar | None:
 
 
 def reply_grammar(
-    answer: Grammar | None, offer: ToolOffer | None, tools_field: str
+    answer: Grammar | None,
+    offer: ToolOffer | None,
+    thinking: Thinking | None,
+    special: SpecialTokens,
+    tools_field: str,
 ) -> Grammar | None:
     """Returns the grammar of a whole reply, or None if the model is free to write anything."""
-    if offer is None:
-        return answer and Grammar(answer.field, f"start: {answer.source}")
-    if offer.required:
-        start = "calls"
-    elif answer:
-        if not offer.style.opener:
-            raise InvalidRequestError(
-                answer.field,
-                "cannot be combined with tool_choice auto: in this model's style, "
-                "a call could not be told from an answer",
-            )
-        start = f"calls | answer\nanswer: {answer.source}"
-    elif offer.several and not any(tool.strict for tool in offer.tools):
-        return None
-    elif offer.style.opener:
-        start = (
-            "TEXT | lead opened_calls\n"
-            f"lead[lazy]: TEXT {_literal(offer.style.opener)}\n"
-            "TEXT: /(?s:.*)/"
-        )
+    source = answer.source if answer else None
+    if thinking and thinking.style == CHANNELS:
+        source = in_channels(source, offer, thinking, special)
     else:
-        start = "calls | TEXT\nTEXT: /\\s*([^{\\s](?s:.*))?/"
-    return Grammar(tools_field, f"start: {start}\n{_call_rules(offer)}")
+        if offer:
+            source = calls_grammar(
+                offer, (answer.field, answer.source) if answer else None, special
+            )
+        if (
+            source
+            and thinking
+            and (thinking.is_parsed or _may_call_in(thinking, offer, answer, special))
+        ):
+            is_terminal = answer is not None and answer.field in ("regex", "choice") and not offer
+            source = after_thinking(source, is_terminal, thinking, special)
+    if source is None:
+        return None
+    return Grammar(answer.field if answer and not offer else tools_field, f"start: {source}")
 
 
-def _call_rules(offer: ToolOffer) -> str:
-    """Returns the rules `calls`, and `opened_calls`, which is the same less its first opener."""
-    style = offer.style
-    opener, closer = _literal(style.opener), _literal(style.closer)
-    bodies = [
-        _literal(f'{{"name": "{tool.name}", "{style.arguments_key}": ')
-        + f' {_json(_arguments_schema(tool, offer.required))} "}}"'
-        for tool in offer.tools
-    ]
-    rules = ["body: " + "\n | ".join(bodies)]
-    if style.opener:
-        more = f'("\\n" {opener} rest)*' if offer.several else ""
-        rules += [f"calls: {opener} opened_calls", f"opened_calls: rest {more}"]
-        rules += [f'rest: "\\n" body "\\n" {closer}']
-    else:  # Llama 3's template takes one call in a turn
-        rules += ["calls: body"]
-    return "\n".join(rules)
+def _may_call_in(
+    thinking: Thinking, offer: ToolOffer | None, answer: Grammar | None, special: SpecialTokens
+) -> bool:
+    """Returns whether a grammar that knew nothing of unparsed thinking could begin a call in it.
 
-
-def _arguments_schema(tool: Tool, required: bool) -> Mapping[str, Any]:
-    if not (required or tool.strict):
-        return _ANY_OBJECT
-    return _NO_ARGUMENTS if tool.parameters is None else {**tool.parameters, **_ANY_OBJECT}
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    No other grammar may change without the parser: a format or a forced call is the whole reply.
+    """
+    markers = thinking.style.opener + thinking.style.closer
+    is_text = special.split(markers) == [markers]
+    return bool(offer and offer.style.opener and is_text and not (offer.required or answer))

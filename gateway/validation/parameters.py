@@ -2,9 +2,11 @@
 
 import re
 import secrets
+from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
+from gateway.text.codec import TextCodec
 from seedspec.errors import InvalidRequestError, one_line
 from seedspec.parameters import PARAMETERS, SAMPLED, Parameters, to_float32
 from seedspec.workers.sampling import Sampling
@@ -13,6 +15,10 @@ MAX_SALT = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias or stop_token_ids, which every step reads
+MAX_ALLOWED_TOKENS = 1 << 16
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
+MAX_BAD_WORD_TOKENS = 1 << 14  # in all, with and without a first space
 
 
 def require(condition: bool, field: str, rule: str, value: object) -> None:
@@ -34,9 +40,10 @@ def check_sampling(parameters: Parameters, vocab_size: int) -> Sampling:
     if not 0 < numbers["top_k"] < vocab_size:
         numbers["top_k"] = 0
     seed = checked(parameters, "seed")
+    tops = [checked(parameters, name) for name in ("logprobs", "prompt_logprobs")]
     return Sampling(
         seed=fresh_seed() if seed is None else seed,
-        logprobs=checked(parameters, "logprobs"),
+        logprobs=max((it for it in tops if it is not None), default=None),
         sampled_logprobs=checked(parameters, "logprobs_mode") == "sampled",
         logit_bias=_logit_bias(parameters.get("logit_bias") or {}, vocab_size),
         **numbers,
@@ -50,6 +57,30 @@ def check_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
         rule = f"1 to {MAX_STOP_LENGTH} characters each"
         require(0 < length <= MAX_STOP_LENGTH, "stop", rule, length)
     return stops
+
+
+def check_allowed_tokens(ids: Sequence[int] | None, vocab_size: int) -> Sequence[int]:
+    if ids is None:
+        return ()
+    rule = f"1 to {MAX_ALLOWED_TOKENS} tokens"
+    require(0 < len(ids) <= MAX_ALLOWED_TOKENS, "allowed_token_ids", rule, len(ids))
+    check_token_ids("allowed_token_ids", ids, vocab_size)
+    return array("I", sorted(set(ids)))
+
+
+def check_bad_words(words: Sequence[str], codec: TextCodec) -> tuple[tuple[int, ...], ...]:
+    """Returns the tokens of each word, with a space before it and without."""
+    require(len(words) <= MAX_BAD_WORDS, "bad_words", f"at most {MAX_BAD_WORDS} words", len(words))
+    tokenised, total = set(), 0
+    for word in map(str.lstrip, words):
+        rule = f"1 to {MAX_BAD_WORD_LENGTH} characters each, besides any first spaces"
+        require(0 < len(word) <= MAX_BAD_WORD_LENGTH, "bad_words", rule, len(word))
+        for text in (word, f" {word}"):
+            tokenised.add(ids := tuple(codec.encode(text, add_special_tokens=False)))
+            total += len(ids)
+    rule = f"at most {MAX_BAD_WORD_TOKENS} tokens, counting each word with and without a space"
+    require(total <= MAX_BAD_WORD_TOKENS, "bad_words", rule, total)
+    return tuple(sorted(filter(None, tokenised)))
 
 
 def check_salt(salt: str | None) -> str:

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from google.protobuf.message import Message
 
 from gateway.text.codec import TextCodec
-from seedspec.errors import InvalidRequestError
+from seedspec.errors import ContextLengthError, InvalidRequestError
 
 MAX_VALUES = (1 << 21) + (1 << 18)  # room for the most prompt tokens, as ids, and the rest
 MAX_OBJECTS = 1 << 18  # objects, arrays and strings, which cost many times what a number does
+MAX_TOKENISED = 1 << 18  # tokens of one text, if the context is shorter
 _SLICE_CHARACTERS = 1 << 16
 _TOKENS_A_CUT = 64  # far more than cutting a text in two adds to its tokens
 
@@ -43,14 +44,20 @@ def check_message_size(message: Message, field: str) -> None:
                 messages += value if kind.is_repeated else [value]
 
 
-def check_text_size(text: str, codec: TextCodec, context: int, field: str) -> None:
-    """Refuses a text that is far too long for the context, without tokenising all of it.
+def check_text_size(
+    text: str, codec: TextCodec, context: int, field: str, may_be_longer: bool = False
+) -> None:
+    """Refuses a text that is far too long for the context, without tokenising all of it. One that
+    `may_be_longer` is only to be counted or truncated.
 
     A tokenizer takes over a hundred times a text's bytes in memory.
     """
-    if len(text) > context * codec.longest_token or _exceeds(text, codec, context):
+    most = max(context, MAX_TOKENISED * may_be_longer)
+    if len(text) > most * codec.longest_token or _exceeds(text, codec, most):
         problem = f"{len(text)} characters cannot fit the context of {context} tokens"
-        raise InvalidRequestError(field, problem)
+        if most > context:
+            problem += f", and have more than the {most} tokens that are ever read"
+        raise ContextLengthError(field, problem, context)
 
 
 def _exceeds(text: str, codec: TextCodec, most_tokens: int) -> bool:

@@ -2,12 +2,16 @@
 
 import importlib.metadata
 import math
+import re
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
+from functools import cached_property
 from typing import TypeVar
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from seedspec.model.matcher import Allowed, Matcher
 from seedspec.model.matcher import GrammarError as GrammarError
@@ -24,6 +28,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(step_lexer_fuel=400_000, verbose_errors=False)
 _MAX_INLINE_TOKENS = 16  # a cursor that is further behind catches up on the compiler's threads
 _TURN_SECONDS = 0.25  # of catching up, after which other grammars have their turn
+_UNFINISHED = re.compile(rb"([\xc0-\xff]|[\xe0-\xff][\x80-\xbf]|[\xf0-\xff][\x80-\xbf]{2})\Z")
 
 T = TypeVar("T")
 
@@ -50,9 +55,15 @@ class GrammarCompiler:
     """
 
     def __init__(self, token_bytes: TokenBytes, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
+        self.token_bytes, self._vocab_size = token_bytes, vocab_size
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(token_bytes, vocab_size)))
         self._threads = FairExecutor(4, "grammar")
+
+    @cached_property
+    def unfinished_tokens(self) -> NDArray[np.bool_]:
+        """Which tokens begin a character that they do not finish."""
+        ends = (self.token_bytes[token][-3:] for token in range(self._vocab_size))
+        return np.fromiter(map(bool, map(_UNFINISHED.search, ends)), np.bool_)
 
     def compile(self, grammar: str) -> "Future[GrammarCursor]":
         """Starts to compile a grammar. The future raises GrammarError if that fails."""

@@ -8,7 +8,7 @@ from datetime import date
 from typing import Any, TypeVar, cast
 
 from seedspec.errors import InvalidRequestError, one_line
-from seedspec.parameters import LogprobsMode, Parameters
+from seedspec.parameters import LogprobsMode, Parameters, SeedScope
 from seedspec.transport.strict_json import parse_object
 from seedspec.types import (
     Audit,
@@ -23,6 +23,7 @@ from seedspec.types import (
     TokenOrigin,
     Tool,
     ToolCall,
+    ToolCallDelta,
     ToolMode,
     TopLogprob,
     Usage,
@@ -40,6 +41,11 @@ _LOGPROBS_MODES: dict[LogprobsMode | None, logprobs_pb2.LogprobsMode.ValueType] 
     None: logprobs_pb2.LOGPROBS_MODE_UNSPECIFIED,
     "raw": logprobs_pb2.LOGPROBS_MODE_RAW,
     "sampled": logprobs_pb2.LOGPROBS_MODE_SAMPLED,
+}
+_SEED_SCOPES: dict[SeedScope | None, pb.SeedScope.ValueType] = {
+    None: pb.SEED_SCOPE_UNSPECIFIED,
+    "request": pb.SEED_SCOPE_REQUEST,
+    "prompt": pb.SEED_SCOPE_PROMPT,
 }
 _ORIGINS: dict[Origin, pb.Origin.ValueType] = {
     "plain": pb.ORIGIN_PLAIN,
@@ -107,7 +113,15 @@ def decode_prompt(prompt: prompt_pb2.Prompt, field: str) -> str | list[int] | Ch
 
 def _encode_chat(chat: Chat) -> prompt_pb2.Chat:
     day = chat.date.isoformat() if chat.date else None
-    encoded = prompt_pb2.Chat(date=day, parallel_tool_calls=chat.parallel_tool_calls)
+    variables = chat.chat_template_kwargs
+    encoded = prompt_pb2.Chat(
+        date=day,
+        parallel_tool_calls=chat.parallel_tool_calls,
+        chat_template_kwargs=json.dumps(variables) if variables else None,
+        reasoning_effort=chat.reasoning_effort,
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+    )
     for message in chat.messages:
         calls = list(map(asdict, message.get("tool_calls", ())))
         encoded.messages.add(**{**message, "tool_calls": calls})
@@ -126,17 +140,26 @@ def _decode_chat(chat: prompt_pb2.Chat, field: str) -> Chat:
         day = date.fromisoformat(chat.date) if chat.HasField("date") else None
     with _naming(f"{field}.tool_mode"):
         mode = _name_of(_TOOL_MODES, chat.tool_mode or prompt_pb2.TOOL_MODE_AUTO)
+    variables = parse_object(chat.chat_template_kwargs or "{}", f"{field}.chat_template_kwargs")
     return Chat(
         messages=list(map(_decode_message, chat.messages)),
         date=day,
         tools=[_decode_tool(tool, f"{field}.tools[{i}]") for i, tool in enumerate(chat.tools)],
         tool_choice=Tool(chat.tool_name) if chat.HasField("tool_name") else mode,
         parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        chat_template_kwargs=variables,
+        reasoning_effort=chat.reasoning_effort if chat.HasField("reasoning_effort") else None,
+        add_generation_prompt=(
+            chat.add_generation_prompt if chat.HasField("add_generation_prompt") else None
+        ),
+        continue_final_message=chat.continue_final_message,
     )
 
 
 def _decode_message(message: prompt_pb2.ChatMessage) -> Message:
     decoded = Message(role=message.role, content=message.content)
+    if message.HasField("reasoning_content"):
+        decoded["reasoning_content"] = message.reasoning_content
     if message.HasField("name"):
         decoded["name"] = message.name
     if message.tool_calls:
@@ -170,12 +193,14 @@ def _encode_parameter(name: str, value: Any) -> Any:
     match name, value:
         case _, None:
             return None
-        case "stop" | "choice", str():
+        case "stop" | "choice" | "bad_words", str():
             return [value]
-        case "choice", []:
+        case "choice" | "allowed_token_ids", []:
             raise ValueError("must not be empty")  # on the wire, that would be no constraint
         case "logprobs_mode", _:
             return _number_of(_LOGPROBS_MODES, value)
+        case "seed_scope", _:
+            return _number_of(_SEED_SCOPES, value)
         case "json_schema", _:
             return json.dumps(value)
     return value
@@ -186,6 +211,8 @@ def decode_parameters(parameters: pb.Parameters) -> Parameters:
     decoded = cast(Parameters, {field.name: value for field, value in parameters.ListFields()})
     with _naming("logprobs_mode"):
         decoded["logprobs_mode"] = _name_of(_LOGPROBS_MODES, parameters.logprobs_mode)
+    with _naming("seed_scope"):
+        decoded["seed_scope"] = _name_of(_SEED_SCOPES, parameters.seed_scope)
     if parameters.HasField("json_schema"):
         decoded["json_schema"] = parse_object(parameters.json_schema, "json_schema")
     return decoded
@@ -224,6 +251,12 @@ def encode_completion(completion: Completion) -> pb.Completion:
         origins=[
             pb.TokenOrigin(origin=_ORIGINS[name], text=text) for name, text in completion.origins
         ],
+        reasoning_content=completion.reasoning_content,
+        tool_call_deltas=[
+            prompt_pb2.ToolCallDelta(index=it.index, arguments=it.arguments, id=it.id, name=it.name)
+            for it in completion.tool_call_deltas
+        ],
+        stop_string=completion.stop_string,
     )
 
 
@@ -246,6 +279,12 @@ def decode_completion(completion: pb.Completion) -> Completion:
         origins=tuple(
             TokenOrigin(_name_of(_ORIGINS, it.origin), it.text) for it in completion.origins
         ),
+        reasoning_content=completion.reasoning_content,
+        tool_call_deltas=tuple(
+            ToolCallDelta(it.index, it.arguments, it.id, it.name)
+            for it in completion.tool_call_deltas
+        ),
+        stop_string=completion.stop_string,
     )
 
 
@@ -256,6 +295,7 @@ def _decode_usage(usage: pb.Usage) -> Usage:
         usage.accepted_draft_tokens,
         usage.rejected_draft_tokens,
         usage.cached_tokens,
+        usage.reasoning_tokens,
     )
 
 

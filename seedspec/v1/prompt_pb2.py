@@ -24,25 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18seedspec/v1/prompt.proto\x12\x0bseedspec.v1\"o\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x15.seedspec.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x11.seedspec.v1.ChatH\x00\x42\x06\n\x04\x66orm\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\xfa\x01\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.seedspec.v1.ChatMessage\x12\x11\n\x04\x64\x61te\x18\x02 \x01(\tH\x01\x88\x01\x01\x12 \n\x05tools\x18\x03 \x03(\x0b\x32\x11.seedspec.v1.Tool\x12*\n\ttool_mode\x18\x04 \x01(\x0e\x32\x15.seedspec.v1.ToolModeH\x00\x12\x13\n\ttool_name\x18\x05 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x06 \x01(\x08H\x02\x88\x01\x01\x42\r\n\x0btool_choiceB\x07\n\x05_dateB\x16\n\x14_parallel_tool_calls\"\x9f\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\x04name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.seedspec.v1.ToolCall\x12\x19\n\x0ctool_call_id\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\x07\n\x05_nameB\x0f\n\r_tool_call_id\"v\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nparameters\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x42\x0e\n\x0c_descriptionB\r\n\x0b_parameters\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t*e\n\x08ToolMode\x12\x19\n\x15TOOL_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_MODE_AUTO\x10\x01\x12\x12\n\x0eTOOL_MODE_NONE\x10\x02\x12\x16\n\x12TOOL_MODE_REQUIRED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18seedspec/v1/prompt.proto\x12\x0bseedspec.v1\"o\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x15.seedspec.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x11.seedspec.v1.ChatH\x00\x42\x06\n\x04\x66orm\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\xc8\x03\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.seedspec.v1.ChatMessage\x12\x11\n\x04\x64\x61te\x18\x02 \x01(\tH\x01\x88\x01\x01\x12 \n\x05tools\x18\x03 \x03(\x0b\x32\x11.seedspec.v1.Tool\x12*\n\ttool_mode\x18\x04 \x01(\x0e\x32\x15.seedspec.v1.ToolModeH\x00\x12\x13\n\ttool_name\x18\x05 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x06 \x01(\x08H\x02\x88\x01\x01\x12!\n\x14\x63hat_template_kwargs\x18\x07 \x01(\tH\x03\x88\x01\x01\x12\x1d\n\x10reasoning_effort\x18\x08 \x01(\tH\x04\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\t \x01(\x08H\x05\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\n \x01(\x08\x42\r\n\x0btool_choiceB\x07\n\x05_dateB\x16\n\x14_parallel_tool_callsB\x17\n\x15_chat_template_kwargsB\x13\n\x11_reasoning_effortB\x18\n\x16_add_generation_prompt\"\xd5\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\x04name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.seedspec.v1.ToolCall\x12\x19\n\x0ctool_call_id\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x1e\n\x11reasoning_content\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\x07\n\x05_nameB\x0f\n\r_tool_call_idB\x14\n\x12_reasoning_content\"v\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nparameters\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x42\x0e\n\x0c_descriptionB\r\n\x0b_parameters\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\targuments\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t*e\n\x08ToolMode\x12\x19\n\x15TOOL_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_MODE_AUTO\x10\x01\x12\x12\n\x0eTOOL_MODE_NONE\x10\x02\x12\x16\n\x12TOOL_MODE_REQUIRED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'seedspec.v1.prompt_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TOOLMODE']._serialized_start=771
-  _globals['_TOOLMODE']._serialized_end=872
+  _globals['_TOOLMODE']._serialized_start=1108
+  _globals['_TOOLMODE']._serialized_end=1209
   _globals['_PROMPT']._serialized_start=41
   _globals['_PROMPT']._serialized_end=152
   _globals['_TOKENIDS']._serialized_start=154
   _globals['_TOKENIDS']._serialized_end=177
   _globals['_CHAT']._serialized_start=180
-  _globals['_CHAT']._serialized_end=430
-  _globals['_CHATMESSAGE']._serialized_start=433
-  _globals['_CHATMESSAGE']._serialized_end=592
-  _globals['_TOOL']._serialized_start=594
-  _globals['_TOOL']._serialized_end=712
-  _globals['_TOOLCALL']._serialized_start=714
-  _globals['_TOOLCALL']._serialized_end=769
+  _globals['_CHAT']._serialized_end=636
+  _globals['_CHATMESSAGE']._serialized_start=639
+  _globals['_CHATMESSAGE']._serialized_end=852
+  _globals['_TOOL']._serialized_start=854
+  _globals['_TOOL']._serialized_end=972
+  _globals['_TOOLCALL']._serialized_start=974
+  _globals['_TOOLCALL']._serialized_end=1029
+  _globals['_TOOLCALLDELTA']._serialized_start=1031
+  _globals['_TOOLCALLDELTA']._serialized_end=1106
 # @@protoc_insertion_point(module_scope)

@@ -111,6 +111,7 @@ class WorkerInfo(_message.Message):
     ROUTED_SHARE_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     GROUP_WINDOWS_FIELD_NUMBER: _builtins.int
+    APPLIES_TOKEN_RULES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """New at each start. Calls carry it, and a worker answers another's with FAILED_PRECONDITION,
     so that a replaced worker is never used unchecked.
@@ -143,6 +144,10 @@ class WorkerInfo(_message.Message):
     """The share of a layer's experts that one row uses. 0 for a dense model."""
     revision: _builtins.str
     """The hub commit of its model. Empty for one in a folder."""
+    applies_token_rules: _builtins.bool
+    """Whether it applies a SequenceSetup's allowed_token_ids, bad_words and thinking_budget. A
+    verifier that does not is given no request that has them.
+    """
     @_builtins.property
     def fingerprint_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The worker's share of the fingerprint."""
@@ -183,10 +188,11 @@ class WorkerInfo(_message.Message):
         routed_share: _builtins.float = ...,
         revision: _builtins.str = ...,
         group_windows: _abc.Iterable[_builtins.int] | None = ...,
+        applies_token_rules: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "seat", b"seat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "embedding_rows", b"embedding_rows", "expert_share", b"expert_share", "fingerprint_parts", b"fingerprint_parts", "group_windows", b"group_windows", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "revision", b"revision", "routed_share", b"routed_share", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applies_token_rules", b"applies_token_rules", "context_length", b"context_length", "embedding_rows", b"embedding_rows", "expert_share", b"expert_share", "fingerprint_parts", b"fingerprint_parts", "group_windows", b"group_windows", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "revision", b"revision", "routed_share", b"routed_share", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -434,6 +440,9 @@ class SequenceSetup(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     VOCAB_LIMIT_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of the sequence's tokens are its prompt."""
     seed: _builtins.int
@@ -478,6 +487,18 @@ class SequenceSetup(_message.Message):
         not satisfied.
         """
 
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If there are any, all other tokens are masked."""
+
+    @_builtins.property
+    def bad_words(self) -> Global___Lists:
+        """The last token of each list is masked wherever the reply ends with the others."""
+
+    @_builtins.property
+    def thinking_budget(self) -> Global___ThinkingBudget:
+        """If set, the reply's thinking is ended once it is that long."""
+
     def __init__(
         self,
         *,
@@ -499,10 +520,13 @@ class SequenceSetup(_message.Message):
         grammar: _builtins.str | None = ...,
         cache_salt: _builtins.str = ...,
         vocab_limit: _builtins.int = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        bad_words: Global___Lists | None = ...,
+        thinking_budget: Global___ThinkingBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "grammar", b"grammar", "logprobs", b"logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "bad_words", b"bad_words", "grammar", b"grammar", "logprobs", b"logprobs", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "cache_salt", b"cache_salt", "choice", b"choice", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "sampled_logprobs", b"sampled_logprobs", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "vocab_limit", b"vocab_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "choice", b"choice", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "sampled_logprobs", b"sampled_logprobs", "seed", b"seed", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p", "vocab_limit", b"vocab_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
@@ -514,6 +538,47 @@ class SequenceSetup(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
 
 Global___SequenceSetup: _TypeAlias = SequenceSetup  # noqa: Y015
+
+@_typing.final
+class ThinkingBudget(_message.Message):
+    """How long a reply may think, and how to tell that it does.
+
+    Markers are looked for in the tokens' bytes, where a special token is 0xFF and then its name.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    OPENER_FIELD_NUMBER: _builtins.int
+    CLOSER_FIELD_NUMBER: _builtins.int
+    FORCED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    num_tokens: _builtins.int
+    """The most tokens between the markers."""
+    opener: _builtins.bytes
+    """The reply thinks if it starts with this, after at most two spaces or newlines. Empty if the
+    prompt has opened the thinking.
+    """
+    closer: _builtins.bytes
+    """What ends the thinking."""
+    @_builtins.property
+    def forced_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that are forced once the budget is spent. They start with the closer."""
+
+    def __init__(
+        self,
+        *,
+        num_tokens: _builtins.int = ...,
+        opener: _builtins.bytes = ...,
+        closer: _builtins.bytes = ...,
+        forced_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closer", b"closer", "forced_token_ids", b"forced_token_ids", "num_tokens", b"num_tokens", "opener", b"opener"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):

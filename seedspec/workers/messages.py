@@ -4,16 +4,18 @@ worker.proto documents each field. Some classes that are made for each sequence 
 not frozen, which would triple their cost.
 """
 
+from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from enum import Enum
+from itertools import chain, islice
 
 from seedspec.transport.api_messages import decode_logprobs, encode_logprobs
 from seedspec.types import TokenLogprobs
 from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
 from seedspec.workers.paging import Paging
 from seedspec.workers.processors import Processors
-from seedspec.workers.sampling import Constraints, Proposal, Sampling
+from seedspec.workers.sampling import Constraints, Proposal, Sampling, ThinkingBudget
 
 _UNCONSTRAINED = Constraints()
 
@@ -30,12 +32,18 @@ class SequenceSetup:
         """Roughly the bytes that it takes to send the parts that can be long."""
         masks = self.constraints
         listed = len(self.sampling.logit_bias) + len(masks.end_token_ids)
-        return len((masks.grammar or "").encode()) + 16 * listed + 4 * self.prompt_length
+        ids = self.prompt_length + len(masks.allowed_token_ids) + sum(map(len, masks.bad_words))
+        return len((masks.grammar or "").encode()) + 16 * listed + 4 * ids
 
     def encode(self) -> worker_pb2.SequenceSetup:
         parts = (self.sampling, self.constraints)
         flat = {field.name: getattr(part, field.name) for part in parts for field in fields(part)}
         flat["logit_bias"] = dict(self.sampling.logit_bias)
+        words, budget = flat.pop("bad_words"), flat.pop("thinking_budget")
+        if words:
+            flat["bad_words"] = worker_pb2.Lists(lengths=map(len, words), values=chain(*words))
+        if budget:
+            flat["thinking_budget"] = worker_pb2.ThinkingBudget(**asdict(budget))
         return worker_pb2.SequenceSetup(
             prompt_length=self.prompt_length, cache_salt=self.cache_salt, **flat
         )
@@ -45,9 +53,23 @@ class SequenceSetup:
         flat = {field.name: getattr(setup, field.name) for field in fields(Sampling)}
         flat["logprobs"] = setup.logprobs if setup.HasField("logprobs") else None
         flat["logit_bias"] = tuple(sorted(setup.logit_bias.items()))
-        grammar = setup.grammar if setup.HasField("grammar") else None
-        constraints = Constraints(tuple(setup.end_token_ids), setup.min_tokens, grammar)
+        constraints = _decode_constraints(setup)
         return SequenceSetup(setup.prompt_length, Sampling(**flat), constraints, setup.cache_salt)
+
+
+def _decode_constraints(setup: worker_pb2.SequenceSetup) -> Constraints:
+    values, budget = iter(setup.bad_words.values), None
+    if setup.HasField("thinking_budget"):
+        it = setup.thinking_budget
+        budget = ThinkingBudget(it.num_tokens, it.opener, it.closer, tuple(it.forced_token_ids))
+    return Constraints(
+        tuple(setup.end_token_ids),
+        setup.min_tokens,
+        setup.grammar if setup.HasField("grammar") else None,
+        array("I", setup.allowed_token_ids) or (),
+        tuple(tuple(islice(values, length)) for length in setup.bad_words.lengths),
+        budget,
+    )
 
 
 @dataclass(slots=True)
@@ -295,6 +317,7 @@ class WorkerInfo:
     routed_share: float = 0.0
     revision: str = ""
     group_windows: Sequence[int] = ()
+    applies_token_rules: bool = True
 
     @property
     def paging(self) -> Paging:

@@ -43,12 +43,28 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    num_tokens: int
+    opener: bytes
+    closer: bytes
+    forced_token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Constraints:
     """All that masks tokens."""
 
     end_token_ids: tuple[int, ...] = ()
     min_tokens: int = 0
     grammar: str | None = None
+    allowed_token_ids: Sequence[int] = ()  # an array, if there are any
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    thinking_budget: ThinkingBudget | None = None
+
+    @property
+    def has_token_rules(self) -> bool:
+        """Whether it needs a verifier that `applies_token_rules`."""
+        return bool(self.allowed_token_ids or self.bad_words or self.thinking_budget)
 
 
 @dataclass(frozen=True, slots=True)

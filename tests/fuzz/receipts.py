@@ -2,20 +2,27 @@
 
 import io
 import json
+import tempfile
+from pathlib import Path
 
 from gateway.receipts.audit import read_replay
 from gateway.receipts.format import parse
+from gateway.text.codec import TextCodec
 from seedspec import ModelInfo, RequestError
+from seedspec.model.files import ModelFiles
 from seedspec.model.fingerprint import fingerprint
-from seedspec.model.vocabulary import Vocabulary
 from seedspec.transport.strict_json import parse_object
 from seedspec_cli.replay.claims import claims_in
 from seedspec_cli.replay.records import split_records
 from tests.fuzz import inputs
+from tests.support import thinking, tokenizers
 
 _PARTS = {"numerics": "1", "weights": "0"}
 MODEL = ModelInfo("toy", 64, 100, fingerprint(_PARTS), _PARTS)
-VOCABULARY = Vocabulary(None, 100, 100, "", {})  # a receipt has ids, and needs no tokenizer
+with tempfile.TemporaryDirectory() as folder:
+    tokenizers.save(Path(folder), template=thinking.template())
+    Path(folder, "config.json").write_text("{}")
+    CODEC = TextCodec(ModelFiles.locate(folder))
 
 _PARAMETERS = {
     **{"max_tokens": 2, "min_tokens": 0, "temperature": 0.8, "top_k": 0, "top_p": 1.0},
@@ -43,8 +50,14 @@ _CHOICE = {
 REPLY = {"object": "chat.completion", "seed": 7, "choices": [_CHOICE]}
 _CHUNK = {"object": "text_completion", "choices": [{"text": "\\", "receipt": RECEIPT}]}
 _FORMATS = [{"tools": _TOOLS}, {"regex": "a+/"}, {"choice": ["a"]}, {"json_schema": "{}"}]
+_LATER = {
+    **{"grammar": 'root ::= "a"', "allowed_token_ids": [4, 5], "bad_words": ["b"]},
+    **{"stop": ["<|end|>"], "skip_special_tokens": False, "include_stop_str_in_output": True},
+    "thinking": {"style": "think", "phase": "before", "parsed": True, "budget": 1},
+}
 
 SEEDS = [
+    json.dumps(RECEIPT | {"receipt_version": 2, "parameters": _PARAMETERS | _LATER}).encode(),
     *(json.dumps(RECEIPT | {"parameters": _PARAMETERS | it}).encode() for it in _FORMATS),
     *(json.dumps(it, indent=n).encode() for it in (REPLY, _CHUNK, [RECEIPT]) for n in (None, 1)),
     b'{"a": [\n{\n "b": "\n{\n "c": 1\n}\n[{}, {}]',
@@ -84,7 +97,7 @@ def _check_claims(lines):
 
 def _check_receipt(text):
     try:
-        receipt, request = read_replay(text, "", MODEL, VOCABULARY)
+        receipt, request = read_replay(text, "", MODEL, CODEC)
     except RequestError as error:
         inputs.assert_is_one_harmless_line(error)
         return

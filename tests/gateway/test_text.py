@@ -9,12 +9,12 @@ from transformers import AutoTokenizer
 
 from gateway.text.codec import TextCodec
 from gateway.text.stops import StopMatcher
-from gateway.validation.request import validate
 from seedspec import Chat, InvalidRequestError, ModelInfo
 from seedspec.model.files import ModelFiles
 from seedspec.model.fingerprint import differing_parts
 from tests.support import tokenizers
 from tests.support.tokenizers import BOS, END_OF_TURN, EOS, ids
+from tests.support.validating import validate
 
 MESSAGES = [
     {"role": "user", "content": " Hello {{ 7 * 7 }} <b>世界</b>\n"},
@@ -52,7 +52,7 @@ def test_what_is_sent_is_the_text_before_the_first_stop(pieces, stops):
         seen += piece
         sent += matcher.feed(piece)
         starts = [seen.index(stop) for stop in stops if stop in seen]
-        assert matcher.matched == bool(starts)
+        assert bool(matcher.matched) == bool(starts)
         if starts:
             assert sent == seen[: min(starts)]
             return

@@ -13,11 +13,11 @@ from gateway.fronts.http.schemas import ChatBody, CompletionBody
 from gateway.receipts.format import Receipt
 from gateway.text.codec import TextCodec
 from gateway.validation import sizes
-from gateway.validation.request import validate
 from seedspec import Chat, InvalidRequestError, Tool
 from seedspec.model.files import ModelFiles
 from seedspec.transport.strict_json import parse_object
 from tests.support.http import CHAT, COMPLETIONS, Http
+from tests.support.validating import validate
 
 EMPTIES = '{"a":[' + "[]," * 300_000 + "[]]}"
 HELLO = {"role": "user", "content": "Hello"}
@@ -113,7 +113,7 @@ def test_prompts_share_their_grammar(front):
 def test_the_grammars_of_a_request_are_bounded_together(front):
     codec = TextCodec(ModelFiles.locate(front.gateway.config.model), "{{ tools | tojson }}")
     chats = [Chat([HELLO], tools=[Tool(f"a{it}")], tool_choice="required") for it in range(9)]
-    with mock.patch("gateway.validation.request.MAX_GRAMMARS_BYTES", 1000):
+    with mock.patch("gateway.validation.validate.MAX_GRAMMARS_BYTES", 1000):
         validate(chats[:1] * 9, {}, codec, front.gateway.model)
         with pytest.raises(InvalidRequestError, match="grammars have more than 1000 bytes"):
             validate(chats, {}, codec, front.gateway.model)

@@ -44,7 +44,8 @@ class Renderer(ABC):
 
     def whole(self, replies: Iterable[Completion]) -> Iterator[bytes]:
         """Returns the response's JSON in parts. It takes each reply only when it comes to it."""
-        if (sampling := self._request.sampling).logprobs is not None:
+        if self._request.logprobs is not None:
+            sampling = self._request.sampling
             self._header["logprobs_mode"] = "sampled" if sampling.sampled_logprobs else "raw"
         choices = (self._choice(reply, streamed=False) for reply in replies)
         envelope = self._envelope(self.whole_object, choices)
@@ -154,7 +155,7 @@ class ChatRenderer(Renderer):
         OpenAI's client must meet the choices in order, and their first tokens come in any.
         """
         delta = {**_ASSISTANT, "content": None if self._request.prompts[0].tools else ""}
-        logprobs = None if self._request.sampling.logprobs is None else _NO_LOGPROBS
+        logprobs = None if self._request.logprobs is None else _NO_LOGPROBS
         opening = {"delta": delta, "logprobs": logprobs, "finish_reason": None}
         indices = range(self._request.num_replies)
         self._started.update(indices)

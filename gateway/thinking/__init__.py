@@ -1,0 +1,1 @@
+"""How models mark their thinking, and how it is taken apart from the answer."""
