@@ -12,7 +12,6 @@ from seedspec import Client, Tls
 from seedspec.errors import StartupError
 from seedspec.transport.rpc import MAX_MESSAGE_BYTES, join_address
 from seedspec.workers import sampling
-from seedspec_cli.text_files import read_text_file
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -154,9 +153,6 @@ MaxModelLen = Annotated[
 ServedModelName = Annotated[
     str | None, flag("served-model-name", "The model's public name.", show_default="--model")
 ]
-ChatTemplate = Annotated[
-    Path | None, flag("chat-template", "A Jinja file to use in place of the model's template.")
-]
 NumDraftTokens = Annotated[
     str,
     flag(
@@ -280,10 +276,6 @@ def parse_num_draft_tokens(value: str) -> int | None:
             f"--num-draft-tokens must be auto or 0 to {MAX_DRAFT_TOKENS}, not {value!r}"
         )
     return int(value)
-
-
-def read_chat_template(path: Path | None) -> str | None:
-    return read_text_file(path, "--chat-template") if path else None
 
 
 def front_tls(certificate: Path | None, key: Path | None) -> Tls | None:

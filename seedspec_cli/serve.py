@@ -13,6 +13,7 @@ from seedspec.errors import StartupError
 from seedspec.transport.drain import DEFAULT_DRAIN_SECONDS
 from seedspec.workers.sampling import Acceptance
 from seedspec_cli import options as opt
+from seedspec_cli import reply_options as replies
 from seedspec_cli import services
 from seedspec_cli.launcher import Launcher, StopRequested
 from seedspec_cli.running import set_up
@@ -34,7 +35,12 @@ def serve(
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
     http_port: opt.HttpPort = opt.DEFAULT_HTTP_PORT,
     served_model_name: opt.ServedModelName = None,
-    chat_template: opt.ChatTemplate = None,
+    chat_template: replies.ChatTemplate = None,
+    reasoning_parser: replies.ReasoningParser = "none",
+    generation_config: replies.GenerationConfig = "none",
+    logprobs_mode: replies.DefaultLogprobsMode = "raw",
+    seed_scope: replies.DefaultSeedScope = "request",
+    clamp_max_tokens: replies.ClampMaxTokens = False,
     backend: opt.Backend = opt.BackendName.auto,
     device: opt.Device = "auto",
     draft_device: opt.DraftDevice = None,
@@ -74,7 +80,7 @@ def serve(
     draft = opt.draft_for(model, draft)
     settings = DraftSettings(opt.parse_num_draft_tokens(num_draft_tokens), acceptance=acceptance)
     settings.check(has_drafter=draft is not None)
-    opt.read_chat_template(chat_template)
+    replies.read_chat_template(chat_template)
     opt.front_tls(tls_cert, tls_key)
     ApiKeys(api_key or ())
     if receipts:

@@ -16,6 +16,7 @@ from seedspec.transport.drain import DEFAULT_DRAIN_SECONDS, Drain
 from seedspec.transport.rpc import is_loopback
 from seedspec.workers.sampling import Acceptance
 from seedspec_cli import options as opt
+from seedspec_cli import reply_options as replies
 from seedspec_cli.running import run, set_up
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,12 @@ def gateway(
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
     http_port: opt.HttpPort = opt.DEFAULT_HTTP_PORT,
     served_model_name: opt.ServedModelName = None,
-    chat_template: opt.ChatTemplate = None,
+    chat_template: replies.ChatTemplate = None,
+    reasoning_parser: replies.ReasoningParser = "none",
+    generation_config: replies.GenerationConfig = "none",
+    logprobs_mode: replies.DefaultLogprobsMode = "raw",
+    seed_scope: replies.DefaultSeedScope = "request",
+    clamp_max_tokens: replies.ClampMaxTokens = False,
     max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
     prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
     ignore_priority: opt.IgnorePriority = False,
@@ -106,9 +112,12 @@ def gateway(
         record_prompts=record_prompts,
         receipts=receipts,
         ignores_priority=ignore_priority,
+        replies=replies.reply_settings(
+            reasoning_parser, generation_config, logprobs_mode, seed_scope, clamp_max_tokens
+        ),
     )
     files = ModelFiles.locate(model, revision)
-    codec = TextCodec(files, opt.read_chat_template(chat_template))
+    codec = TextCodec(files, replies.read_chat_template(chat_template))
     logger.info("read the tokenizer of %s", files.label)
     ports = Ports(host, grpc_port, http_port, opt.front_tls(tls_cert, tls_key))
     drain = Drain(drain_seconds)
