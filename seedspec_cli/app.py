@@ -35,6 +35,7 @@ def build_app() -> typer.Typer:
     from seedspec_cli.bench.command import bench
     from seedspec_cli.check.command import check
     from seedspec_cli.replay.command import replay
+    from seedspec_cli.vllm.command import ServeCommand
 
     app = typer.Typer(
         callback=_options,
@@ -42,7 +43,10 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for server in (serve.serve, services.gateway, services.draft, services.verify):
+    app.command(cls=ServeCommand, options_metavar="[MODEL] [OPTIONS]", rich_help_panel="Servers")(
+        serve.serve
+    )
+    for server in (services.gateway, services.draft, services.verify):
         app.command(rich_help_panel="Servers")(server)
     for client in (generate.generate, chat.chat, bench, check, replay, health.health):
         app.command(rich_help_panel="Clients")(client)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from typing import Annotated
 
-from seedspec import Client, InvalidRequestError, Message, Parameters
+from seedspec import Chat, Client, InvalidRequestError, Message, Parameters
 from seedspec_cli import options as opt
 from seedspec_cli.display import LEGEND, print_stream, print_summary
 from seedspec_cli.generate import opening_messages
@@ -16,6 +16,8 @@ def chat(
     *,
     system: opt.System = None,
     seed: opt.Seed = None,
+    seed_scope: opt.SeedScope = None,
+    reasoning_effort: opt.ReasoningEffort = None,
     parameters: Parameters,
     color: Annotated[
         bool, opt.flag("color", "Colour each token by how the verifier came by it.", "colour")
@@ -29,7 +31,7 @@ def chat(
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - importing it gives input() editing and history
 
-    parameters.update({"seed": seed, "return_origins": color})
+    parameters.update({"seed": seed, "seed_scope": seed_scope, "return_origins": color})
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
         name = client.model().name
         print(f"{name}: /clear starts over, Ctrl-C cuts a reply, Ctrl-D leaves", file=sys.stderr)
@@ -40,7 +42,7 @@ def chat(
             if line == "/clear":
                 history = opening_messages(system)
             elif line:
-                history = _take_turn(client, history, line, parameters)
+                history = _take_turn(client, history, line, reasoning_effort, parameters)
 
 
 def _read_line() -> str | None:
@@ -51,12 +53,13 @@ def _read_line() -> str | None:
 
 
 def _take_turn(
-    client: Client, history: list[Message], line: str, parameters: Parameters
+    client: Client, history: list[Message], line: str, effort: str | None, parameters: Parameters
 ) -> list[Message]:
     """Returns the history, with this turn if it was completed."""
     asked = [*history, Message(role="user", content=line)]
+    request = Chat(asked, reasoning_effort=effort)
     try:
-        with contextlib.closing(client.stream(asked, **parameters)) as pieces:
+        with contextlib.closing(client.stream(request, **parameters)) as pieces:
             timed = print_stream(pieces)
     except KeyboardInterrupt:
         print()
@@ -65,4 +68,7 @@ def _take_turn(
         print(f"seedspec: {error}", file=sys.stderr)
         return history
     print_summary(timed)
-    return [*asked, Message(role="assistant", content=timed.reply.text)]
+    answer = Message(role="assistant", content=timed.reply.text)
+    if timed.reply.reasoning_content:
+        answer["reasoning_content"] = timed.reply.reasoning_content
+    return [*asked, answer]

@@ -14,6 +14,7 @@ from seedspec_cli import options as opt
 from seedspec_cli.check.cases import Case, waves
 from seedspec_cli.display import print_stream, print_summary
 from seedspec_cli.launcher import Launcher
+from seedspec_cli.options import workers
 from seedspec_cli.parallel import in_order
 from seedspec_cli.serve import resolve_commit
 from seedspec_cli.stack import Stack
@@ -29,9 +30,9 @@ class Run:
 
 
 def demo(
-    model: opt.Model = opt.DEFAULT_MODEL,
-    draft: Annotated[str, opt.flag("draft", "The draft model.")] = opt.DEFAULT_DRAFT,
-    threads: opt.Threads = None,
+    model: workers.Model = opt.DEFAULT_MODEL,
+    draft: Annotated[str, workers.flag("draft", "The draft model.")] = opt.DEFAULT_DRAFT,
+    threads: workers.Threads = None,
     max_tokens: Annotated[int, opt.flag("max-tokens", "Tokens in a wave's replies.", min=1)] = 32,
 ) -> None:
     """Start the three services, stream a reply, and check that load changes no bit."""

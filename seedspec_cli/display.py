@@ -23,6 +23,7 @@ _STYLES: dict[Origin, tuple[str, Style]] = {
     "bonus": ("bonus", Style(color="cyan")),
     "plain": ("no draft", Style()),
 }
+_DIM = Style(dim=True)
 LEGEND = ", ".join(style.render(name) for name, style in _STYLES.values())
 
 
@@ -33,11 +34,20 @@ class Timed:
 
 
 def print_stream(pieces: Iterable[Completion]) -> Timed:
-    """Prints the text as it comes. It is in colour if the pieces have origins."""
-    seen, times = [], []
+    """Prints the text as it comes. It is in colour if the pieces have origins.
+
+    Thinking goes to standard error, so that standard output is the answer alone.
+    """
+    seen, times, is_thinking = [], [], False
     for piece in pieces:
         seen.append(piece)
         times.append(time.perf_counter())
+        if piece.reasoning_content:
+            _print_thinking(piece.reasoning_content)
+            is_thinking = True
+        if is_thinking and (piece.text or piece.finish_reason):
+            print(file=sys.stderr, flush=True)
+            is_thinking = False
         text = harmless(piece.text) if sys.stdout.isatty() else piece.text
         if piece.origins:
             text = "".join(_STYLES[it.origin][1].render(harmless(it.text)) for it in piece.origins)
@@ -45,6 +55,11 @@ def print_stream(pieces: Iterable[Completion]) -> Timed:
     print()
     later = sum(len(piece.token_ids) for piece in seen[1:])
     return Timed(Completion.join(seen), later / (times[-1] - times[0]) if later else None)
+
+
+def _print_thinking(text: str) -> None:
+    text = harmless(text)
+    print(_DIM.render(text) if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
 
 
 def harmless(text: str) -> str:
@@ -56,6 +71,8 @@ def print_summary(timed: Timed) -> None:
     """Prints a reply's counts to standard error, so that standard output is the reply alone."""
     reply = timed.reply
     facts = [f"{len(reply.token_ids)} tokens ({reply.finish_reason})"]
+    if reply.usage and reply.usage.reasoning_tokens:
+        facts.append(f"{reply.usage.reasoning_tokens} of them thinking")
     if timed.decode_rate:
         facts.append(f"{timed.decode_rate:.1f} tokens/s")
     if (usage := reply.usage) and (

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from seedspec import InvalidRequestError, Message, Parameters, Prompt, SeedspecError
+from seedspec import Chat, InvalidRequestError, Message, Parameters, Prompt, SeedspecError
 from seedspec_cli import options as opt
 from seedspec_cli.display import print_stream, print_summary
 from seedspec_cli.parameter_flags import with_parameter_flags
@@ -31,6 +31,8 @@ def generate(
     seed: Annotated[
         int | None, opt.flag("seed", "The seed, or a file's run seed.", show_default="a fresh one")
     ] = None,
+    seed_scope: opt.SeedScope = None,
+    reasoning_effort: opt.ReasoningEffort = None,
     parameters: Parameters,
     stop: opt.Stop = None,
     logprobs: Annotated[
@@ -47,13 +49,14 @@ def generate(
     """Stream a reply from a running server, or run a file of requests. --system implies --chat."""
     opening = opening_messages(system) if chat or system is not None else None
     parameters.update({"stop": stop, "logprobs": logprobs, "return_receipt": receipt or None})
+    parameters["seed_scope"] = seed_scope
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
         if prompt is None and input_file and output:
             from seedspec_cli.batch.jobs import read_jobs
             from seedspec_cli.batch.rows import count_rows
             from seedspec_cli.batch.run import run_batch
 
-            jobs = read_jobs(input_file, parameters, opening, count_rows(output))
+            jobs = read_jobs(input_file, parameters, opening, count_rows(output), reasoning_effort)
             run_batch(client, jobs, output, seed, concurrency)
             return
         if prompt is None or input_file or output:
@@ -62,7 +65,10 @@ def generate(
         text = _read_standard_input() if prompt == "-" else prompt
         request: Prompt = text
         if opening is not None:
-            request = [*opening, Message(role="user", content=text)]
+            messages = [*opening, Message(role="user", content=text)]
+            request = Chat(messages, reasoning_effort=reasoning_effort)
+        elif reasoning_effort is not None:
+            raise SeedspecError("--reasoning-effort applies only to a chat: add --chat")
         parameters["seed"] = seed
         if as_json or receipt or logprobs is not None:
             print(json.dumps(reply_json(client.generate(request, **parameters))))

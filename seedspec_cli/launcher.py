@@ -38,6 +38,7 @@ class Child:
         self.command = command
         self.address: str | None = None
         self.url = ""  # of its HTTP front, if it has one
+        self.gpu_share = 0.0  # of its card's memory, if it was given a limit
         self.restart_at: float | None = None  # set while it is down
         self._flags, self._python = dict(flags), python
         self._backoff = _FIRST_BACKOFF
@@ -81,6 +82,7 @@ class Child:
         if "address" not in status:
             raise SeedspecError(f"`seedspec {self.command}` {_describe_exit(self.process.wait())}")
         self.address, self.url = status["address"], status["url"]
+        self.gpu_share = status.get("gpu_share", 0.0)
         self.ready_at = time.monotonic()
         # It comes back on the ports that it was given, or chose.
         self._flags["grpc_port" if self.url else "port"] = self.address.rpartition(":")[2]

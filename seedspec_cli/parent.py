@@ -26,8 +26,8 @@ class Parent:
         threading.Thread(target=parent._end_with_launcher, daemon=True).start()
         return parent
 
-    def report(self, **status: str) -> None:
-        """Tells the launcher either `address` and `url`, once the service is ready, or `error`."""
+    def report(self, **status: str | float) -> None:
+        """Tells the launcher `error`, or else `address`, `url` and `gpu_share` when it is ready."""
         with contextlib.suppress(OSError):
             self._connection.sendall(json.dumps(status).encode() + b"\n")
 

@@ -8,8 +8,12 @@ from seedspec import Completion, TokenLogprobs
 
 
 def reply_json(reply: Completion) -> dict[str, Any]:
-    """Returns a reply as JSON, without the fields that were not asked for."""
+    """Returns a reply as JSON, without the fields that it does not use."""
+    usage = reply.usage and asdict(reply.usage)
+    if usage and not usage["reasoning_tokens"]:
+        del usage["reasoning_tokens"]
     asked_for = {
+        "reasoning_content": reply.reasoning_content,
         "tool_calls": list(map(asdict, reply.tool_calls)),
         "logprobs_mode": reply.logprobs_mode,
         "logprobs": list(map(_logprobs_json, reply.logprobs)),
@@ -26,7 +30,7 @@ def reply_json(reply: Completion) -> dict[str, Any]:
         **{name: value for name, value in asked_for.items() if value},
         "seed": reply.seed,
         "fingerprint": reply.fingerprint,
-        "usage": reply.usage and asdict(reply.usage),
+        "usage": usage,
     }
 
 

@@ -35,13 +35,14 @@ def run(
     service: Callable[[Callable[..., None]], Coroutine[None, None, None]],
     drain: Drain,
     parent: Parent | None,
+    gpu_share: float = 0.0,
 ) -> None:
     """Runs a service. SIGTERM drains it, and SIGINT, or a second SIGTERM, ends it at once."""
 
     def on_ready(address: str, url: str = "") -> None:
         logger.info("listening on %s", f"{address} (gRPC) and {url}" if url else address)
         if parent:
-            parent.report(address=address, url=url)
+            parent.report(address=address, url=url, gpu_share=gpu_share)
 
     async def main() -> None:
         task, loop = asyncio.create_task(service(on_ready)), asyncio.get_running_loop()

@@ -6,65 +6,60 @@ import logging
 import shutil
 from collections.abc import Callable
 
-from gateway.config import BatchLimits, DraftSettings, RequestLimits, WorkerSettings
+from gateway.config import BatchLimits, DraftSettings, ReplySettings, RequestLimits, WorkerSettings
 from gateway.fronts.api_keys import ApiKeys
 from gateway.receipts.log import ReceiptLog
 from seedspec.errors import StartupError
 from seedspec.transport.drain import DEFAULT_DRAIN_SECONDS
 from seedspec.workers.sampling import Acceptance
 from seedspec_cli import options as opt
-from seedspec_cli import reply_options as replies
 from seedspec_cli import services
-from seedspec_cli.launcher import Launcher, StopRequested
+from seedspec_cli.launcher import Child, Launcher, StopRequested
+from seedspec_cli.options import limits, replies, rounds, workers
 from seedspec_cli.running import set_up
 
 logger = logging.getLogger(__name__)
 
 
 def serve(
-    model: opt.Model = opt.DEFAULT_MODEL,
-    revision: opt.Revision = None,
-    draft: opt.Draft = None,
-    draft_revision: opt.DraftRevision = None,
-    num_draft_tokens: opt.NumDraftTokens = "auto",
-    acceptance: opt.Acceptance = Acceptance.coupled,
-    no_overlap: opt.NoOverlap = False,
-    quantize: opt.Quantize = opt.Quantization.none,
-    draft_quantize: opt.DraftQuantize = opt.Quantization.int8,
+    model: workers.Model = opt.DEFAULT_MODEL,
+    revision: workers.Revision = None,
+    draft: workers.Draft = None,
+    draft_revision: workers.DraftRevision = None,
+    num_draft_tokens: rounds.NumDraftTokens = "auto",
+    acceptance: rounds.Acceptance = Acceptance.coupled,
+    no_overlap: rounds.NoOverlap = False,
+    quantize: workers.Quantize = workers.Quantization.none,
+    draft_quantize: workers.DraftQuantize = workers.Quantization.int8,
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
     http_port: opt.HttpPort = opt.DEFAULT_HTTP_PORT,
-    served_model_name: opt.ServedModelName = None,
+    served_model_name: replies.ServedModelName = None,
     chat_template: replies.ChatTemplate = None,
-    reasoning_parser: replies.ReasoningParser = "none",
-    generation_config: replies.GenerationConfig = "none",
-    logprobs_mode: replies.DefaultLogprobsMode = "raw",
-    seed_scope: replies.DefaultSeedScope = "request",
-    clamp_max_tokens: replies.ClampMaxTokens = False,
-    backend: opt.Backend = opt.BackendName.auto,
-    device: opt.Device = "auto",
-    draft_device: opt.DraftDevice = None,
-    gpu_memory_fraction: opt.GpuMemoryFraction = opt.VERIFY_GPU_MEMORY_FRACTION,
-    threads: opt.Threads = None,
-    kv_cache_tokens: opt.KvCacheTokens = None,
-    no_prefix_cache: opt.NoPrefixCache = False,
-    max_model_len: opt.MaxModelLen = None,
-    max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
-    prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
-    ignore_priority: opt.IgnorePriority = False,
-    max_queue: opt.MaxQueue = RequestLimits.max_queue,
-    max_request_bytes: opt.MaxRequestBytes = RequestLimits.max_request_bytes,
-    max_unread_bytes: opt.MaxUnreadBytes = RequestLimits.max_unread_bytes,
-    max_reply_bytes: opt.MaxReplyBytes = RequestLimits.max_reply_bytes,
-    max_input_bytes: opt.MaxInputBytes = RequestLimits.max_input_bytes,
-    max_output_bytes: opt.MaxOutputBytes = RequestLimits.max_output_bytes,
-    max_connections: opt.MaxConnections = RequestLimits.max_connections,
-    send_seconds: opt.SendSeconds = RequestLimits.send_seconds,
-    read_seconds: opt.ReadSeconds = RequestLimits.read_seconds,
-    worker_timeout: opt.WorkerTimeout = WorkerSettings.timeout_seconds,
-    round_timeout: opt.RoundTimeout = WorkerSettings.round_seconds,
-    worker_wait: opt.WorkerWait = WorkerSettings.wait_seconds,
-    drain_seconds: opt.DrainSeconds = DEFAULT_DRAIN_SECONDS,
+    backend: workers.Backend = workers.BackendName.auto,
+    device: workers.Device = "auto",
+    draft_device: workers.DraftDevice = None,
+    gpu_memory_fraction: workers.GpuMemoryFraction = None,
+    threads: workers.Threads = None,
+    kv_cache_tokens: workers.KvCacheTokens = None,
+    no_prefix_cache: workers.NoPrefixCache = False,
+    max_model_len: workers.MaxModelLen = None,
+    max_batch_size: rounds.MaxBatchSize = BatchLimits.max_batch_size,
+    prefill_chunk_tokens: rounds.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
+    ignore_priority: rounds.IgnorePriority = False,
+    max_queue: limits.MaxQueue = RequestLimits.max_queue,
+    max_request_bytes: limits.MaxRequestBytes = RequestLimits.max_request_bytes,
+    max_unread_bytes: limits.MaxUnreadBytes = RequestLimits.max_unread_bytes,
+    max_reply_bytes: limits.MaxReplyBytes = RequestLimits.max_reply_bytes,
+    max_input_bytes: limits.MaxInputBytes = RequestLimits.max_input_bytes,
+    max_output_bytes: limits.MaxOutputBytes = RequestLimits.max_output_bytes,
+    max_connections: limits.MaxConnections = RequestLimits.max_connections,
+    send_seconds: limits.SendSeconds = RequestLimits.send_seconds,
+    read_seconds: limits.ReadSeconds = RequestLimits.read_seconds,
+    worker_timeout: limits.WorkerTimeout = WorkerSettings.timeout_seconds,
+    round_timeout: limits.RoundTimeout = WorkerSettings.round_seconds,
+    worker_wait: limits.WorkerWait = WorkerSettings.wait_seconds,
+    drain_seconds: limits.DrainSeconds = DEFAULT_DRAIN_SECONDS,
     api_key: opt.ApiKeys = None,
     tls_cert: opt.TlsCert = None,
     tls_key: opt.TlsKey = None,
@@ -72,27 +67,43 @@ def serve(
     no_request_log: opt.NoRequestLog = False,
     record_prompts: opt.RecordPrompts = False,
     receipts: opt.Receipts = None,
+    *,
+    reasoning_parser: replies.ReasoningParser = "none",
+    generation_config: replies.GenerationConfig = "none",
+    logprobs_mode: replies.DefaultLogprobsMode = "raw",
+    seed_scope: replies.DefaultSeedScope = "request",
+    clamp_max_tokens: replies.ClampMaxTokens = False,
+    gpu_memory_utilization: workers.GpuMemoryUtilization = None,
+    tool_call_parser: replies.ToolCallParser = None,
 ) -> None:
-    """Run the gateway, the draft service and the verifier, and restart any that crashes."""
+    """Run the gateway, the draft service and the verifier, and restart any that crashes.
+
+    MODEL is --model. vLLM's names work too, such as --port and --max-num-seqs.
+    """
     given = locals().copy()
     set_up("serve", log_format, host, grpc_port, http_port)
     # These fail now, and not after the models load.
-    draft = opt.draft_for(model, draft)
-    settings = DraftSettings(opt.parse_num_draft_tokens(num_draft_tokens), acceptance=acceptance)
+    draft = workers.draft_for(model, draft)
+    settings = DraftSettings(rounds.parse_num_draft_tokens(num_draft_tokens), acceptance=acceptance)
     settings.check(has_drafter=draft is not None)
     replies.read_chat_template(chat_template)
+    workers.verifier_pool_fraction(gpu_memory_fraction, gpu_memory_utilization)
     opt.front_tls(tls_cert, tls_key)
     ApiKeys(api_key or ())
     if receipts:
         ReceiptLog(receipts)
     # Children get commits, so that all load the same one, after a restart too.
-    given["revision"] = resolve_commit(model, revision)
+    given["revision"] = commit = resolve_commit(model, revision)
+    if generation_config == "model":
+        _check_generation_config(model, commit)
     if draft and draft != "suffix":
         given["draft_revision"] = resolve_commit(draft, draft_revision)
     elif draft_revision:
         raise StartupError(
             f"--draft-revision needs a draft model, and --draft is {draft or 'none'}"
         )
+    if tool_call_parser:
+        logger.info("--tool-call-parser has no effect: the chat template gives the style of calls")
 
     def flags_for(command: Callable[..., None], **own: object) -> dict[str, object]:
         """Returns those of `serve`'s flags that a child's command has."""
@@ -104,10 +115,15 @@ def serve(
         worker, drafter = {"host": opt.DEFAULT_HOST, "port": 0}, None
         if draft:
             own = {"draft": draft, "device": draft_device or device}
+            limit = {"gpu_memory_limit": gpu_memory_utilization}
             usual = {"max_model_len": None, "gpu_memory_fraction": None}
-            drafter = launcher.start("draft", **flags_for(services.draft, **worker, **own, **usual))
+            flags = flags_for(services.draft, **worker, **own, **limit, **usual)
+            drafter = launcher.start("draft", **flags)
             if _may_use_gpu(device):  # the verifier sizes its pool from what the drafter leaves
                 launcher.address_of(drafter)
+            if gpu_memory_utilization and _card(draft_device or device) == _card(device):
+                launcher.address_of(drafter)
+                given["gpu_memory_utilization"] = _share_left(gpu_memory_utilization, drafter)
         verifier = launcher.start("verify", **flags_for(services.verify, **worker))
         addresses = {
             "verifier": launcher.address_of(verifier),
@@ -128,6 +144,29 @@ def resolve_commit(model: str, revision: str | None = None) -> str | None:
     if files.revision:
         logger.info("using %s", files.label)
     return files.revision
+
+
+def _check_generation_config(model: str, commit: str | None) -> None:
+    from gateway.validation.defaults import Defaults
+    from seedspec.model.files import ModelFiles
+
+    stated = ModelFiles.locate(model, commit).read_json("generation_config.json")
+    Defaults(ReplySettings(uses_generation_config=True), stated)
+
+
+def _share_left(utilization: float, drafter: Child) -> float:
+    """Returns the verifier's share of a card. As in vLLM, the flag covers the drafter too."""
+    if utilization <= drafter.gpu_share:
+        raise StartupError(
+            f"--gpu-memory-utilization {utilization} leaves the verifier nothing, since the "
+            f"drafter takes {drafter.gpu_share:.2f} of the card"
+        )
+    return utilization - drafter.gpu_share
+
+
+def _card(device: str) -> int | None:
+    """Returns the index of the GPU that a device would be."""
+    return None if device == "cpu" else int(device.partition(":")[2] or 0)
 
 
 def _may_use_gpu(device: str) -> bool:

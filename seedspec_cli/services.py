@@ -16,7 +16,7 @@ from seedspec.transport.drain import DEFAULT_DRAIN_SECONDS, Drain
 from seedspec.transport.rpc import is_loopback
 from seedspec.workers.sampling import Acceptance
 from seedspec_cli import options as opt
-from seedspec_cli import reply_options as replies
+from seedspec_cli.options import limits, replies, rounds, workers
 from seedspec_cli.running import run, set_up
 
 logger = logging.getLogger(__name__)
@@ -26,47 +26,48 @@ def gateway(
     context: typer.Context,
     verifier: opt.Verifiers,
     drafter: opt.Drafters = None,
-    model: opt.Model = opt.DEFAULT_MODEL,
-    revision: opt.Revision = None,
-    num_draft_tokens: opt.NumDraftTokens = "auto",
-    acceptance: opt.Acceptance = Acceptance.coupled,
-    no_overlap: opt.NoOverlap = False,
+    model: workers.Model = opt.DEFAULT_MODEL,
+    revision: workers.Revision = None,
+    num_draft_tokens: rounds.NumDraftTokens = "auto",
+    acceptance: rounds.Acceptance = Acceptance.coupled,
+    no_overlap: rounds.NoOverlap = False,
     host: opt.Host = opt.DEFAULT_HOST,
     grpc_port: opt.GrpcPort = opt.DEFAULT_GRPC_PORT,
     http_port: opt.HttpPort = opt.DEFAULT_HTTP_PORT,
-    served_model_name: opt.ServedModelName = None,
+    served_model_name: replies.ServedModelName = None,
     chat_template: replies.ChatTemplate = None,
-    reasoning_parser: replies.ReasoningParser = "none",
-    generation_config: replies.GenerationConfig = "none",
-    logprobs_mode: replies.DefaultLogprobsMode = "raw",
-    seed_scope: replies.DefaultSeedScope = "request",
-    clamp_max_tokens: replies.ClampMaxTokens = False,
-    max_batch_size: opt.MaxBatchSize = BatchLimits.max_batch_size,
-    prefill_chunk_tokens: opt.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
-    ignore_priority: opt.IgnorePriority = False,
-    max_queue: opt.MaxQueue = RequestLimits.max_queue,
-    max_request_bytes: opt.MaxRequestBytes = RequestLimits.max_request_bytes,
-    max_unread_bytes: opt.MaxUnreadBytes = RequestLimits.max_unread_bytes,
-    max_reply_bytes: opt.MaxReplyBytes = RequestLimits.max_reply_bytes,
-    max_input_bytes: opt.MaxInputBytes = RequestLimits.max_input_bytes,
-    max_output_bytes: opt.MaxOutputBytes = RequestLimits.max_output_bytes,
-    max_connections: opt.MaxConnections = RequestLimits.max_connections,
-    send_seconds: opt.SendSeconds = RequestLimits.send_seconds,
-    read_seconds: opt.ReadSeconds = RequestLimits.read_seconds,
-    worker_timeout: opt.WorkerTimeout = WorkerSettings.timeout_seconds,
-    round_timeout: opt.RoundTimeout = WorkerSettings.round_seconds,
-    worker_wait: opt.WorkerWait = WorkerSettings.wait_seconds,
+    max_batch_size: rounds.MaxBatchSize = BatchLimits.max_batch_size,
+    prefill_chunk_tokens: rounds.PrefillChunkTokens = BatchLimits.prefill_chunk_tokens,
+    ignore_priority: rounds.IgnorePriority = False,
+    max_queue: limits.MaxQueue = RequestLimits.max_queue,
+    max_request_bytes: limits.MaxRequestBytes = RequestLimits.max_request_bytes,
+    max_unread_bytes: limits.MaxUnreadBytes = RequestLimits.max_unread_bytes,
+    max_reply_bytes: limits.MaxReplyBytes = RequestLimits.max_reply_bytes,
+    max_input_bytes: limits.MaxInputBytes = RequestLimits.max_input_bytes,
+    max_output_bytes: limits.MaxOutputBytes = RequestLimits.max_output_bytes,
+    max_connections: limits.MaxConnections = RequestLimits.max_connections,
+    send_seconds: limits.SendSeconds = RequestLimits.send_seconds,
+    read_seconds: limits.ReadSeconds = RequestLimits.read_seconds,
+    worker_timeout: limits.WorkerTimeout = WorkerSettings.timeout_seconds,
+    round_timeout: limits.RoundTimeout = WorkerSettings.round_seconds,
+    worker_wait: limits.WorkerWait = WorkerSettings.wait_seconds,
     api_key: opt.ApiKeys = None,
     tls_cert: opt.TlsCert = None,
     tls_key: opt.TlsKey = None,
     worker_cert: opt.WorkerCert = None,
     worker_key: opt.WorkerKey = None,
     worker_ca: opt.WorkerCa = None,
-    drain_seconds: opt.DrainSeconds = DEFAULT_DRAIN_SECONDS,
+    drain_seconds: limits.DrainSeconds = DEFAULT_DRAIN_SECONDS,
     log_format: opt.LogFormat = opt.LogStyle.text,
     no_request_log: opt.NoRequestLog = False,
     record_prompts: opt.RecordPrompts = False,
     receipts: opt.Receipts = None,
+    *,
+    reasoning_parser: replies.ReasoningParser = "none",
+    generation_config: replies.GenerationConfig = "none",
+    logprobs_mode: replies.DefaultLogprobsMode = "raw",
+    seed_scope: replies.DefaultSeedScope = "request",
+    clamp_max_tokens: replies.ClampMaxTokens = False,
 ) -> None:
     """Run the gateway. It reads the model's tokenizer, and not its weights."""
     set_up("gateway", log_format, host, grpc_port, http_port)
@@ -87,7 +88,7 @@ def gateway(
         served_model_name=served_model_name,
         batch=BatchLimits(max_batch_size, prefill_chunk_tokens),
         draft=DraftSettings(
-            opt.parse_num_draft_tokens(num_draft_tokens),
+            rounds.parse_num_draft_tokens(num_draft_tokens),
             overlap=not no_overlap,
             acceptance=acceptance,
         ),
@@ -133,30 +134,33 @@ def gateway(
 
 def draft(
     context: typer.Context,
-    draft: opt.DraftModel = opt.DEFAULT_DRAFT,
-    draft_revision: opt.DraftModelRevision = None,
-    draft_quantize: opt.DraftQuantize = opt.Quantization.int8,
+    draft: workers.DraftModel = opt.DEFAULT_DRAFT,
+    draft_revision: workers.DraftModelRevision = None,
+    draft_quantize: workers.DraftQuantize = workers.Quantization.int8,
     host: opt.Host = opt.DEFAULT_HOST,
     port: opt.Port = opt.DEFAULT_DRAFT_PORT,
-    backend: opt.Backend = opt.BackendName.auto,
-    device: opt.Device = "auto",
-    gpu_memory_fraction: opt.GpuMemoryFraction = opt.DRAFT_GPU_MEMORY_FRACTION,
-    threads: opt.Threads = None,
-    kv_cache_tokens: opt.KvCacheTokens = None,
-    no_prefix_cache: opt.NoPrefixCache = False,
-    max_model_len: opt.MaxModelLen = None,
-    round_timeout: opt.RoundTimeout = WorkerSettings.round_seconds,
+    backend: workers.Backend = workers.BackendName.auto,
+    device: workers.Device = "auto",
+    gpu_memory_fraction: workers.GpuMemoryFraction = None,
+    threads: workers.Threads = None,
+    kv_cache_tokens: workers.KvCacheTokens = None,
+    no_prefix_cache: workers.NoPrefixCache = False,
+    max_model_len: workers.MaxModelLen = None,
+    round_timeout: limits.RoundTimeout = WorkerSettings.round_seconds,
     worker_cert: opt.WorkerCert = None,
     worker_key: opt.WorkerKey = None,
     worker_ca: opt.WorkerCa = None,
-    drain_seconds: opt.DrainSeconds = DEFAULT_DRAIN_SECONDS,
+    drain_seconds: limits.DrainSeconds = DEFAULT_DRAIN_SECONDS,
     log_format: opt.LogFormat = opt.LogStyle.text,
+    *,
+    gpu_memory_limit: workers.GpuMemoryLimit = None,
 ) -> None:
     """Run a draft service."""
     set_up("draft", log_format, host, port)
     tls = opt.worker_tls(worker_cert, worker_key, worker_ca)
     from draft_service import server
     from seedspec.transport.tracing import exporting
+    from seedspec_engine.backends.cuda.device import held_share
     from seedspec_engine.loading import EngineConfig
     from seedspec_engine.worker import Endpoint
 
@@ -170,37 +174,42 @@ def draft(
         quantize=draft_quantize,
         prefix_cache=not no_prefix_cache,
         device=device,
-        gpu_memory_fraction=gpu_memory_fraction,
+        gpu_memory_fraction=gpu_memory_fraction or workers.DRAFT_GPU_MEMORY_FRACTION,
+        gpu_memory_utilization=gpu_memory_limit,
     )
     with exporting("draft"):
         engine = server.load(config)
         at = Endpoint(host, port, tls, Drain(drain_seconds), round_timeout)
-        run(lambda ready: server.serve(engine, at, ready), at.drain, context.obj)
+        share = held_share() if gpu_memory_limit else 0.0
+        run(lambda ready: server.serve(engine, at, ready), at.drain, context.obj, share)
 
 
 def verify(
     context: typer.Context,
-    model: opt.Model = opt.DEFAULT_MODEL,
-    revision: opt.Revision = None,
-    quantize: opt.Quantize = opt.Quantization.none,
+    model: workers.Model = opt.DEFAULT_MODEL,
+    revision: workers.Revision = None,
+    quantize: workers.Quantize = workers.Quantization.none,
     host: opt.Host = opt.DEFAULT_HOST,
     port: opt.Port = opt.DEFAULT_VERIFY_PORT,
-    backend: opt.Backend = opt.BackendName.auto,
-    device: opt.Device = "auto",
-    gpu_memory_fraction: opt.GpuMemoryFraction = opt.VERIFY_GPU_MEMORY_FRACTION,
-    threads: opt.Threads = None,
-    kv_cache_tokens: opt.KvCacheTokens = None,
-    no_prefix_cache: opt.NoPrefixCache = False,
-    max_model_len: opt.MaxModelLen = None,
-    round_timeout: opt.RoundTimeout = WorkerSettings.round_seconds,
+    backend: workers.Backend = workers.BackendName.auto,
+    device: workers.Device = "auto",
+    gpu_memory_fraction: workers.GpuMemoryFraction = None,
+    threads: workers.Threads = None,
+    kv_cache_tokens: workers.KvCacheTokens = None,
+    no_prefix_cache: workers.NoPrefixCache = False,
+    max_model_len: workers.MaxModelLen = None,
+    round_timeout: limits.RoundTimeout = WorkerSettings.round_seconds,
     worker_cert: opt.WorkerCert = None,
     worker_key: opt.WorkerKey = None,
     worker_ca: opt.WorkerCa = None,
-    drain_seconds: opt.DrainSeconds = DEFAULT_DRAIN_SECONDS,
+    drain_seconds: limits.DrainSeconds = DEFAULT_DRAIN_SECONDS,
     log_format: opt.LogFormat = opt.LogStyle.text,
+    *,
+    gpu_memory_utilization: workers.GpuMemoryUtilization = None,
 ) -> None:
     """Run a verifier."""
     set_up("verify", log_format, host, port)
+    pool_fraction = workers.verifier_pool_fraction(gpu_memory_fraction, gpu_memory_utilization)
     tls = opt.worker_tls(worker_cert, worker_key, worker_ca)
     from seedspec.transport.tracing import exporting
     from seedspec_engine.loading import EngineConfig, load_engine
@@ -217,7 +226,8 @@ def verify(
         quantize=quantize,
         prefix_cache=not no_prefix_cache,
         device=device,
-        gpu_memory_fraction=gpu_memory_fraction,
+        gpu_memory_fraction=pool_fraction,
+        gpu_memory_utilization=gpu_memory_utilization,
     )
     with exporting("verifier"):
         engine = load_engine(config, server.KV_MEMORY_SHARE)

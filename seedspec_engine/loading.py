@@ -48,6 +48,7 @@ class EngineConfig:
     gpu_memory_fraction: float | None = None  # it takes the place of `memory_share` on a GPU
     self_check: bool = True
     revision: str | None = None  # a commit, tag or branch of a model on the hub
+    gpu_memory_utilization: float | None = None  # the most that it takes of the whole card
 
 
 @dataclass(frozen=True)
@@ -194,13 +195,17 @@ def _enough_memory(config: EngineConfig) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"not enough GPU memory to load model {config.model!r}; if another worker shares the "
-            "card, start it first, or lower --gpu-memory-fraction"
+            "card, start it first, or lower --gpu-memory-"
+            + ("utilization" if config.gpu_memory_utilization else "fraction")
         ) from error
 
 
 def _spare_memory(config: EngineConfig, platform: Platform, weights: int, pool: int = 0) -> int:
     """Returns the bytes that the weights and the pool leave, and raises if they don't fit."""
-    available = platform.available_memory()
+    available, limit = platform.available_memory(), ""
+    if platform.gpu and (share := config.gpu_memory_utilization):
+        available = min(available, int(share * platform.gpu_bytes))
+        limit = " within --gpu-memory-utilization"
     spare = available - weights - pool - platform.working_bytes
     if spare < 0:
         asked = config.kv_cache_tokens
@@ -208,7 +213,8 @@ def _spare_memory(config: EngineConfig, platform: Platform, weights: int, pool: 
         raise StartupError(
             f"not enough {'GPU ' if platform.gpu else ''}memory for model {config.model!r}: it "
             f"needs {_size(weights)} for weights{for_pool if pool else ''} and "
-            f"{_size(platform.working_bytes)} to work in, and {_size(available)} is available"
+            f"{_size(platform.working_bytes)} to work in, and {_size(available)} is "
+            f"available{limit}"
         )
     return spare
 
@@ -216,6 +222,8 @@ def _spare_memory(config: EngineConfig, platform: Platform, weights: int, pool: 
 def _size_pool(config: EngineConfig, model: Model, platform: Platform, share: float) -> int:
     """Returns the number of KV pages."""
     page_bytes = platform.page_bytes(model)
+    if config.gpu_memory_utilization and not platform.gpu:
+        logger.warning("--gpu-memory-utilization has no effect on a CPU: see --kv-cache-tokens")
     if config.kv_cache_tokens:
         num_pages = pages_for(config.kv_cache_tokens, platform.page_size)
     else:

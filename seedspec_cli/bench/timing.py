@@ -8,6 +8,8 @@ from typing import Any
 from seedspec_cli.bench.prompts import BenchPrompt
 from seedspec_cli.openai_server import Server, ServerError
 
+_GENERATED = ("content", "reasoning_content", "reasoning", "tool_calls")
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -58,4 +60,4 @@ def _has_token(choice: Mapping[str, Any]) -> bool:
 
     A first chunk may have only the role, and come before the prompt has been read.
     """
-    return bool(choice["delta"].get("content") or choice.get("finish_reason"))
+    return bool(any(map(choice["delta"].get, _GENERATED)) or choice.get("finish_reason"))

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_TEXT_FIELDS = ("reasoning_content", "reasoning", "content")
-
 
 @dataclass(frozen=True)
 class Token:
@@ -17,7 +15,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Reply:
-    text: str
+    text: str  # its thinking, and then its answer
     tokens: tuple[Token, ...] = ()  # only with logprobs
     finish_reason: str | None = None
     seed: int | None = None  # if the server reports the one that it used
@@ -30,13 +28,15 @@ def read_reply(chunks: Iterable[Mapping[str, Any]]) -> Reply:
 
     Call it within `Server.post`, which explains the errors of another shape.
     """
-    texts, tokens, finish_reason = [], list[Token](), None
+    thoughts, texts, tokens, finish_reason = [], [], list[Token](), None
     envelope: dict[str, Any] = {}
     for chunk in chunks:
         envelope |= {name: value for name, value in chunk.items() if value is not None}
         for choice in (chunk.get("choices") or [])[:1]:
             message = choice.get("message") or choice.get("delta") or {}
-            texts += [choice.get("text"), *(_text(message.get(it)) for it in _TEXT_FIELDS)]
+            # A server may send its thinking under both names.
+            thoughts.append(_text(message.get("reasoning_content") or message.get("reasoning")))
+            texts += [choice.get("text"), _text(message.get("content"))]
             tokens += _tokens(choice.get("logprobs") or {})
             finish_reason = choice.get("finish_reason") or finish_reason
     if not texts:
@@ -44,7 +44,7 @@ def read_reply(chunks: Iterable[Mapping[str, Any]]) -> Reply:
     details = envelope.get("usage", {}).get("prompt_tokens_details") or {}
     seed, fingerprint = envelope.get("seed"), envelope.get("system_fingerprint")
     return Reply(
-        text="".join(filter(None, texts)),
+        text="".join(filter(None, thoughts + texts)),
         tokens=tuple(tokens),
         finish_reason=finish_reason and str(finish_reason),
         seed=seed if type(seed) is int else None,

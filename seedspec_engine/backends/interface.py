@@ -206,6 +206,7 @@ class Platform(ABC):
     description: str  # for the log
     page_size: int
     gpu = ""  # its UUID
+    gpu_bytes = 0  # all of its memory
     working_bytes = 256 << 20  # a step's activations, and the tensor in flight while loading
 
     def available_memory(self) -> int:

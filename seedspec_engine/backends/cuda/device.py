@@ -15,6 +15,18 @@ from seedspec.errors import StartupError, one_line
 Result = TypeVar("Result")
 Program: TypeAlias = Callable[[], Result]
 
+# The graphs' activations, attention's splits, penalty counts, logits, and the kernels' code.
+WORKING_BYTES = 9 << 28
+
+
+def held_share() -> float:
+    """Returns the share of its card that this process holds, with its room to work in."""
+    for index in range(torch.cuda.device_count()):
+        if held := torch.cuda.memory_reserved(index):
+            total: int = torch.cuda.get_device_properties(index).total_memory
+            return (held + WORKING_BYTES) / total
+    return 0.0
+
 
 class Device(ABC):
     """A GPU, or its stand-in. Work is queued in order, and only `wait` and a mark wait for it."""
@@ -23,6 +35,7 @@ class Device(ABC):
     name: str
     architecture: str
     uuid = ""
+    total_memory = 0  # bytes
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -79,6 +92,7 @@ class Gpu(Device):
         self.name = f"{properties.name} (cuda:{index})"
         self.architecture = f"sm_{properties.major}{properties.minor}"
         self.uuid = str(properties.uuid)
+        self.total_memory = properties.total_memory
         if torch.version.hip or properties.major < 8:
             raise StartupError(f"{self.name} is not an NVIDIA GPU of compute capability 8 or later")
 

@@ -5,7 +5,7 @@ import triton
 from seedspec.errors import StartupError
 from seedspec_engine.backends.cuda.attention import Attention, FlashAttention, TritonAttention
 from seedspec_engine.backends.cuda.backend import CudaBackend
-from seedspec_engine.backends.cuda.device import Device, Gpu
+from seedspec_engine.backends.cuda.device import WORKING_BYTES, Device, Gpu
 from seedspec_engine.backends.cuda.kernels.matmul import operand_dtype
 from seedspec_engine.backends.cuda.speculator import CudaSpeculator
 from seedspec_engine.backends.cuda.tuning import Tuning, tuning_for
@@ -16,8 +16,7 @@ from seedspec_engine.self_check import Boundaries
 
 
 class CudaPlatform(Platform):
-    # The graphs' activations, attention's splits, penalty counts, logits, and the kernels' code.
-    working_bytes = 9 << 28
+    working_bytes = WORKING_BYTES
 
     def __init__(self, device: Device, attention: Attention, tuning: Tuning | None = None) -> None:
         self._tuning = tuning = tuning or tuning_for(device.architecture)
@@ -37,7 +36,7 @@ class CudaPlatform(Platform):
         keys = tuning.split_keys if is_ours else attention.page_size
         self.boundaries = Boundaries(sorted(rows), keys, tuning.rolls_out)
         self.page_size = attention.page_size
-        self.gpu = device.uuid
+        self.gpu, self.gpu_bytes = device.uuid, device.total_memory
 
     def available_memory(self) -> int:
         return self._device.free_memory()

@@ -1,0 +1,1 @@
+"""`seedspec serve` as people type `vllm serve`."""

@@ -1,0 +1,160 @@
+"""What each of vLLM's flags means here. One that `serve` has under the same name is not listed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+from seedspec.parameters import MAX_TOP_LOGPROBS
+from seedspec_cli.options.workers import parse_count
+
+Switches: TypeAlias = Mapping[str, bool]  # our flags that take no value, and whether each is on
+
+
+@dataclass(frozen=True)
+class Renamed:
+    """Its value is that of one of our flags."""
+
+    ours: str
+    read: Callable[[str], object] = str
+
+
+@dataclass(frozen=True)
+class Switch:
+    """It takes no value. With nothing to set, it asks for what seedspec always does."""
+
+    sets: Switches = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Only these of its values can be met."""
+
+    values: Mapping[str, Switches]
+    advice: str
+
+
+@dataclass(frozen=True)
+class Lacking:
+    advice: str
+
+
+Meaning: TypeAlias = Renamed | Switch | Choice | Lacking
+
+
+def _only(*values: str, advice: str) -> Choice:
+    return Choice({value: {} for value in values}, advice)
+
+
+def _toggle(feature: str, on: Meaning, off: Meaning) -> dict[str, Meaning]:
+    """Returns vLLM's four spellings of a switch."""
+    ons = dict.fromkeys((f"--enable-{feature}", f"--no-disable-{feature}"), on)
+    return ons | dict.fromkeys((f"--disable-{feature}", f"--no-enable-{feature}"), off)
+
+
+def _always(feature: str, otherwise: str) -> dict[str, Meaning]:
+    return _toggle(feature, Switch(), Lacking(otherwise))
+
+
+_REPLICAS = "for more GPUs, give `seedspec gateway` a --verifier on each"
+_ONE_DEVICE = _only("1", advice=f"a model runs on one device; {_REPLICAS}")
+_DRAFTER = Lacking("use --draft MODEL or --draft suffix, and --num-draft-tokens")
+_POOL = Lacking("size the KV pool with --kv-cache-tokens")
+_TEXT_ONLY = Lacking("seedspec serves text alone; leave it out")
+_COMPILER = Lacking("seedspec captures and checks its own CUDA graphs; leave it out")
+_PROXY = Lacking("put a reverse proxy in front of seedspec for that")
+_OTLP = Lacking("set OTEL_EXPORTER_OTLP_ENDPOINT")
+_LOGGED, _UNLOGGED = Switch({"--no-request-log": False}), Switch({"--no-request-log": True})
+
+# A name may be a shell pattern. The first that matches counts.
+_MEANINGS: dict[str, Meaning] = {
+    "--port": Renamed("--http-port"),
+    "--max-num-seqs": Renamed("--max-batch-size"),
+    "--max-num-batched-tokens": Renamed("--prefill-chunk-tokens", parse_count),
+    "--max-num-queued-reqs": Renamed("--max-queue"),
+    "--device-memory-utilization": Renamed("--gpu-memory-utilization"),
+    "--shutdown-timeout": Renamed("--drain-seconds"),
+    "--ssl-certfile": Renamed("--tls-cert"),
+    "--ssl-keyfile": Renamed("--tls-key"),
+    **_toggle(
+        "prefix-caching", Switch({"--no-prefix-cache": False}), Switch({"--no-prefix-cache": True})
+    ),
+    **_toggle("log-requests", _LOGGED, _UNLOGGED),
+    "--disable-uvicorn-access-log": _UNLOGGED,
+    "--scheduling-policy": Choice(
+        {"fcfs": {"--ignore-priority": True}, "priority": {"--ignore-priority": False}},
+        "there is no other policy",
+    ),
+    # What seedspec always does.
+    **_always("auto-tool-choice", 'send tool_choice "none" in a request'),
+    **_always("chunked-prefill", "raise --prefill-chunk-tokens"),
+    **_always("prompt-tokens-details", "usage always has them; leave it out"),
+    **_always("request-id-headers", "responses always have one; leave it out"),
+    **_always("tokenizer-info-endpoint", "it is always served; leave it out"),
+    "--disable-log-stats": Switch(),
+    "--no-enforce-eager": Switch(),
+    "--no-trust-remote-code": Switch(),
+    "--dtype": _only("auto", advice="a model runs in its checkpoint's dtype; see --quantize"),
+    "--kv-cache-dtype": _only("auto", advice="the KV cache's dtype follows the model's"),
+    "--load-format": _only("auto", "safetensors", advice="seedspec reads safetensors"),
+    "--tokenizer-mode": _only("auto", "hf", advice="seedspec reads tokenizer.json"),
+    "--config-format": _only("auto", "hf", advice="seedspec reads config.json"),
+    "--model-impl": _only("auto", advice="see --backend"),
+    "--runner": _only("auto", "generate", advice="seedspec only generates text"),
+    "--task": _only("auto", "generate", advice="seedspec only generates text"),
+    "--guided-decoding-backend": _only("auto", "guidance", advice="seedspec uses llguidance"),
+    "--chat-template-content-format": _only("auto", "string", advice="templates get strings"),
+    **dict.fromkeys(("--tensor-parallel-size", "-tp"), _ONE_DEVICE),
+    **dict.fromkeys(("--pipeline-parallel-size", "-pp"), _ONE_DEVICE),
+    **dict.fromkeys(("--data-parallel-size", "-dp"), _ONE_DEVICE),
+    # What it lacks.
+    **dict.fromkeys(("--speculative-*", "--spec-*", "--num-speculative-*", "-sc"), _DRAFTER),
+    **dict.fromkeys(("--*-parallel*", "--distributed-*", "--nnodes", "-ep"), Lacking(_REPLICAS)),
+    **dict.fromkeys(("--kv-cache-memory*", "--num-gpu-blocks-override", "--block-size"), _POOL),
+    **dict.fromkeys(("--*-mm-*", "--mm-*", "--*media*", "--language-model-only"), _TEXT_ONLY),
+    **dict.fromkeys(("--enforce-eager", "--compilation-config", "-cc", "-O*"), _COMPILER),
+    **dict.fromkeys(("--*cudagraph*", "--optimization-level"), _COMPILER),
+    **dict.fromkeys(("--allow-credentials", "--allowed-*", "--root-path", "--middleware"), _PROXY),
+    **dict.fromkeys(("--ssl-*", "--enable-ssl-refresh"), _PROXY),
+    **dict.fromkeys(("--otlp-traces-endpoint", "--collect-detailed-traces"), _OTLP),
+    **dict.fromkeys(("--quantization*", "-q"), Lacking("use --quantize int8 on plain weights")),
+    "--*lora*": Lacking("merge the adapter into its model, and serve that"),
+    "--*offload*": Lacking("the weights and the KV pool stay on one device; see --quantize"),
+    "--swap-space": Lacking("a preempted request is computed again; leave it out"),
+    "--*async-scheduling": Lacking("seedspec overlaps its rounds itself; leave it out"),
+    "--attention-*": Lacking("use --backend"),
+    "--device-ids": Lacking("use --device cuda:N"),
+    "--long-prefill-token-threshold": Lacking("use --prefill-chunk-tokens"),
+    "--trust-remote-code": Lacking("seedspec never runs a model's code; leave it out"),
+    "--seed": Lacking("send a seed in each request, which alone decides its noise"),
+    "--max-logprobs": Lacking(f"a request may ask for up to {MAX_TOP_LOGPROBS}; leave it out"),
+    "--tokenizer-revision": Lacking("--revision pins the tokenizer too"),
+    "--tokenizer": Lacking("put its tokenizer.json in the model's folder"),
+    "--skip-tokenizer-init": Lacking("send token ids as the prompt, with return_token_ids"),
+    "--hf-token": Lacking("set HF_TOKEN"),
+    "--download-dir": Lacking("set HF_HUB_CACHE"),
+    "--hf-*": Lacking("edit config.json in a copy of the model"),
+    "--rope-*": Lacking("edit config.json in a copy of the model"),
+    "--override-generation-config": Lacking(
+        "edit generation_config.json in a copy of the model, and use --generation-config model"
+    ),
+    "--default-chat-template-kwargs": Lacking("send chat_template_kwargs in each request"),
+    "--return-tokens-as-token-ids": Lacking("send return_tokens_as_token_ids in each request"),
+    "--enable-force-include-usage": Lacking("send stream_options.include_usage in each request"),
+    "--enable-reasoning": Lacking("use --reasoning-parser auto"),
+    "--reasoning-*": Lacking("use --reasoning-parser auto"),
+    "--tool-parser-plugin": Lacking("the style of calls is the template's; see --chat-template"),
+    "--structured-outputs-config": Lacking("llguidance is always used; see --reasoning-parser"),
+    "--logits-processor*": Lacking("send logit_bias, bad_words or a grammar in each request"),
+    "--enable-log-outputs": Lacking("use --receipts"),
+    "--*log-level": Lacking("see --no-request-log and --log-format"),
+    "--max-log-len": Lacking("prompts are logged only with --record-prompts"),
+    "--uds": Lacking("use --host and --port"),
+    "--config": Lacking("give each setting as a flag, or as SEEDSPEC_<FLAG>"),
+}
+
+
+def meaning_of(name: str) -> Meaning | None:
+    """Returns what a flag of vLLM's means. A dotted key of a JSON flag counts as that flag."""
+    name = name.partition(".")[0]
+    return next((it for pattern, it in _MEANINGS.items() if fnmatchcase(name, pattern)), None)
