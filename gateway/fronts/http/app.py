@@ -9,11 +9,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gateway.core import Gateway
-from gateway.fronts.http import errors
-from gateway.fronts.http.generation import Generation, check_model
-from gateway.fronts.http.requests import translate_chat, translate_completion
-from gateway.fronts.http.responses import ChatRenderer, CompletionRenderer, Json
+from gateway.fronts.http import errors, queries, requests
+from gateway.fronts.http.generation import Generation
+from gateway.fronts.http.routes import Json, Query, Route, check_model
 from seedspec.errors import RequestError
+
+_POSTS: list[Route | Query] = [
+    requests.COMPLETIONS,
+    requests.CHAT_COMPLETIONS,
+]
 
 
 def build_app(gateway: Gateway) -> FastAPI:
@@ -23,13 +27,8 @@ def build_app(gateway: Gateway) -> FastAPI:
         app.add_exception_handler(kind, errors.respond)
     started = int(time.time())
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return Generation(gateway, request, translate_completion, CompletionRenderer)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return Generation(gateway, request, translate_chat, ChatRenderer)
+    for route in _POSTS:
+        _add_post(app, gateway, route)
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:
@@ -69,3 +68,11 @@ def build_app(gateway: Gateway) -> FastAPI:
         return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
+
+
+def _add_post(app: FastAPI, gateway: Gateway, route: Route | Query) -> None:
+    @app.post(route.path, summary=route.summary)
+    async def post(request: Request) -> Response:
+        if isinstance(route, Route):
+            return Generation(gateway, request, route)
+        return await queries.answer(gateway, request, route)

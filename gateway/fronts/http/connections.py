@@ -86,6 +86,7 @@ class Connection(H11Protocol):
     def __init__(self, connections: Connections, accepted: socket.socket) -> None:
         server = connections.server
         super().__init__(server.config, server.server_state, {"connection": self})
+        self.describe_error: errors.DescribeError = errors.describe  # its request's route sets it
         self._all = connections
         self._timer: asyncio.TimerHandle | None = None
         self._is_idle = False  # between requests
@@ -119,7 +120,7 @@ class Connection(H11Protocol):
         if not self.transport or self.transport.is_closing() or not is_unanswered:
             self.cut()
             return
-        body = encode(errors.describe(HTTPException(status, cause))[1])
+        body = encode(self.describe_error(HTTPException(status, cause))[1])
         self.transport.write(
             b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode())
             + b"content-type: application/json\r\nconnection: close\r\n"
@@ -146,6 +147,7 @@ class Connection(H11Protocol):
 
     def on_response_complete(self) -> None:
         self.cycle.body = bytearray()  # what a refusal left unread
+        self.describe_error = errors.describe
         super().on_response_complete()
         self._wait_for_next_request()
 

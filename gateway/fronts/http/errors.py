@@ -1,6 +1,8 @@
-"""Errors in OpenAI's shape."""
+"""An error's HTTP status and headers, and its body: OpenAI's, unless a route has its own."""
 
+from collections.abc import Callable
 from http import HTTPStatus
+from typing import Any, TypeAlias
 
 import grpc
 from fastapi import Request
@@ -9,6 +11,8 @@ from starlette.exceptions import HTTPException
 
 from gateway.observing.requests import ID_HEADER
 from seedspec.errors import InvalidRequestError, RequestError, UnknownModelError
+
+DescribeError: TypeAlias = Callable[[Exception], tuple[int, dict[str, Any]]]
 
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
@@ -29,7 +33,7 @@ class TooLargeError(RequestError):
         )
 
 
-def describe(error: Exception) -> tuple[int, dict[str, object]]:
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """Returns an error's HTTP status and body."""
     param = code = None
     message = str(error)
@@ -53,7 +57,7 @@ def describe(error: Exception) -> tuple[int, dict[str, object]]:
 
 async def respond(request: Request, error: Exception) -> JSONResponse:
     request_id = getattr(request.state, "request_id", None)
-    status, body = describe(error)
+    status, body = getattr(request.state, "describe_error", describe)(error)
     headers = dict(getattr(error, "headers", _HEADERS.get(status)) or {})
     if request_id:
         headers[ID_HEADER] = request_id

@@ -3,8 +3,11 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
 
 from starlette.types import Send
+
+from gateway.fronts.http.encoding import encode
 
 KEEP_ALIVE_SECONDS = 15.0  # proxies and clients give up on a response that is silent for long
 _HEADERS = [
@@ -12,6 +15,12 @@ _HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
+
+
+class Event(NamedTuple):
+    data: dict[str, Any] | bytes  # bytes are sent as they are
+    name: str = ""
+    is_long: bool = False  # it is encoded in turns, as any event of a long piece is
 
 
 class EventStream:
@@ -26,20 +35,21 @@ class EventStream:
         start = {"type": "http.response.start", "status": 200, "headers": _HEADERS + headers}
         await self._send(start)
 
-    async def event(self, data: bytes) -> None:
-        await self._write(b"data: %b\n\n" % data)
+    async def event(self, event: Event) -> None:
+        await self._write(_whole(event))
 
-    async def long_event(self, parts: AsyncIterator[bytes]) -> None:
+    async def long_event(self, name: str, parts: AsyncIterator[bytes]) -> None:
         self._is_within_event = True
-        await self._write(b"data: ")
+        await self._write(_head(name))
         async for part in parts:
             await self._write(part)
         await self._write(b"\n\n")
         self._is_within_event = False
 
-    async def end(self, data: bytes) -> None:
-        """Sends the last event, also after one that was cut short."""
-        await self._write(b"\n\n" * self._is_within_event + b"data: %b\n\n" % data, more=False)
+    async def end(self, event: Event | None) -> None:
+        """Ends the response with an event, which may follow one that was cut short."""
+        last = _whole(event) if event else b""
+        await self._write(b"\n\n" * self._is_within_event + last, more=False)
 
     async def keep_alive(self) -> None:
         """Sends a comment whenever the stream has been silent, until it is cancelled."""
@@ -53,3 +63,12 @@ class EventStream:
     async def _write(self, body: bytes, more: bool = True) -> None:
         self._sent_at = time.monotonic()
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+def _head(name: str) -> bytes:
+    return b"event: %b\ndata: " % name.encode() if name else b"data: "
+
+
+def _whole(event: Event) -> bytes:
+    data = event.data if isinstance(event.data, bytes) else encode(event.data)
+    return b"%b%b\n\n" % (_head(event.name), data)

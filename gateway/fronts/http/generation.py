@@ -1,124 +1,91 @@
-"""The response to a request for completions. It runs the request while the client stays."""
+"""The response of a route that generates. It runs the request while the client stays."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterable
 
-import grpc
 from fastapi import Request, Response
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from gateway.core import Gateway
-from gateway.deadlines import movable_deadline
-from gateway.fronts.http import errors
+from gateway.fronts.http.bodies import Body, ClientLeftError
 from gateway.fronts.http.connections import Connection
-from gateway.fronts.http.encoding import encode, encode_in_parts
-from gateway.fronts.http.events import EventStream
-from gateway.fronts.http.requests import Translation, rename
-from gateway.fronts.http.responses import Json, Renderer
-from gateway.memory import Share
-from gateway.observing.requests import ID_HEADER, RequestWatch, new_request_id
+from gateway.fronts.http.encoding import encode_in_parts
+from gateway.fronts.http.events import Event, EventStream
+from gateway.fronts.http.routes import Accepted, Renderer, Route, check_model, renamed
+from gateway.observing.requests import ID_HEADER, RequestWatch
 from gateway.replies.delivery import Delivery, is_long
 from gateway.validation.request import DecodedPrompt
-from gateway.validation.sizes import check_json_size
-from seedspec.errors import InvalidRequestError, RequestError, UnknownModelError
+from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.parameters import Parameters
 from seedspec.transport.drain import first_of
-from seedspec.transport.strict_json import parse_object
 
 _BUFFERED_BYTES = 1 << 20  # a longer response is sent in chunks, with no Content-Length
 
 
-def check_model(gateway: Gateway, name: str | None) -> None:
-    if name is not None and name != gateway.model.name:
-        raise UnknownModelError(name, gateway.model.name)
-
-
-class _ClientLeftError(RequestError):
-    def __init__(self) -> None:
-        super().__init__(grpc.StatusCode.CANCELLED, "the client left")
-
-
 class Generation(Response):
-    """Answers one request to either generation route.
+    """Answers one request, in its route's dialect.
 
     All that can be wrong with a request is found before the first byte of its response.
     """
 
-    def __init__(
-        self,
-        gateway: Gateway,
-        request: Request,
-        translate: Callable[[Json], Translation],
-        renderer: type[Renderer],
-    ) -> None:
+    _make_renderer: Callable[[Accepted], Renderer]
+    _renderer: Renderer
+
+    def __init__(self, gateway: Gateway, request: Request, route: Route) -> None:
         super().__init__()
-        self._gateway, self._request = gateway, request
-        self._translate, self._renderer = translate, renderer
-        self._id = request.state.request_id = new_request_id(renderer.id_prefix)
-        self._id_header = [(ID_HEADER.encode(), self._id.encode())]
+        self._gateway, self._request, self._route = gateway, request, route
+        self._id = request.state.request_id = route.id_prefix + uuid.uuid4().hex
         self._connection: Connection = request.state.connection
-        self._body = bytearray()
-        self._has_begun_whole = False
-        # All that is kept of the parsed body, which may be many times its size.
-        self._is_stream = self._with_usage = False
-        self._naming: tuple[dict[str, str], int] | None = None
+        self._body = Body()
+        self._is_stream = self._has_begun_whole = False
+        self._name_field: Callable[[str], str] | None = None
+        self._last_event: Event | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        gateway, headers, events = self._gateway, self._request.headers, EventStream(send)
+        gateway, request, events = self._gateway, self._request, EventStream(send)
         try:
             with (
-                gateway.receive(self._id, self._renderer.operation, headers) as watch,
+                gateway.receive(
+                    self._id, self._route.operation, self._route.open(request)
+                ) as watch,
                 gateway.admission.input.share() as share,
+                self._body,
             ):
-                await self._read_body(share)
+                await self._body.read(request, gateway.config.requests.max_request_bytes, share)
                 with self._connection.answering():
                     rest = await self._run(watch, events, receive, send)
-        except _ClientLeftError:
+        except ClientLeftError:
             return
         except RequestError as error:
-            if events.has_started:  # with no [DONE], so that it can't pass for a whole reply
-                await events.end(encode(errors.describe(error)[1]))
+            if events.has_started:
+                await events.end(self._renderer.failure_event(error))
             elif self._has_begun_whole:
                 await self._connection.abort()
             else:
                 raise
             return
-        finally:
-            self._body = bytearray()
         if self._is_stream:
-            await events.end(b"[DONE]")
+            await events.end(self._last_event)
         elif self._has_begun_whole:
             await send({"type": "http.response.body", "body": rest})
         else:
             whole = Response(rest, headers={ID_HEADER: self._id}, media_type="application/json")
             await whole(scope, receive, send)
 
-    async def _read_body(self, share: Share) -> None:
-        limit = self._gateway.config.requests.max_request_bytes
-        if int(self._request.headers.get("content-length", 0)) > limit:
-            raise errors.TooLargeError(limit)
-        with contextlib.suppress(ClientDisconnect):
-            async with movable_deadline() as deadline:
-                share.evict = deadline.expire
-                async for chunk in self._request.stream():
-                    self._body += chunk
-                    if len(self._body) > limit:
-                        raise errors.TooLargeError(limit)
-                    share.require(len(chunk))
-                share.evict = None
-            return
-        raise _ClientLeftError
+    @property
+    def _id_header(self) -> list[tuple[bytes, bytes]]:
+        return [(ID_HEADER.encode(), self._id.encode())]
 
-    def _decode(self) -> tuple[list[DecodedPrompt], Parameters]:
-        text, self._body = bytes(self._body), bytearray()
-        check_json_size([text], "body")
-        asked = self._translate(parse_object(text, "body"))
-        check_model(self._gateway, asked.body.model)
-        self._is_stream = asked.body.stream
-        self._with_usage = asked.body.stream_options.include_usage
-        self._naming = asked.names, len(asked.prompts)
+    def _decode(self, watch: RequestWatch) -> tuple[list[DecodedPrompt], Parameters]:
+        asked = self._route.translate(self._body.parse())
+        if asked.request_id:
+            self._id = self._request.state.request_id = self._route.id_prefix + asked.request_id
+            watch.span.set_attribute("gen_ai.response.id", self._id)
+            watch._fields["id"] = self._id
+        check_model(self._gateway, asked.model)
+        self._is_stream, self._make_renderer = asked.is_stream, asked.make_renderer
+        self._name_field = asked.name_field
         return asked.prompts, asked.parameters
 
     async def _run(
@@ -127,27 +94,28 @@ class Generation(Response):
         """Runs the request, and sends its response but for the end. Returns a whole one's end."""
         gateway, unsent = self._gateway, bytearray()
         try:
-            checking = asyncio.create_task(gateway.validate(watch, self._decode, len(self._body)))
+            checking = asyncio.create_task(
+                gateway.validate(watch, lambda: self._decode(watch), len(self._body))
+            )
             await first_of(checking, _leaving(receive))  # a grammar's check can take seconds
             valid = checking.result()
-            renderer = self._renderer(self._id, valid, gateway.model, gateway.codec.token_bytes)
+            accepted = Accepted(self._id, valid, gateway.model, gateway.codec)
+            self._renderer = self._make_renderer(accepted)
             async with gateway.generate(watch, valid, not self._is_stream) as delivery:
                 if self._is_stream:
                     await events.start(self._id_header)
-                    sending = [self._stream(renderer, delivery, events), events.keep_alive()]
+                    sending = [self._stream(delivery, events), events.keep_alive()]
                 else:
-                    sending = [self._send_whole(renderer, delivery, unsent, send)]
+                    sending = [self._send_whole(delivery, unsent, send)]
                 await first_of(*sending, _leaving(receive))
         except InvalidRequestError as error:
-            if self._naming:
-                raise rename(error, *self._naming) from error
+            if self._name_field:
+                raise renamed(error, self._name_field) from error
             raise
         return bytes(unsent)
 
-    async def _send_whole(
-        self, renderer: Renderer, delivery: Delivery, unsent: bytearray, send: Send
-    ) -> None:
-        async for part in delivery.in_turns(renderer.whole(await delivery.whole())):
+    async def _send_whole(self, delivery: Delivery, unsent: bytearray, send: Send) -> None:
+        async for part in delivery.in_turns(self._renderer.whole(await delivery.whole())):
             if not self._has_begun_whole and len(unsent) > _BUFFERED_BYTES:
                 self._has_begun_whole = True
                 headers = [(b"content-type", b"application/json"), *self._id_header]
@@ -157,22 +125,25 @@ class Generation(Response):
                 unsent.clear()
             unsent += part
 
-    async def _stream(self, renderer: Renderer, delivery: Delivery, events: EventStream) -> None:
-        usage = {"usage": None} if self._with_usage else {}
-        for opening in renderer.opening_chunks():
-            await events.event(encode(opening | usage))
-        async for piece in delivery.pieces:
-            if chunk := renderer.chunk(piece):
-                chunk |= usage
-                if is_long(piece):
-                    await events.long_event(delivery.in_turns(encode_in_parts(chunk)))
+    async def _stream(self, delivery: Delivery, events: EventStream) -> None:
+        async def send_all(some: Iterable[Event], are_long: bool = False) -> None:
+            for event in some:
+                if are_long or event.is_long:
+                    parts = delivery.in_turns(encode_in_parts(event.data))
+                    await events.long_event(event.name, parts)
                 else:
-                    await events.event(encode(chunk))
-        if self._with_usage:
-            await events.event(encode(renderer.usage_chunk()))
+                    await events.event(event)
+
+        await send_all(self._renderer.opening_events())
+        async for piece in delivery.pieces:
+            await send_all(self._renderer.piece_events(piece), is_long(piece))
+        closing = list(self._renderer.closing_events())
+        if not closing[-1].is_long:  # it waits until the request has been logged and counted
+            self._last_event = closing.pop()
+        await send_all(closing)
 
 
 async def _leaving(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    raise _ClientLeftError
+    raise ClientLeftError

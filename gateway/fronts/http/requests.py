@@ -2,9 +2,12 @@
 
 import datetime
 import re
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
+from gateway.fronts.http.responses import ChatRenderer, ChoicesRenderer, CompletionRenderer, Options
+from gateway.fronts.http.routes import Route
+from gateway.fronts.http.routes import Translation as Translation
 from gateway.fronts.http.schemas import (
     SHARED,
     ChatBody,
@@ -24,27 +27,13 @@ from seedspec.types import Chat, Message, Tool, ToolCall
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, on /v1/completions
 
 
-@dataclass(frozen=True)
-class Translation:
-    body: GenerationBody
-    prompts: list[DecodedPrompt]
-    parameters: Parameters
-    names: dict[str, str]  # the body's names for the gateway's parameters, where they differ
-
-    def rename(self, error: InvalidRequestError) -> InvalidRequestError:
-        """Names the field as the body did."""
-        return rename(error, self.names, len(self.prompts))
-
-
-def rename(
-    error: InvalidRequestError, names: dict[str, str], num_prompts: int
-) -> InvalidRequestError:
-    """Names an error's field as a body with these names and so many prompts did."""
-    field = re.sub(r"^prompts\[0\]\.chat\.", "", error.field)
+def name_field(names: dict[str, str], num_prompts: int, field: str) -> str:
+    """Names a field as a body with so many prompts did. `names` are its own for parameters."""
+    field = re.sub(r"^prompts\[0\]\.chat\.", "", field)
     field = re.sub(r"\]\.(name|parameters|arguments)$", r"].function.\1", field)
     if match := re.match(r"prompts(\[\d+\])?", field):
         field = f"prompt{match[1] or ''}" if num_prompts > 1 else "prompt"
-    return InvalidRequestError(names.get(field, field), error.problem)
+    return names.get(field, field)
 
 
 def translate_completion(data: dict[str, Any]) -> Translation:
@@ -55,7 +44,7 @@ def translate_completion(data: dict[str, Any]) -> Translation:
         parameters["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts = cast(list[DecodedPrompt], [body.prompt] if is_one else body.prompt)
-    return Translation(body, prompts, parameters, names)
+    return _translation(body, prompts, parameters, names, CompletionRenderer)
 
 
 def translate_chat(data: dict[str, Any]) -> Translation:
@@ -82,7 +71,42 @@ def translate_chat(data: dict[str, Any]) -> Translation:
         tool_choice=choice if isinstance(choice, str) else Tool(choice.function.name),
         parallel_tool_calls=body.parallel_tool_calls,
     )
-    return Translation(body, [chat], parameters, names)
+    return _translation(body, [chat], parameters, names, ChatRenderer)
+
+
+COMPLETIONS = Route(
+    path="/v1/completions",
+    summary="Continue a prompt",
+    body=CompletionBody,
+    operation="text_completion",
+    id_prefix="cmpl-",
+    translate=translate_completion,
+)
+CHAT_COMPLETIONS = Route(
+    path="/v1/chat/completions",
+    summary="Answer a conversation",
+    body=ChatBody,
+    operation="chat",
+    id_prefix="chatcmpl-",
+    translate=translate_chat,
+)
+
+
+def _translation(
+    body: GenerationBody,
+    prompts: list[DecodedPrompt],
+    parameters: Parameters,
+    names: dict[str, str],
+    renderer: type[ChoicesRenderer],
+) -> Translation:
+    return Translation(
+        prompts=prompts,
+        parameters=parameters,
+        model=body.model,
+        is_stream=body.stream,
+        name_field=partial(name_field, names, len(prompts)),
+        make_renderer=partial(renderer, Options(body.stream_options.include_usage)),
+    )
 
 
 def _message(source: ChatMessage, index: int) -> Message:

@@ -2,36 +2,40 @@
 
 import json
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, TypeAlias
+from dataclasses import dataclass
+from typing import ClassVar
 
 from gateway.fronts.http.encoding import Nested, encode_in_parts
+from gateway.fronts.http.errors import describe
+from gateway.fronts.http.events import Event
 from gateway.fronts.http.logprobs import CompletionLogprobs, chat_logprobs
-from gateway.validation.request import ValidRequest
-from seedspec.model.token_bytes import TokenBytes
-from seedspec.types import Completion, ModelInfo, ToolCall
-
-Json: TypeAlias = dict[str, Any]
+from gateway.fronts.http.routes import Accepted, Json, Renderer
+from seedspec.errors import RequestError
+from seedspec.types import Completion, ToolCall
 
 _ASSISTANT = {"role": "assistant", "refusal": None}
 _NO_LOGPROBS: Json = {"content": [], "refusal": None}
 
 
-class Renderer(ABC):
-    """Writes one request's response. Give it the pieces in order, or else the whole replies."""
+@dataclass(frozen=True)
+class Options:
+    """What a body asks of its response's shape."""
 
-    operation: ClassVar[str]  # as OpenTelemetry names it
-    id_prefix: ClassVar[str]
+    include_usage: bool
+
+
+class ChoicesRenderer(Renderer):
+    """What the two routes' responses share."""
+
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self, request_id: str, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes
-    ) -> None:
-        self._request = request
-        self._token_bytes = token_bytes
+    def __init__(self, options: Options, accepted: Accepted) -> None:
+        request_id, request, model, _ = accepted
+        self._options, self._request = options, request
         self._started: set[int] = set()
         self._usage: Counter[str] = Counter()
         self._header: Json = {
@@ -43,7 +47,6 @@ class Renderer(ABC):
         }
 
     def whole(self, replies: Iterable[Completion]) -> Iterator[bytes]:
-        """Returns the response's JSON in parts. It takes each reply only when it comes to it."""
         if self._request.logprobs is not None:
             sampling = self._request.sampling
             self._header["logprobs_mode"] = "sampled" if sampling.sampled_logprobs else "raw"
@@ -51,22 +54,29 @@ class Renderer(ABC):
         envelope = self._envelope(self.whole_object, choices)
         return encode_in_parts({**envelope, "usage": self._total_usage})
 
-    def opening_chunks(self) -> list[Json]:
-        return []
+    def opening_events(self) -> Iterable[Event]:
+        return ()
 
-    def chunk(self, piece: Completion) -> Json | None:
-        """Returns a piece's chunk, or None if it has nothing to show, as when its text is held
-        back.
-        """
+    def piece_events(self, piece: Completion) -> Iterable[Event]:
+        """Returns a piece's chunk, unless it has nothing to show, as when its text is held back."""
         shown = (
             piece.text or piece.tool_calls or piece.logprobs or piece.origins or piece.finish_reason
         )
         if not (shown or self._request.return_token_ids or piece.index not in self._started):
-            return None
-        return self._envelope(self.chunk_object, [self._choice(piece, streamed=True)])
+            return ()
+        return [self._chunk(self._choice(piece, streamed=True))]
 
-    def usage_chunk(self) -> Json:
-        return {**self._envelope(self.chunk_object, []), "usage": self._total_usage()}
+    def closing_events(self) -> Iterator[Event]:
+        if self._options.include_usage:
+            yield Event({**self._envelope(self.chunk_object, []), "usage": self._total_usage()})
+        yield Event(b"[DONE]")
+
+    def failure_event(self, error: RequestError) -> Event:
+        return Event(describe(error)[1])  # with no [DONE], so that it can't pass for a whole reply
+
+    def _chunk(self, choice: Json) -> Event:
+        usage = {"usage": None} if self._options.include_usage else {}
+        return Event(self._envelope(self.chunk_object, [choice]) | usage)
 
     @abstractmethod
     def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
@@ -112,17 +122,14 @@ class Renderer(ABC):
         }
 
 
-class CompletionRenderer(Renderer):
-    operation = "text_completion"
-    id_prefix = "cmpl"
+class CompletionRenderer(ChoicesRenderer):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, request_id: str, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes
-    ) -> None:
-        super().__init__(request_id, request, model, token_bytes)
+    def __init__(self, options: Options, accepted: Accepted) -> None:
+        super().__init__(options, accepted)
+        request = accepted.request
         self._logprobs = [
-            CompletionLogprobs(request.prompt_of(index), token_bytes)
+            CompletionLogprobs(request.prompt_of(index), accepted.codec.token_bytes)
             for index in range(request.num_replies)
         ]
 
@@ -136,20 +143,17 @@ class CompletionRenderer(Renderer):
         return content
 
 
-class ChatRenderer(Renderer):
-    operation = "chat"
-    id_prefix = "chatcmpl"
+class ChatRenderer(ChoicesRenderer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, request_id: str, request: ValidRequest, model: ModelInfo, token_bytes: TokenBytes
-    ) -> None:
-        super().__init__(request_id, request, model, token_bytes)
+    def __init__(self, options: Options, accepted: Accepted) -> None:
+        super().__init__(options, accepted)
+        request = accepted.request
         self._num_calls = [0] * request.num_replies
         self._prompt_ids = request.prompts[0].token_ids if request.return_token_ids else None
 
-    def opening_chunks(self) -> list[Json]:
+    def opening_events(self) -> list[Event]:
         """Returns a chunk with the role for each choice.
 
         OpenAI's client must meet the choices in order, and their first tokens come in any.
@@ -159,7 +163,7 @@ class ChatRenderer(Renderer):
         opening = {"delta": delta, "logprobs": logprobs, "finish_reason": None}
         indices = range(self._request.num_replies)
         self._started.update(indices)
-        return [self._envelope(self.chunk_object, [{"index": i, **opening}]) for i in indices]
+        return [self._chunk({"index": i, **opening}) for i in indices]
 
     def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
         message: Json = {"content": piece.text} if piece.text else {}
