@@ -11,6 +11,9 @@ GPU_FLAGS :=
 FUZZ_SECONDS := 600
 FUZZERS      := fuzz-receipts fuzz-batch-lines fuzz-tool-calls fuzz-packed-arrays
 
+CLIENTS := $(patsubst tests/clients/requirements/%.txt,build/clients/%/installed, \
+	$(wildcard tests/clients/requirements/*.txt))
+
 PROTOS := $(wildcard protos/seedspec/v1/*.proto)
 NATIVE := CMakeLists.txt $(shell find seedspec_engine/backends/cpu/csrc -type f)
 
@@ -21,7 +24,7 @@ generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
 	$(PROTOS)
 
 .PHONY: demo test test-sanitized soak check-models check-install check-deploy gpu-check gpu-pin
-.PHONY: lint install protos check-protos format clean $(FUZZERS)
+.PHONY: check-clients lint install protos check-protos format clean $(FUZZERS)
 
 demo: $(VENV)/runnable  ## Stream a reply from the default models, then show the promise holding.
 	$(BIN)/seedspec demo
@@ -46,6 +49,19 @@ $(FUZZERS): fuzz-%: $(VENV)/fuzzable  ## Coverage-guided fuzzing of one parser, 
 check-models: install  ## Published checkpoints, against transformers and under `seedspec check`.
 	$(BIN)/pytest -m large
 	$(BIN)/python -m tests.published
+
+check-clients: install $(CLIENTS)  ## Outside clients, unpatched, against `seedspec serve`.
+	$(BIN)/pytest tests/clients
+
+build/clients/%/installed: tests/clients/requirements/%.txt | $(VENV)/installed
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BORROW)
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-compile --requirement $<
+	touch $@
+
+# guidellm needs PyTorch. It finds the project's, after its own packages.
+build/clients/guidellm/installed: BORROW = realpath $(VENV)/lib/*/site-packages \
+	> $$(echo $(@D)/lib/*/site-packages)/project.pth
 
 check-install: install  ## Serve from a wheel, and from a git URL, each in a new environment.
 	$(BIN)/python -m tests.installs

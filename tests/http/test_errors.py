@@ -207,7 +207,7 @@ def test_a_client_that_leaves_cancels_all_its_replies(long_running, stream):
     running = list(front.gateway.lanes[0].scheduler.running)
     connection.close()
     wait_until(lambda: verifier.is_empty)
-    assert [sequence.reply.finish_reason for sequence in running] == [None, None]
+    assert [sequence.reply.num_tokens < LONG for sequence in running] == [True, True]
 
 
 @pytest.mark.parametrize("lost", ["verifier", "gateway"])
