@@ -61,13 +61,13 @@ ON_ONE = [
     (COMPLETIONS, {"prompt": [[1], [2, 10**30]]}, "prompt[1]"),
     (COMPLETIONS, {"prompt": [[1], ["a"]]}, "prompt[1][0]"),
     (COMPLETIONS, {"prompt": ["a"] * 20, "n": 128}, "prompt"),
-    (COMPLETIONS, {"logprobs": 21}, "logprobs"),
+    (COMPLETIONS, {"logprobs": 129}, "logprobs"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
     (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role"),
     (CHAT, {"messages": [HELLO, {**HELLO, "role": "pirate"}]}, "messages[1].role"),
     (CHAT, {"messages": [{**HELLO, "content": [IMAGE]}]}, "messages[0].content[0].type"),
-    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    (CHAT, {"logprobs": True, "top_logprobs": 129}, "top_logprobs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
     (CHAT, {"max_completion_tokens": 2, "max_tokens": 3}, "max_tokens"),
@@ -207,7 +207,7 @@ def test_a_client_that_leaves_cancels_all_its_replies(long_running, stream):
     running = list(front.gateway.lanes[0].scheduler.running)
     connection.close()
     wait_until(lambda: verifier.is_empty)
-    assert [sequence.reply.finish_reason for sequence in running] == [None, None]
+    assert [sequence.reply.num_tokens < LONG for sequence in running] == [True, True]
 
 
 @pytest.mark.parametrize("lost", ["verifier", "gateway"])
