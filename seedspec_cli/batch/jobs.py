@@ -7,7 +7,7 @@ database, which keeps a few megabytes in memory and the rest in a file that has 
 import json
 import sqlite3
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,10 +35,8 @@ class Job:
 class Jobs:
     """The requests of a file whose every line can be read. It may be iterated many times."""
 
-    def __init__(
-        self, path: Path, defaults: Parameters, opening: list[Message] | None, num_stored: int
-    ) -> None:
-        self._defaults, self._opening = defaults, opening
+    def __init__(self, path: Path, read: Callable[[str], Line], num_stored: int) -> None:
+        self._read = read
         self._copy = sqlite3.connect("", check_same_thread=False)  # any thread may finalize it
         weakref.finalize(self, self._copy.close)
         with _using_the_copy(), self._copy:
@@ -54,17 +52,17 @@ class Jobs:
     def __iter__(self) -> Iterator[Job]:
         return self.starting_at(0)
 
-    def starting_at(self, first: int) -> Iterator[Job]:
+    def starting_at(self, first: int, parses_reasoning: bool = False) -> Iterator[Job]:
         query = "SELECT number, text FROM lines ORDER BY number LIMIT -1 OFFSET ?"
         for index, (number, text) in enumerate(self._select(query, first), first):
             line = self._read(text)
-            yield Job(number, index, line.labels, line.request, line.digest())
+            yield Job(number, index, line.labels, line.request, line.digest(parses_reasoning))
 
-    def digests(self) -> Iterator[tuple[int, str]]:
+    def digests(self, parses_reasoning: bool = False) -> Iterator[tuple[int, str]]:
         """Yields each line's number and digest."""
         query = "SELECT number, digest, text FROM lines ORDER BY number"
         for number, digest, text in self._select(query):
-            yield number, digest or self._read(text).digest()
+            yield number, digest or self._read(text).digest(parses_reasoning)
 
     def first_for_another_model(self, served: str) -> tuple[int, str] | None:
         """Returns the first line that names a model other than `served`, and that model."""
@@ -103,15 +101,13 @@ class Jobs:
                 if not num_bad:
                     label = line.labels.get("custom_id")
                     custom_id = None if label is None else json.dumps(label)
-                    digest = line.digest() if index < num_stored else None
-                    yield number, line.request.body.model, custom_id, digest, text
+                    is_known = index < num_stored and not line.turns_thinking_off  # on any server
+                    digest = line.digest() if is_known else None
+                    yield number, line.request.model, custom_id, digest, text
         if more := num_bad - len(problems):
             problems.append(f"and {more} more")
         if problems:
             raise SeedspecError("\n".join(problems))
-
-    def _read(self, text: str) -> Line:
-        return read_line(text, self._defaults, self._opening)
 
     def _select(self, query: str, *values: object) -> Iterator[Any]:
         with _using_the_copy():
@@ -119,7 +115,11 @@ class Jobs:
 
 
 def read_jobs(
-    path: Path, defaults: Parameters, opening: list[Message] | None, num_stored: int = 0
+    path: Path,
+    defaults: Parameters,
+    opening: list[Message] | None,
+    num_stored: int = 0,
+    effort: str | None = None,
 ) -> Jobs:
     """Reads the input file's requests, or raises an error that names its bad lines.
 
@@ -127,7 +127,7 @@ def read_jobs(
     digested as they are checked, which spares a run that resumes a second reading of them.
     """
     check_ranges(defaults)  # or every line would be blamed for a flag
-    return Jobs(path, defaults, opening, num_stored)
+    return Jobs(path, lambda text: read_line(text, defaults, opening, effort), num_stored)
 
 
 @contextmanager

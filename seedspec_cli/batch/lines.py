@@ -9,7 +9,7 @@ from google.protobuf.message import Message as Encoded
 
 from gateway.fronts.http.requests import Translation, translate_chat, translate_completion
 from gateway.validation.parameters import check_sampling, check_stops
-from seedspec import InvalidRequestError, Message, Parameters
+from seedspec import Chat, InvalidRequestError, Message, Parameters
 from seedspec.errors import one_line
 from seedspec.model.fingerprint import digest
 from seedspec.parameters import PARAMETERS
@@ -18,6 +18,7 @@ from seedspec.transport.strict_json import parse_object
 
 _LABELS = ("id", "custom_id", "metadata")  # they are the user's, and go into the row as they are
 _ROUTE = re.compile(r"(?:^|/)(chat/)?completions/?(?:\?|$)")  # with any host, prefix or query
+_IDLE = {"includeStopStrInOutput": False, "skipSpecialTokens": True}  # by their names in JSON
 _INTEGER_FIELDS = {
     *(name for name, parameter in PARAMETERS.items() if parameter.type is int),
     *("best_of", "max_completion_tokens", "prompt", "stop_token_ids", "top_logprobs"),
@@ -30,17 +31,37 @@ class Line:
     request: Translation
     encoded: list[Encoded]  # its prompts, then its parameters
 
-    def digest(self) -> str:
-        """Returns a digest of all that it asks for, however that was spelt. Rows store it."""
+    @property
+    def turns_thinking_off(self) -> bool:
+        prompt = self.request.prompts[0]
+        return isinstance(prompt, Chat) and prompt.reasoning_effort == "none"
+
+    def digest(self, parses_reasoning: bool = False) -> str:
+        """Returns a digest of all that it asks for, however that was spelt. Rows store it.
+
+        It leaves out the values that ask for nothing, as the first release did.
+        """
         *prompts, parameters = map(MessageToDict, self.encoded)
         parameters.pop("priority", None)  # it changes no row, so a run may resume with another
+        idle = dict(_IDLE)
+        if chat := prompts[0].get("chat"):
+            if not chat.get("continueFinalMessage") and chat.get("addGenerationPrompt"):
+                del chat["addGenerationPrompt"]
+            if self.turns_thinking_off and not parses_reasoning:
+                del chat["reasoningEffort"]
+        else:
+            idle["addSpecialTokens"] = True
+        parameters = {name: it for name, it in parameters.items() if it is not idle.get(name)}
         return digest([self.labels, [*prompts, parameters]])
 
 
-def read_line(text: str, defaults: Parameters, opening: list[Message] | None) -> Line:
+def read_line(
+    text: str, defaults: Parameters, opening: list[Message] | None, effort: str | None = None
+) -> Line:
     """Reads a line, or raises InvalidRequestError.
 
-    With `opening`, a `prompt` is a user's message after those.
+    With `opening`, a `prompt` is a user's message after those. `effort` is a chat's default
+    `reasoning_effort`.
     """
     if text.startswith("["):
         raise InvalidRequestError("", "must be a JSON object; `jq -c '.[]'` splits an array")
@@ -50,6 +71,10 @@ def read_line(text: str, defaults: Parameters, opening: list[Message] | None) ->
         body = _unwrap(body, is_chat=opening is not None)
     for name in sorted(_INTEGER_FIELDS.intersection(body)):
         body[name] = _as_integers(body[name], name)
+    if opening is None and body.get("messages") is None:
+        defaults = {**defaults, "thinking_token_budget": None}  # only a chat thinks
+    elif effort is not None and body.get("reasoning_effort") is None:
+        body["reasoning_effort"] = effort
     request = _translate(body, opening)
     given = {
         name: value

@@ -14,7 +14,8 @@ from typing import Any, BinaryIO
 
 from seedspec.errors import SeedspecError, one_line
 
-VERSION = 1
+VERSIONS = (1, 2)
+_SINCE_VERSION_2 = {"reasoning_content", "reasoning_tokens", "seed"}  # of a choice, or its usage
 _START = b'{"batch_version":'
 
 
@@ -51,9 +52,15 @@ class RowFile:
         self._file.truncate(self._length)
 
     def append(self, row: Mapping[str, Any]) -> None:
-        line = json.dumps({"batch_version": VERSION, **row}, separators=(",", ":"))
+        line = json.dumps({"batch_version": _least_version(row), **row}, separators=(",", ":"))
         self._file.write(line.encode() + b"\n")
         self._file.flush()
+
+
+def _least_version(row: Mapping[str, Any]) -> int:
+    """Returns the first version that has all of a row's fields."""
+    names = {name for choice in row.get("choices", ()) for name in (*choice, *choice["usage"])}
+    return 2 if names & _SINCE_VERSION_2 else 1
 
 
 def _may_start_a_row(data: bytes) -> bool:
@@ -65,14 +72,16 @@ def _parse(number: int, line: bytes) -> dict[str, Any]:
         row = json.loads(line) if line.startswith(_START) and line.endswith(b"}\n") else None
     except (ValueError, RecursionError):
         row = None
-    if row is None or (row["batch_version"] == VERSION and type(row.get("run_seed", 0)) is not int):
+    if row is None or (
+        row["batch_version"] in VERSIONS and type(row.get("run_seed", 0)) is not int
+    ):
         raise SeedspecError(
             f"line {number} of --output is not a row as a batch writes it; name a new file"
         )
-    if row["batch_version"] != VERSION:
+    if row["batch_version"] not in VERSIONS:
         raise SeedspecError(
             f"line {number} of --output has batch_version {one_line(row['batch_version'], 20)}, "
-            f"and this release reads version {VERSION}"
+            f"and this release reads up to {VERSIONS[-1]}"
         )
     return dict(row)
 

@@ -19,6 +19,7 @@ from seedspec_cli.reply_json import reply_json
 from seedspec_cli.retrying import is_about_the_request, retry_while_full
 
 _RESUME = "run the same command to resume"
+_STEADY_COUNTS = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
 
 
 @dataclass
@@ -56,7 +57,8 @@ def run_batch(
     with open_rows(output) as rows:
         tally = _check_stored(rows.stored(), jobs, run_seed, model)
         rows.cut_torn_row()
-        num_stored, rest = tally.num_rows, jobs.starting_at(tally.num_rows)
+        num_stored = tally.num_rows
+        rest = jobs.starting_at(num_stored, _parses_reasoning(model))
         run_seed = next(it for it in (tally.run_seed, run_seed, fresh_seed()) if it is not None)
         row_of = partial(_row_of, client, run_seed, model)
         try:
@@ -87,7 +89,7 @@ def _check_stored(
     """Tallies the stored rows, and refuses to resume unless this run would have written the
     same.
     """
-    tally, digests = _Tally(), jobs.digests()
+    tally, digests = _Tally(), jobs.digests(_parses_reasoning(model))
     with progress_bar("stored rows checked") as step:
         for index, row in enumerate(stored):
             if index == len(jobs):
@@ -106,6 +108,10 @@ def _check_stored(
             tally.add(number, row)
             step()
     return tally
+
+
+def _parses_reasoning(model: ModelInfo) -> bool:
+    return "reasoning_parser" in model.fingerprint_parts
 
 
 def _cannot_resume(cause: str) -> SeedspecError:
@@ -133,16 +139,18 @@ def _row_of(client: Client, run_seed: int, model: ModelInfo, job: Job) -> dict[s
         ) from error
     if (fingerprint := replies[0].fingerprint) != model.fingerprint:
         raise SeedspecError(f"the server changed from {model.fingerprint} to {fingerprint}")
-    return row | {"choices": list(map(_choice_of, replies))}
+    return row | {"choices": [_choice_of(reply, row["seed"]) for reply in replies]}
 
 
-def _choice_of(reply: Completion) -> dict[str, Any]:
+def _choice_of(reply: Completion, seed: int) -> dict[str, Any]:
     """Returns a reply's entry, without what the row has already or the counts that vary
     with load.
     """
     choice = reply_json(reply)
-    del choice["seed"], choice["fingerprint"]
-    choice["usage"] = {it: choice["usage"][it] for it in ("prompt_tokens", "completion_tokens")}
+    del choice["fingerprint"]
+    if reply.seed == seed:  # else it was derived from the row's and the prompt
+        del choice["seed"]
+    choice["usage"] = {name: it for name, it in choice["usage"].items() if name in _STEADY_COUNTS}
     return choice
 
 

@@ -11,6 +11,7 @@ class Case:
     temperature: float
     seed: int | None = None
     fields: tuple[tuple[str, float], ...] = ()  # more for its body
+    seed_scope: str | None = None
 
     @property
     def is_short(self) -> bool:

@@ -118,7 +118,10 @@ def unseeded(trial: Trial) -> Result:
     if subject.ask(cases[0].shortened()).seed is None:
         return Result("skipped", "it does not report the seed that it drew")
     replies = trial.together([*cases, *trial.references[-2:]])[: len(cases)]
-    replays = [replace(case, seed=it.seed) for case, it in zip(cases, replies, strict=True)]
+    replays = [
+        replace(case, seed=it.seed, seed_scope="request" if it.has_derived_seed else None)
+        for case, it in zip(cases, replies, strict=True)
+    ]
     return trial.against_references(replays, replies)
 
 

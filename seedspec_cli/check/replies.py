@@ -19,6 +19,7 @@ class Reply:
     tokens: tuple[Token, ...] = ()  # only with logprobs
     finish_reason: str | None = None
     seed: int | None = None  # if the server reports the one that it used
+    has_derived_seed: bool = False  # from the prompt: it repeats the reply in the scope "request"
     cached_tokens: int = 0
     fingerprint: str | None = None
 
@@ -30,6 +31,7 @@ def read_reply(chunks: Iterable[Mapping[str, Any]]) -> Reply:
     """
     thoughts, texts, tokens, finish_reason = [], [], list[Token](), None
     envelope: dict[str, Any] = {}
+    own_seed = None
     for chunk in chunks:
         envelope |= {name: value for name, value in chunk.items() if value is not None}
         for choice in (chunk.get("choices") or [])[:1]:
@@ -39,15 +41,18 @@ def read_reply(chunks: Iterable[Mapping[str, Any]]) -> Reply:
             texts += [choice.get("text"), _text(message.get("content"))]
             tokens += _tokens(choice.get("logprobs") or {})
             finish_reason = choice.get("finish_reason") or finish_reason
+            own_seed = choice.get("seed", own_seed)
     if not texts:
         raise ValueError("a response with no choices")
     details = envelope.get("usage", {}).get("prompt_tokens_details") or {}
-    seed, fingerprint = envelope.get("seed"), envelope.get("system_fingerprint")
+    seed = envelope.get("seed") if own_seed is None else own_seed
+    fingerprint = envelope.get("system_fingerprint")
     return Reply(
         text="".join(filter(None, thoughts + texts)),
         tokens=tuple(tokens),
         finish_reason=finish_reason and str(finish_reason),
         seed=seed if type(seed) is int else None,
+        has_derived_seed=own_seed is not None,
         cached_tokens=int(details.get("cached_tokens") or 0),
         fingerprint=fingerprint and str(fingerprint),
     )

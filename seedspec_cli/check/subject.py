@@ -76,7 +76,10 @@ class Subject:
             body = {"prompt": case.prompt, "logprobs": _TOP_LOGPROBS if settings.logprobs else None}
         body |= {"temperature": case.temperature, "seed": case.seed}
         body |= {"max_tokens": settings.max_tokens, **fields, **dict(case.fields)}
-        reply = self._post(route, {**body, **settings.extra_body})
+        body |= settings.extra_body
+        if case.seed_scope:
+            body["seed_scope"] = case.seed_scope
+        reply = self._post(route, body)
         if not case.is_short:
             self.answered.append((case, reply))
         self._on_reply()

@@ -192,7 +192,7 @@ def test_it_never_mixes_two_runs_or_spoils_another_file(
         (whole, {"client": short}, "its row 4 has the context_length 512, not 99"),
         (part, {"defaults": {"top_p": 2}}, "^top_p: must be from 0 to 1"),
         (whole, {"source": shorter}, "more rows than --input's 2 lines"),
-        (whole.replace(b":1,", b":2,", 1), {}, "has batch_version 2"),
+        (whole.replace(b":1,", b":3,", 1), {}, "has batch_version 3"),
         (b"my notes", {}, "line 1 of --output is not a row"),
         (whole.replace(b'seed":1,', b'seed":"\\u001b",'), {}, "line 1 of --output is not a row"),
         (source.read_bytes(), {}, "line 1 of --output is not a row"),

@@ -1,7 +1,9 @@
 """`seedspec serve`, as real processes."""
 
+import json
 import os
 import re
+import shutil
 import signal
 import socket
 import time
@@ -9,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from seedspec import Client
+from seedspec import Client, InvalidRequestError
 from tests.support import models, tokenizers
 from tests.support.http import Http
 from tests.support.hub import NAME, Hub
@@ -113,6 +115,26 @@ def test_suffix_lookup_with_an_int8_target(endless):
             assert usage.accepted_draft_tokens > usage.cached_tokens == 0
 
 
+def test_a_command_line_for_vllm(target, tmp_path):
+    model = shutil.copytree(target, tmp_path / "model")
+    stated = json.loads((model / "generation_config.json").read_text())
+    (model / "generation_config.json").write_text(json.dumps({**stated, "top_k": 2}))
+    flags = "--port 0 --grpc_port=0 --max-model-len 0.1k --chat-template smollm2-tools --dtype auto"
+    flags += " --reasoning-parser qwen3 --generation-config auto --seed-scope prompt"
+    flags += " --logprobs-mode processed_logprobs --clamp-max-tokens --tool-call-parser hermes"
+    flags += " --draft suffix --gpu-memory-utilization 0.5 --device cpu"
+    with Server("serve", model, *flags.split()) as server, Client(server.address) as client:
+        parts = client.model().fingerprint_parts
+        assert (parts["reasoning_parser"], parts["sampling_defaults"]) == ("auto", '{"top_k": 2}')
+        reply = client.generate([3] * 90, seed=1, max_tokens=65535, logprobs=0)
+        assert (len(reply.token_ids), reply.logprobs_mode) == (10, "sampled")
+        assert reply.seed != 1
+        with pytest.raises(InvalidRequestError, match="room"):  # the template has a system message
+            client.generate([{"role": "user", "content": "Hi"}])
+    assert "--tool-call-parser has no effect" in server.log
+    assert "--gpu-memory-utilization has no effect on a CPU" in server.log
+
+
 def complaint(*flags):
     """All that a failed start says, besides its progress."""
     result = seedspec("serve", "--grpc-port", 0, "--http-port", 0, *flags)
@@ -124,6 +146,13 @@ def complaint(*flags):
 def test_a_wrong_folder(tmp_path):
     missing = tmp_path / "missing"
     assert complaint("--model", missing) == f"seedspec: model '{missing}' is not a folder"
+
+
+def test_bad_sampling_defaults_are_found_before_the_weights_are_read(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "generation_config.json").write_text('{"top_p": 2}')
+    line = complaint(tmp_path, "--generation-config", "model")
+    assert "top_p in generation_config.json must be from 0 to 1" in line
 
 
 @pytest.mark.hub
@@ -163,6 +192,8 @@ def test_a_drafter_with_another_tokenizer(target, tmp_path):
     [
         (["--acceptance", "ratio"], "--acceptance ratio needs a drafter"),
         (["--draft", "suffix", "--draft-revision", "v1"], "--draft-revision needs a draft model"),
+        (["--gpu-memory-utilization", 1, "--gpu-memory-fraction", 0.85], "give either --gpu-"),
+        (["--trust-remote-code"], "seedspec: vLLM's --trust-remote-code is not supported: "),
         (["--device", "cuda:99"], "cuda:99"),
     ],
 )

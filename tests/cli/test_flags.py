@@ -1,0 +1,114 @@
+"""What `seedspec serve` makes of a command line, vLLM's spellings included."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from seedspec import SeedspecError
+from seedspec_cli.app import build_app
+from seedspec_cli.options.replies import read_chat_template
+
+COMMANDS = typer.main.get_command(build_app()).commands
+EXAMPLE = Path(__file__).parents[2] / "examples/smollm2-tools.jinja"
+
+
+def parsed(line, command="serve"):
+    return COMMANDS[command].make_context(command, shlex.split(line)).params
+
+
+def refusal(line):
+    with pytest.raises((SeedspecError, typer.BadParameter)) as raised:
+        parsed(line)
+    return getattr(raised.value, "format_message", raised.value.__str__)()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("a/b_c --port 9", "--model a/b_c --http-port 9"),
+        ("--port=9 --no-overlap m --model m --http-port 9", "--model m --http-port 9 --no-overlap"),
+        ("--port 8 --port 9 -- -m", "--http-port 9 --model=-m"),
+        ("--max_num_seqs=3 --max_model_len 32k", "--max-batch-size 3 --max-model-len 32000"),
+        ("--max-model-len 32K", "--max-model-len 32768"),
+        ("--max-model-len 1.001k", "--max-model-len 1001"),
+        ("--max-model-len -1", ""),
+        ("--max-num-batched-tokens 2K", "--prefill-chunk-tokens 2048"),
+        ("--no-enable-prefix-caching --disable-log-requests", "--no-prefix-cache --no-request-log"),
+        ("--no-enable-log-requests --scheduling-policy fcfs", "--no-request-log --ignore-priority"),
+        ("--ssl-keyfile k --ssl-certfile c", "--tls-key k --tls-cert c"),
+        ("m --api-key a b --api-key c", "--model m --api-key a --api-key b --api-key c"),
+        ("--served_model_name --port --host=a_b", "--served-model-name=--port --host a_b"),
+        ("--enable-prefix-caching --enable-auto-tool-choice --dtype auto -tp 1", ""),
+        ("--reasoning-parser deepseek_r1", "--reasoning-parser auto"),
+        ("--generation-config auto", "--generation-config model"),
+        ("--generation-config vllm --logprobs-mode raw_logprobs", ""),
+        ("--logprobs-mode processed_logprobs", "--logprobs-mode sampled"),
+    ],
+)
+def test_vllms_spellings_mean_ours(theirs, ours):
+    assert parsed(theirs) == parsed(ours)
+    assert (parsed(ours) == parsed("")) == (not ours)
+
+
+def test_the_gateway_takes_vllms_values():
+    flags = parsed("--verifier v --reasoning-parser qwen3 --generation-config auto", "gateway")
+    assert (flags["reasoning_parser"], flags["generation_config"]) == ("auto", "model")
+
+
+def test_the_command_line_wins_over_variables_and_vllms_names_read_none(monkeypatch):
+    variables = {"PORT": 7, "MODEL": "other", "NO_PREFIX_CACHE": 1, "MAX_MODEL_LEN": "1K"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SEEDSPEC_{name}", str(value))
+    names = ("http_port", "model", "no_prefix_cache", "max_model_len")
+    assert list(map(parsed("").get, names)) == [8000, "other", True, 1024]
+    flags = parsed("m --enable-prefix-caching --max-model-len auto")
+    assert list(map(flags.get, names)) == [8000, "m", False, None]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("a --model b", "MODEL 'a' contradicts --model 'b'"),
+        ("a b", "MODEL 'a' contradicts MODEL 'b'"),
+        ("--port 1 --http-port 2", "--port '1' contradicts --http-port '2'"),
+        ("--no-prefix-cache --enable-prefix-caching", "--no-prefix-cache contradicts --enable-"),
+        ("--api-key k m", "put MODEL before --api-key"),
+        ("m --served-model-name a b", "takes one name"),
+        ("--port", "--port: it needs one"),
+        ("--enable-prefix-caching=false", "it takes none"),
+        ("--max-model-len 1.5K", "is not a count"),
+        ("--max-model-len 1", "is not at least 2"),
+        ("--max-num-batched-tokens x", "--max-num-batched-tokens: 'x' is not a count"),
+        ("--gpu-memory-utilization nan", "is not above 0"),
+        ("--dtype half", "--dtype must be auto, not half: a model runs in its checkpoint's"),
+        ("--tensor_parallel_size=2", "must be 1, not 2"),
+        ("--logprobs-mode raw_logits", "'raw_logits' is not raw or sampled"),
+        ("--reasoning-parser granite", "'granite' is not auto or none"),
+        ("--generation-config ./folder", "only the model's own file"),
+        ("--speculative-config.method ngram", "use --draft"),
+        ("-q awq", "use --quantize int8"),
+        ("--seed 0", "send a seed in each request"),
+        ("--no-enable-chunked-prefill", "raise --prefill-chunk-tokens"),
+    ],
+)
+def test_what_cannot_be_met_is_refused_with_what_to_do(line, cause):
+    assert cause in refusal(line)
+
+
+def test_a_misspelt_flag_gets_a_suggestion():
+    with pytest.raises(Exception, match="No such option") as raised:
+        parsed("m --max-model-length 5")
+    assert "--max-model-len" in raised.value.possibilities
+
+
+def test_a_template_is_a_file_or_a_name_or_itself(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read_chat_template("smollm2-tools") == read_chat_template(EXAMPLE) == EXAMPLE.read_text()
+    inline = "{{ 7 // 2 }}/" * 99
+    assert read_chat_template(inline) == inline
+    with pytest.raises(SeedspecError, match="cannot read --chat-template"):
+        read_chat_template("missing.jinja")
+    (tmp_path / "smollm2-tools").write_text("mine")
+    assert read_chat_template("smollm2-tools") == "mine"
