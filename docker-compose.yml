@@ -1,7 +1,7 @@
 # docker compose up --build
 #
-# SEEDSPEC_MODEL, SEEDSPEC_REVISION, SEEDSPEC_DRAFT, SEEDSPEC_DRAFT_REVISION, SEEDSPEC_API_KEY and
-# HF_TOKEN are read from the shell or from .env.
+# SEEDSPEC_MODEL, SEEDSPEC_DRAFT and the variables below that have no value are read from the shell
+# or from .env.
 name: seedspec
 
 x-environment: &environment
@@ -45,6 +45,12 @@ services:
       <<: *environment
       SEEDSPEC_API_KEY:
       SEEDSPEC_NUM_DRAFT_TOKENS:
+      SEEDSPEC_CHAT_TEMPLATE:
+      SEEDSPEC_REASONING_PARSER:
+      SEEDSPEC_GENERATION_CONFIG:
+      SEEDSPEC_LOGPROBS_MODE:
+      SEEDSPEC_SEED_SCOPE:
+      SEEDSPEC_CLAMP_MAX_TOKENS:
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
     depends_on: [verifier, draft] # so that it is the first to drain
     healthcheck:

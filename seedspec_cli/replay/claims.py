@@ -7,10 +7,9 @@ from typing import Any
 
 from seedspec import InvalidRequestError
 from seedspec.transport.strict_json import parse_object
+from seedspec_cli.replay.differences import NotComparableError, differences
 from seedspec_cli.replay.records import split_records
 from seedspec_cli.text_files import read_pieces
-
-_IN_PIECES = ("text", "token_ids", "logprobs", "tool_calls")  # a last chunk has only their ends
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ def claims_in(pieces: Iterable[str]) -> Iterator[Claim]:
 def _claims_of_record(place: str, text: str) -> Iterator[Claim]:
     """Yields a record's claims.
 
-    A record is a receipt, a reply with one, or an object whose `choices` are such replies.
+    A record is a receipt, a reply with one, an object whose `choices` are such replies, or an
+    event whose `response` is one.
     """
     try:
         record = parse_object(text, "")
@@ -51,58 +51,19 @@ def _claims_of_record(place: str, text: str) -> Iterator[Claim]:
             for index, choice in enumerate(choices):
                 own = f"{place}, choice {index}" if len(choices) > 1 else place
                 yield _claim_of(own, record, choice)
+        case {"type": str(), "response": dict() as response}:
+            yield _claim_of(place, response, response)
         case _:
             yield _claim_of(place, record, record)
 
 
 def _claim_of(place: str, record: dict[str, Any], reply: Any) -> Claim:
-    """Returns a reply's receipt, with any field in which the reply differs from it.
-
-    Proving a receipt must not seem to prove other words beside it.
-    """
+    """Returns a reply's receipt, with any field in which the reply differs from it."""
     if not (isinstance(reply, dict) and isinstance(receipt := reply.get("receipt"), dict)):
         return Claim(place, problem="it has no receipt")
-    is_completion = record.get("object") == "text_completion"
-    is_chunk = "delta" in reply or (is_completion and not record.get("usage"))
     try:
-        for name, shown in _shown(record, reply):
-            recorded = receipt.get(name)
-            if shown == recorded or (is_chunk and name in _IN_PIECES and _ends(recorded, shown)):
-                continue
-            if is_completion and name == "text" and _ends(shown, recorded):
-                cause = (
-                    "its text starts before its receipt's, as with echo; audit the receipt alone"
-                )
-                return Claim(place, problem=cause)
-            return Claim(place, receipt, mismatch=name)
+        return Claim(place, receipt, mismatch=next(differences(record, reply, receipt), ""))
+    except NotComparableError as error:
+        return Claim(place, problem=f"{error}; audit the receipt alone")
     except (LookupError, TypeError, AttributeError):
         return Claim(place, problem="the reply around its receipt is malformed")
-    return Claim(place, receipt)
-
-
-def _ends(whole: Any, part: Any) -> bool:
-    return not part or bool(whole[-len(part) :] == part)
-
-
-def _shown(record: dict[str, Any], reply: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yields what an HTTP response or `seedspec generate` says, under the receipt's names."""
-    for holder in (record, reply):
-        for name in ("seed", "fingerprint", "system_fingerprint", "prompt_token_ids"):
-            if name in holder:
-                yield name.removeprefix("system_"), holder[name]
-    messages = [reply[name] for name in ("message", "delta") if reply.get(name)]
-    for holder in (reply, *messages):
-        for name in ("text", "content"):
-            if name in holder:
-                yield "text", holder[name] or ""
-    for name in ("token_ids", "finish_reason"):
-        if name in reply:
-            yield name, reply[name]
-    calls = (call for holder in (reply, *messages) for call in holder.get("tool_calls") or ())
-    functions = (call.get("function", call) for call in calls)
-    yield "tool_calls", [{"name": it["name"], "arguments": it["arguments"]} for it in functions]
-    match reply.get("logprobs"):
-        case {"token_logprobs": values}:
-            yield "logprobs", values
-        case {"content": [_, *_] as entries} | ([_, *_] as entries):
-            yield "logprobs", [entry["logprob"] for entry in entries]
