@@ -11,12 +11,17 @@ from starlette.requests import ClientDisconnect
 from gateway.core import Gateway
 from gateway.fronts.http import errors, queries, requests
 from gateway.fronts.http.generation import Generation
+from gateway.fronts.http.messages_api.requests import COUNT_TOKENS, MESSAGES
+from gateway.fronts.http.responses_api.requests import RESPONSES, refuse_stored
 from gateway.fronts.http.routes import Json, Query, Route, check_model
 from seedspec.errors import RequestError
 
 _POSTS: list[Route | Query] = [
     requests.COMPLETIONS,
     requests.CHAT_COMPLETIONS,
+    RESPONSES,
+    MESSAGES,
+    COUNT_TOKENS,
 ]
 
 
@@ -29,6 +34,7 @@ def build_app(gateway: Gateway) -> FastAPI:
 
     for route in _POSTS:
         _add_post(app, gateway, route)
+    app.add_route("/v1/responses/{id:path}", refuse_stored, ["GET", "DELETE"])
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:
