@@ -43,11 +43,13 @@ def differences(record: Json, reply: Json, receipt: Json) -> Iterator[str]:
 
 
 def _in_identity(record: Json, reply: Json, receipt: Json) -> Iterator[str]:
-    # Around replies whose seeds were derived from their prompts stands the request's.
-    seeds = [receipt.get("seed")]
-    if reply is not record and "seed" in reply:
-        seeds.append(receipt["parameters"].get("request_seed", receipt.get("seed")))
-    if record.get("seed", seeds[0]) not in seeds or reply.get("seed", seeds[0]) != seeds[0]:
+    seed = outer = receipt.get("seed")
+    if reply is not record and "seed" in reply:  # it was derived from its prompt
+        if "batch_version" in record:
+            outer = receipt["parameters"].get("request_seed")
+        elif reply.get("index"):
+            outer = record.get("seed")  # a response has its first choice's
+    if reply.get("seed", seed) != seed or record.get("seed", outer) != outer:
         yield "seed"
     for holder in (record, reply):
         for name in ("fingerprint", "system_fingerprint", "prompt_token_ids"):
@@ -57,7 +59,9 @@ def _in_identity(record: Json, reply: Json, receipt: Json) -> Iterator[str]:
 
 def _in_choice(record: Json, reply: Json, receipt: Json) -> Iterator[str]:
     is_completion = record.get("object") == "text_completion"
-    is_chunk = "delta" in reply or (is_completion and not record.get("usage"))
+    # A completion's chunk has no usage or, with continuous_usage_stats, no details in it.
+    has_details = "prompt_tokens_details" in (record.get("usage") or ())
+    is_chunk = "delta" in reply or (is_completion and not has_details)
     holders = [reply, *(reply[name] for name in ("message", "delta") if reply.get(name))]
     for name, shown in _shown(reply, holders):
         recorded = receipt.get(name)
@@ -65,10 +69,6 @@ def _in_choice(record: Json, reply: Json, receipt: Json) -> Iterator[str]:
             continue
         if is_completion and name == "text" and _ends(shown, recorded):
             raise NotComparableError("its text starts before its receipt's, as with echo")
-        if is_completion and name == "text" and _ends(recorded, shown):
-            raise NotComparableError(
-                "its text is only the end of its receipt's, as with continuous_usage_stats"
-            )
         yield name
     calls = [call for holder in holders for call in holder.get("tool_calls") or ()]
     if is_chunk:

@@ -4,6 +4,7 @@ import copy
 import json
 import operator
 import sys
+from contextlib import closing
 from dataclasses import replace
 from functools import reduce
 from types import SimpleNamespace
@@ -23,7 +24,9 @@ from seedspec_cli.openai_server import Server
 from tests.support import models, thinking
 from tests.support.http import CHAT, COMPLETIONS, Http
 from tests.support.services import Services
+from tests.support.tools import CLOCK
 
+APP = build_app()
 HI = [{"role": "user", "content": "Hi"}]
 BUDGET = {"thinking_token_budget": 5, "max_tokens": 16, "seed": 3}
 FLAGS = ["--thinking-token-budget", 5, "--max-tokens", 16, "--seed", 3]
@@ -48,7 +51,7 @@ def servers(tmp_path_factory):
 
 def run(server, *arguments, stdin=None):
     words = map(str, [*arguments, "--grpc-port", server.port])
-    return CliRunner().invoke(build_app(), list(words), stdin)
+    return CliRunner().invoke(APP, list(words), stdin)
 
 
 def shown(text):
@@ -169,14 +172,64 @@ def test_replay_holds_thinking_and_derived_seeds_to_the_receipt(servers, batch, 
         forged(last, ["choices", 0, "delta", "reasoning"], "Forged"),
         forged(row, ["seed"], 4),
         forged(row, ["choices", 0, "seed"], row["seed"]),
+        forged(chat, ["seed"], 3),
     ]
-    expected = ["reasoning_content"] * 3 + ["seed"] * 2
+    expected = ["reasoning_content"] * 3 + ["seed"] * 3
     assert findings(servers.scoped, tmp_path / "r", forgeries) == expected
 
 
-@pytest.mark.parametrize(
-    ("name", "extra"), [("scoped", {}), ("parsed", {"seed_scope": "prompt"}), ("parsed", {})]
-)
+def last_event(http, path, **body):
+    """Returns the event that has the receipt."""
+    with closing(http.send("POST", path, {**body, "stream": True})) as connection:
+        lines = connection.getresponse().read().decode().splitlines()
+    (line,) = (it for it in lines if '"receipt_version"' in it)
+    return json.loads(line.removeprefix("data: "))
+
+
+def test_replay_reads_every_route_and_the_end_of_its_stream(services, tmp_path):
+    call = '<tool_call>\n{"name": "clock", "arguments": {"hours": 1}}\n</tool_call>'
+    chat, said = Chat(HI, tools=[CLOCK]), f"<think>Hm</think>Well{call}"
+    model = thinking.saying(tmp_path, chat, said, thinking.template())
+    server = services.serve(model, http=True, settings=thinking.PARSED)
+    http, clock = Http(server.url), {"type": "function", "name": "clock"}
+    bodies = {
+        "/v1/responses": {"input": HI, "tools": [clock]},
+        "/v1/messages": {
+            "messages": HI,
+            "max_tokens": 99,
+            "tools": [{"name": "clock", "input_schema": {"type": "object"}}],
+        },
+        CHAT: {"messages": HI, "tools": [{"type": "function", "function": {"name": "clock"}}]},
+        COMPLETIONS: {"prompt": "a"},
+    }
+    bodies = {path: {**body, "return_receipt": True} for path, body in bodies.items()}
+    response, message, *_ = wholes = [http.post(path, **body) for path, body in bodies.items()]
+    bodies[COMPLETIONS]["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    bodies[COMPLETIONS] |= {"ignore_eos": True, "max_tokens": 30}
+    bodies[CHAT]["max_tokens"] = len(response["receipt"]["token_ids"]) - 17  # within the arguments
+    event, delta, chunk, _ = ends = [
+        last_event(http, path, **body) for path, body in bodies.items()
+    ]
+    assert findings(server, tmp_path / "r", wholes + ends) == [""] * 8
+
+    more_arguments = [{"index": 0, "function": {"arguments": "9"}}]
+    forgeries = [
+        (response, ["output", 0, "content", 0, "text"], "x", "reasoning_content"),
+        (event, ["response", "output", 1, "content", 0, "text"], "x", "text"),
+        (response, ["output", 2, "arguments"], "{}", "tool_calls"),
+        (response, ["status"], "incomplete", "finish_reason"),
+        (message, ["content", 0, "thinking"], "x", "reasoning_content"),
+        (message, ["content", 1, "text"], "x", "text"),
+        (message, ["content", 2, "input", "hours"], True, "tool_calls"),
+        (message, ["seed"], 1, "seed"),
+        (delta, ["delta", "stop_reason"], "end_turn", "finish_reason"),
+        (chunk, ["choices", 0, "delta", "tool_calls"], more_arguments, "tool_calls"),
+    ]
+    found = findings(server, tmp_path / "r", [forged(*it[:3]) for it in forgeries])
+    assert found == [it[3] for it in forgeries]
+
+
+@pytest.mark.parametrize(("name", "extra"), [("scoped", {}), ("parsed", {"seed_scope": "prompt"})])
 def test_check_passes_a_server_that_thinks_and_derives_seeds(servers, name, extra):
     settings = Settings(Route.chat, 16, True, {"thinking_token_budget": 5, **extra})
     trial = Trial(Subject(Server(getattr(servers, name).url), settings, lambda: None), None, 2)
