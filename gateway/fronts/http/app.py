@@ -1,20 +1,27 @@
 """The routes."""
 
+import importlib.metadata
 import time
+from functools import cache, partial
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gateway.core import Gateway
-from gateway.fronts.http import errors, queries, requests
+from gateway.fronts.http import errors, requests, tokenizing
 from gateway.fronts.http.generation import Generation
+from gateway.fronts.http.openapi import describe_api
+from gateway.fronts.http.queries import Answer
 from gateway.fronts.http.routes import Json, Query, Route, check_model
 from seedspec.errors import RequestError
 
 _POSTS: list[Route | Query] = [
+    tokenizing.TOKENIZE,
+    tokenizing.DETOKENIZE,
     requests.COMPLETIONS,
     requests.CHAT_COMPLETIONS,
 ]
@@ -22,9 +29,15 @@ _POSTS: list[Route | Query] = [
 
 def build_app(gateway: Gateway) -> FastAPI:
     # Its own spans would double the gateway's, trace every probe, and quote users in their errors.
-    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
+    app = FastAPI(
+        version=importlib.metadata.version("seedspec"),
+        openapi_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, errors.respond)
+    app.add_exception_handler(HTTPStatus.NOT_FOUND, _list_routes)
+    describe_routes = cache(partial(describe_api, app, _POSTS))
     started = int(time.time())
 
     for route in _POSTS:
@@ -52,6 +65,19 @@ def build_app(gateway: Gateway) -> FastAPI:
             "revision": gateway.model.revision or None,
         }
 
+    @app.get("/tokenizer_info")
+    async def tokenizer_info(request: Request) -> Json:
+        gateway.keys.check(request.headers)
+        return await gateway.off_loop(partial(tokenizing.describe_tokenizer, gateway), 0)
+
+    @app.get("/version")
+    async def version() -> Json:
+        return {"version": app.version}
+
+    @app.get("/openapi.json")
+    def openapi() -> Response:  # on another thread, since it is not async
+        return JSONResponse(describe_routes())
+
     @app.get("/health")
     async def health() -> Json:
         return {"status": "ok"}
@@ -75,4 +101,10 @@ def _add_post(app: FastAPI, gateway: Gateway, route: Route | Query) -> None:
     async def post(request: Request) -> Response:
         if isinstance(route, Route):
             return Generation(gateway, request, route)
-        return await queries.answer(gateway, request, route)
+        return Answer(gateway, request, route)
+
+
+async def _list_routes(request: Request, _: Exception) -> Response:
+    routes = (f"{method} {it.path_format}" for it in request.app.routes for method in it.methods)
+    cause = f"there is no such route; the routes are {', '.join(sorted(routes))}"
+    return await errors.respond(request, HTTPException(HTTPStatus.NOT_FOUND, cause))

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from gateway.observing.requests import ID_HEADER
-from seedspec.errors import InvalidRequestError, RequestError, UnknownModelError
+from seedspec.errors import ContextLengthError, InvalidRequestError, RequestError, UnknownModelError
 
 DescribeError: TypeAlias = Callable[[Exception], tuple[int, dict[str, Any]]]
 
@@ -47,6 +47,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
             if isinstance(error, InvalidRequestError) and error.field != "body":
                 param = error.field
+            if isinstance(error, ContextLengthError):  # some clients read the code, some the words
+                code = "context_length_exceeded"
+                message += f"; this model's maximum context length is {error.context_length} tokens"
         case HTTPException():
             status, message = error.status_code, error.detail
         case _:

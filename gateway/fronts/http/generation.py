@@ -15,7 +15,7 @@ from gateway.fronts.http.events import Event, EventStream
 from gateway.fronts.http.routes import Accepted, Renderer, Route, check_model, renamed
 from gateway.observing.requests import ID_HEADER, RequestWatch
 from gateway.replies.delivery import Delivery, is_long
-from gateway.validation.request import DecodedPrompt
+from gateway.validation.request import DecodedPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.parameters import Parameters
 from seedspec.transport.drain import first_of
@@ -77,16 +77,23 @@ class Generation(Response):
     def _id_header(self) -> list[tuple[bytes, bytes]]:
         return [(ID_HEADER.encode(), self._id.encode())]
 
-    def _decode(self, watch: RequestWatch) -> tuple[list[DecodedPrompt], Parameters]:
+    def _decode(self) -> tuple[list[DecodedPrompt], Parameters]:
         asked = self._route.translate(self._body.parse())
         if asked.request_id:
             self._id = self._request.state.request_id = self._route.id_prefix + asked.request_id
-            watch.span.set_attribute("gen_ai.response.id", self._id)
-            watch._fields["id"] = self._id
         check_model(self._gateway, asked.model)
         self._is_stream, self._make_renderer = asked.is_stream, asked.make_renderer
         self._name_field = asked.name_field
         return asked.prompts, asked.parameters
+
+    async def _validate(self, watch: RequestWatch, receive: Receive) -> ValidRequest:
+        checking = asyncio.create_task(self._gateway.validate(watch, self._decode, len(self._body)))
+        try:
+            await first_of(checking, _leaving(receive))  # a grammar's check can take seconds
+        finally:  # the body may have named the request
+            watch.span.set_attribute("gen_ai.response.id", self._id)
+            watch._fields["id"] = self._id
+        return checking.result()
 
     async def _run(
         self, watch: RequestWatch, events: EventStream, receive: Receive, send: Send
@@ -94,13 +101,10 @@ class Generation(Response):
         """Runs the request, and sends its response but for the end. Returns a whole one's end."""
         gateway, unsent = self._gateway, bytearray()
         try:
-            checking = asyncio.create_task(
-                gateway.validate(watch, lambda: self._decode(watch), len(self._body))
-            )
-            await first_of(checking, _leaving(receive))  # a grammar's check can take seconds
-            valid = checking.result()
+            valid = await self._validate(watch, receive)
             accepted = Accepted(self._id, valid, gateway.model, gateway.codec)
             self._renderer = self._make_renderer(accepted)
+            await self._renderer.prepare(gateway)
             async with gateway.generate(watch, valid, not self._is_stream) as delivery:
                 if self._is_stream:
                     await events.start(self._id_header)

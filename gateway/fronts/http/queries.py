@@ -1,22 +1,47 @@
 """The response to a POST that generates nothing."""
 
 from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
 
 from gateway.core import Gateway
-from gateway.fronts.http.bodies import Body
+from gateway.fronts.http.bodies import Body, ClientLeftError
 from gateway.fronts.http.encoding import encode_in_parts
 from gateway.fronts.http.routes import Query
 
+_CHUNK_BYTES = 64 << 10
 
-async def answer(gateway: Gateway, request: Request, query: Query) -> Response:
+
+class Answer(Response):
     """Checks the key, reads the body within the limits, and answers it on another thread."""
-    gateway.keys.check(query.open(request))
 
-    def work() -> bytes:  # in parts, between which the event loop can take the GIL
-        return b"".join(encode_in_parts(query.answer(gateway, body.parse())))
+    def __init__(self, gateway: Gateway, request: Request, query: Query) -> None:
+        super().__init__()
+        self._gateway, self._request, self._query = gateway, request, query
 
-    admission = gateway.admission
-    with admission.in_progress(), admission.input.share() as share, Body() as body:
-        await body.read(request, gateway.config.requests.max_request_bytes, share)
-        with request.state.connection.answering():
-            return Response(await gateway.off_loop(work, len(body)), media_type="application/json")
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        admission = self._gateway.admission
+        self._gateway.keys.check(self._query.open(self._request))
+        with admission.in_progress(), admission.output.share() as share:
+            try:
+                data = await self._answer()
+            except ClientLeftError:
+                return
+            share.reserve(len(data))
+            headers = [(b"content-type", b"application/json")]
+            headers.append((b"content-length", b"%d" % len(data)))
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            for start in range(0, len(data), _CHUNK_BYTES):  # each waits for the client to read
+                end = start + _CHUNK_BYTES
+                chunk = {"body": data[start:end], "more_body": end < len(data)}
+                await send({"type": "http.response.body", **chunk})
+
+    async def _answer(self) -> bytes:
+        gateway, request = self._gateway, self._request
+
+        def work() -> bytes:  # in parts, between which the event loop can take the GIL
+            return b"".join(encode_in_parts(self._query.answer(gateway, body.parse())))
+
+        with gateway.admission.input.share() as share, Body() as body:
+            await body.read(request, gateway.config.requests.max_request_bytes, share)
+            with request.state.connection.answering():
+                return await gateway.off_loop(work, len(body))

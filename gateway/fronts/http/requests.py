@@ -13,9 +13,10 @@ from gateway.fronts.http.schemas import (
     ChatBody,
     ChatMessage,
     CompletionBody,
+    Conversation,
     GenerationBody,
 )
-from gateway.validation.parameters import check_bias_keys
+from gateway.validation.parameters import check_bias_keys, require
 from gateway.validation.request import DecodedPrompt
 from gateway.validation.shapes import read_as
 from gateway.validation.sizes import check_json_size
@@ -25,6 +26,8 @@ from seedspec.transport.strict_json import parse_object
 from seedspec.types import Chat, Message, Tool, ToolCall
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, on /v1/completions
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
 
 
 def name_field(names: dict[str, str], num_prompts: int, field: str) -> str:
@@ -59,19 +62,31 @@ def translate_chat(data: dict[str, Any]) -> Translation:
         parameters["logprobs"], names["logprobs"] = body.top_logprobs, "top_logprobs"
     elif body.top_logprobs:
         raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
+    return _translation(body, [chat_of(body, data)], parameters, names, ChatRenderer)
+
+
+def chat_of(body: Conversation, data: dict[str, Any]) -> Chat:
+    """Returns the chat of a body that was read from the data."""
     try:
         date = None if body.date is None else datetime.date.fromisoformat(body.date)
     except ValueError as error:
         raise InvalidRequestError("date", one_line(error)) from None
+    if body.continue_final_message and data.get("add_generation_prompt"):
+        raise InvalidRequestError(
+            "continue_final_message", "cannot be combined with add_generation_prompt"
+        )
     choice = body.tool_choice
-    chat = Chat(
+    return Chat(
         messages=[_message(message, index) for index, message in enumerate(body.messages)],
         date=date,
         tools=[Tool(**vars(tool.function)) for tool in body.tools],
         tool_choice=choice if isinstance(choice, str) else Tool(choice.function.name),
         parallel_tool_calls=body.parallel_tool_calls,
+        chat_template_kwargs=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
     )
-    return _translation(body, [chat], parameters, names, ChatRenderer)
 
 
 COMPLETIONS = Route(
@@ -99,24 +114,38 @@ def _translation(
     names: dict[str, str],
     renderer: type[ChoicesRenderer],
 ) -> Translation:
+    if (name := body.request_id) is not None:
+        rule = "1 to 128 printable ASCII characters, with no spaces"
+        require(bool(_REQUEST_ID.fullmatch(name)), "request_id", rule, repr(name[:40]))
+    asked = body.stream_options
+    options = Options(
+        include_usage=asked.include_usage,
+        continuous_usage=asked.include_usage and asked.continuous_usage_stats,
+        tokens_as_ids=body.return_tokens_as_token_ids,
+        prompt_logprobs=body.prompt_logprobs is not None,
+        ignore_eos=bool(body.ignore_eos),
+    )
     return Translation(
         prompts=prompts,
         parameters=parameters,
         model=body.model,
         is_stream=body.stream,
         name_field=partial(name_field, names, len(prompts)),
-        make_renderer=partial(renderer, Options(body.stream_options.include_usage)),
+        make_renderer=partial(renderer, options),
+        request_id=body.request_id,
     )
 
 
 def _message(source: ChatMessage, index: int) -> Message:
     if source.content is None and source.role != "assistant":
         raise InvalidRequestError(f"messages[{index}].content", "is required")
-    content = source.content or ""
+    content = source.content or source.refusal or ""
     message = Message(
         role="system" if source.role == "developer" else source.role,
         content=content if isinstance(content, str) else "".join(part.text for part in content),
     )
+    if thinking := source.reasoning or source.reasoning_content:
+        message["reasoning_content"] = thinking
     if source.name is not None:
         message["name"] = source.name
     if source.tool_calls:
@@ -130,9 +159,7 @@ def _message(source: ChatMessage, index: int) -> Message:
 
 
 def _shared(body: GenerationBody) -> tuple[Parameters, dict[str, str]]:
-    parameters: dict[str, Any] = {
-        name: getattr(body, name) for name in (*SHARED, "stop", "stop_token_ids")
-    }
+    parameters: dict[str, Any] = {name: getattr(body, name) for name in (*SHARED, *_LISTS)}
     if body.best_of not in (None, 1, body.n):
         raise InvalidRequestError("best_of", "is not supported, unless it equals n")
     parameters["logit_bias"] = check_bias_keys(body.logit_bias)
@@ -168,7 +195,9 @@ def _formats(body: GenerationBody) -> list[tuple[str, str, Any]]:
         ("structured_outputs.json_object", "json_object", outputs.json_object),
         ("structured_outputs.regex", "regex", outputs.regex),
         ("structured_outputs.choice", "choice", outputs.choice),
+        ("structured_outputs.grammar", "grammar", outputs.grammar),
         ("guided_json", "json_schema", body.guided_json),
         ("guided_regex", "regex", body.guided_regex),
         ("guided_choice", "choice", body.guided_choice),
+        ("guided_grammar", "grammar", body.guided_grammar),
     ]

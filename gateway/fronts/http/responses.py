@@ -4,19 +4,22 @@ import json
 import time
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import ClassVar
 
+from gateway.core import Gateway
 from gateway.fronts.http.encoding import Nested, encode_in_parts
 from gateway.fronts.http.errors import describe
 from gateway.fronts.http.events import Event
-from gateway.fronts.http.logprobs import CompletionLogprobs, chat_logprobs
+from gateway.fronts.http.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
+from gateway.fronts.http.offsets import text_offsets
 from gateway.fronts.http.routes import Accepted, Json, Renderer
 from seedspec.errors import RequestError
-from seedspec.types import Completion, ToolCall
+from seedspec.types import Completion, ToolCall, ToolCallDelta
 
-_ASSISTANT = {"role": "assistant", "refusal": None}
+_THINKING_FIELDS = ("reasoning_content", "reasoning")  # DeepSeek's name, and vLLM's
 _NO_LOGPROBS: Json = {"content": [], "refusal": None}
 
 
@@ -25,6 +28,10 @@ class Options:
     """What a body asks of its response's shape."""
 
     include_usage: bool
+    continuous_usage: bool  # each chunk has its own choice's usage so far
+    tokens_as_ids: bool
+    prompt_logprobs: bool
+    ignore_eos: bool  # so an EOS that ends a reply is a stop token
 
 
 class ChoicesRenderer(Renderer):
@@ -34,16 +41,19 @@ class ChoicesRenderer(Renderer):
     chunk_object: ClassVar[str]
 
     def __init__(self, options: Options, accepted: Accepted) -> None:
-        request_id, request, model, _ = accepted
+        request_id, request, model, codec = accepted
         self._options, self._request = options, request
+        self._eos_token_ids = () if options.ignore_eos else codec.eos_token_ids
+        self._parses_thinking = any(it.thinking and it.thinking.is_parsed for it in request.prompts)
         self._started: set[int] = set()
+        self._num_tokens = [0] * request.num_replies
         self._usage: Counter[str] = Counter()
         self._header: Json = {
             "id": request_id,
             "created": int(time.time()),
             "model": model.name,
             "system_fingerprint": model.fingerprint,
-            "seed": request.sampling.seed,
+            "seed": request.prompts[0].seed,
         }
 
     def whole(self, replies: Iterable[Completion]) -> Iterator[bytes]:
@@ -59,8 +69,15 @@ class ChoicesRenderer(Renderer):
 
     def piece_events(self, piece: Completion) -> Iterable[Event]:
         """Returns a piece's chunk, unless it has nothing to show, as when its text is held back."""
+        self._num_tokens[piece.index] += len(piece.token_ids)
         shown = (
-            piece.text or piece.tool_calls or piece.logprobs or piece.origins or piece.finish_reason
+            piece.text
+            or piece.reasoning_content
+            or piece.tool_call_deltas
+            or piece.logprobs
+            or piece.prompt_token_ids
+            or piece.origins
+            or piece.finish_reason
         )
         if not (shown or self._request.return_token_ids or piece.index not in self._started):
             return ()
@@ -74,51 +91,68 @@ class ChoicesRenderer(Renderer):
     def failure_event(self, error: RequestError) -> Event:
         return Event(describe(error)[1])  # with no [DONE], so that it can't pass for a whole reply
 
-    def _chunk(self, choice: Json) -> Event:
-        usage = {"usage": None} if self._options.include_usage else {}
-        return Event(self._envelope(self.chunk_object, [choice]) | usage)
-
     @abstractmethod
     def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
         """Returns the fields of a choice in which the two routes differ."""
 
+    def _chunk(self, choice: Json) -> Event:
+        chunk, index = self._envelope(self.chunk_object, [choice]), choice["index"]
+        if self._options.continuous_usage:
+            prompt = self._request.prompt_of(index)
+            chunk["usage"] = _counts(len(prompt.token_ids), self._num_tokens[index])
+        elif self._options.include_usage:
+            chunk["usage"] = None
+        return Event(chunk)
+
     def _choice(self, piece: Completion, streamed: bool) -> Json:
-        is_first = piece.index not in self._started
+        request, is_first = self._request, piece.index not in self._started
         self._started.add(piece.index)
         if piece.logprobs_mode:
             self._header["logprobs_mode"] = piece.logprobs_mode
         if usage := piece.usage:
-            if piece.index % self._request.n == 0:  # a prompt counts once, whatever n is
+            if piece.index % request.n == 0:  # a prompt counts once, whatever n is
                 self._usage.update(prompt=usage.prompt_tokens, cached=usage.cached_tokens)
             self._usage.update(
                 completion=usage.completion_tokens,
                 accepted=usage.accepted_draft_tokens,
                 rejected=usage.rejected_draft_tokens,
+                reasoning=usage.reasoning_tokens,
             )
         content = self._content(piece, is_first, streamed)
         choice = {"index": piece.index, **content, "finish_reason": piece.finish_reason}
-        if self._request.return_token_ids:
+        if piece.finish_reason:
+            choice["stop_reason"] = self._stop_reason(piece)
+        if request.seed_scope == "prompt":
+            choice["seed"] = piece.seed
+        if request.return_token_ids:
             choice["token_ids"] = piece.token_ids
-        if self._request.return_origins:
+        if request.return_origins:
             choice["origins"] = (each._asdict() for each in piece.origins)
         if piece.receipt:
             choice["receipt"] = json.loads(piece.receipt)
         return choice
+
+    def _stop_reason(self, piece: Completion) -> str | int | None:
+        """Returns the stop string or the stop token that ended a reply, if one did."""
+        last = piece.token_ids[-1] if piece.token_ids else None
+        is_stop_token = last in self._request.end_token_ids and last not in self._eos_token_ids
+        return piece.stop_string or (last if is_stop_token else None)
 
     def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
         return {**self._header, "object": kind, "choices": Nested(choices)}
 
     def _total_usage(self) -> Json:
         usage = self._usage
+        details = {
+            "accepted_prediction_tokens": usage["accepted"],
+            "rejected_prediction_tokens": usage["rejected"],
+        }
+        if self._parses_thinking:
+            details["reasoning_tokens"] = usage["reasoning"]
         return {
-            "prompt_tokens": usage["prompt"],
-            "completion_tokens": usage["completion"],
-            "total_tokens": usage["prompt"] + usage["completion"],
+            **_counts(usage["prompt"], usage["completion"]),
             "prompt_tokens_details": {"cached_tokens": usage["cached"]},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": usage["accepted"],
-                "rejected_prediction_tokens": usage["rejected"],
-            },
+            "completion_tokens_details": details,
         }
 
 
@@ -127,19 +161,36 @@ class CompletionRenderer(ChoicesRenderer):
 
     def __init__(self, options: Options, accepted: Accepted) -> None:
         super().__init__(options, accepted)
-        request = accepted.request
-        self._logprobs = [
-            CompletionLogprobs(request.prompt_of(index), accepted.codec.token_bytes)
-            for index in range(request.num_replies)
-        ]
+        request, table = accepted.request, accepted.codec.token_bytes
+        settings = request.logprobs or 0, options.tokens_as_ids, not request.skip_special_tokens
+        self._logprobs = [CompletionLogprobs(table, *settings) for _ in range(request.num_replies)]
+        self._offsets: dict[int, Sequence[int]] = {}  # by the index of a prompt that came as text
+
+    async def prepare(self, gateway: Gateway) -> None:
+        request = self._request
+        if not request.echo or request.logprobs is None:
+            return
+        texts = {index: it.text for index, it in enumerate(request.prompts) if it.text}
+
+        def find_offsets() -> None:
+            for index, text in texts.items():
+                ids = request.prompts[index].token_ids
+                self._offsets[index] = text_offsets(text, ids, gateway.codec)
+
+        if texts:
+            await gateway.off_loop(find_offsets, sum(map(len, texts.values())))
 
     def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
+        request = self._request
         content: Json = {"text": piece.prompt_text + piece.text, "logprobs": None}
         if piece.logprobs_mode:
-            with_prompt = is_first and self._request.echo
-            content["logprobs"] = self._logprobs[piece.index].describe(piece, with_prompt)
-        if is_first and self._request.return_token_ids:
+            offsets = self._offsets.get(piece.index // request.n)
+            with_prompt = is_first and request.echo
+            content["logprobs"] = self._logprobs[piece.index].describe(piece, with_prompt, offsets)
+        if is_first and request.return_token_ids:
             content["prompt_token_ids"] = piece.prompt_token_ids
+        if is_first and self._options.prompt_logprobs:
+            content["prompt_logprobs"] = prompt_logprobs(piece.prompt_logprobs)
         return content
 
 
@@ -150,38 +201,81 @@ class ChatRenderer(ChoicesRenderer):
     def __init__(self, options: Options, accepted: Accepted) -> None:
         super().__init__(options, accepted)
         request = accepted.request
-        self._num_calls = [0] * request.num_replies
-        self._prompt_ids = request.prompts[0].token_ids if request.return_token_ids else None
+        self._empty_message: Json = {"role": "assistant", "refusal": None}
+        if self._parses_thinking:
+            self._empty_message |= dict.fromkeys(_THINKING_FIELDS)
+        # What the next envelope says of the prompt: once, beside the choices, as in vLLM.
+        self._of_prompt: Json = {}
+        if request.return_token_ids:
+            self._of_prompt["prompt_token_ids"] = request.prompts[0].token_ids
+        self._owes_prompt_logprobs = options.prompt_logprobs
+
+    def whole(self, replies: Iterable[Completion]) -> Iterator[bytes]:
+        if self._owes_prompt_logprobs:
+            first = next(rest := iter(replies))
+            self._take_prompt_logprobs(first)
+            replies = chain([first], rest)
+        return super().whole(replies)
 
     def opening_events(self) -> list[Event]:
         """Returns a chunk with the role for each choice.
 
         OpenAI's client must meet the choices in order, and their first tokens come in any.
         """
-        delta = {**_ASSISTANT, "content": None if self._request.prompts[0].tools else ""}
+        delta = {**self._empty_message, "content": None if self._request.prompts[0].tools else ""}
         logprobs = None if self._request.logprobs is None else _NO_LOGPROBS
         opening = {"delta": delta, "logprobs": logprobs, "finish_reason": None}
         indices = range(self._request.num_replies)
         self._started.update(indices)
-        return [self._chunk({"index": i, **opening}) for i in indices]
+        return [self._chunk({"index": index, **opening}) for index in indices]
+
+    def piece_events(self, piece: Completion) -> Iterable[Event]:
+        if self._owes_prompt_logprobs:
+            self._take_prompt_logprobs(piece)
+        return super().piece_events(piece)
+
+    def _take_prompt_logprobs(self, first: Completion) -> None:
+        self._of_prompt["prompt_logprobs"] = prompt_logprobs(first.prompt_logprobs)
+        self._owes_prompt_logprobs = False
 
     def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
-        message: Json = {"content": piece.text} if piece.text else {}
+        message: Json = {}
         if not streamed:
-            message = {**_ASSISTANT, "content": None if piece.tool_calls else "", **message}
-        if piece.tool_calls:
-            message["tool_calls"] = [self._call(piece, call, streamed) for call in piece.tool_calls]
-        logprobs = chat_logprobs(piece.logprobs) if piece.logprobs_mode else None
+            message = {**self._empty_message, "content": None if piece.tool_calls else ""}
+        if piece.reasoning_content:
+            message |= dict.fromkeys(_THINKING_FIELDS, piece.reasoning_content)
+        if piece.text:
+            message["content"] = piece.text
+        calls = (
+            map(_call_delta, piece.tool_call_deltas) if streamed else map(_call, piece.tool_calls)
+        )
+        if listed := list(calls):
+            message["tool_calls"] = listed
+        logprobs = None
+        if piece.logprobs_mode:
+            logprobs = chat_logprobs(piece.logprobs, self._options.tokens_as_ids)
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
-
-    def _call(self, piece: Completion, call: ToolCall, streamed: bool) -> Json:
-        place = {"index": self._num_calls[piece.index]} if streamed else {}
-        self._num_calls[piece.index] += 1
-        function = {"name": call.name, "arguments": call.arguments}
-        return {**place, "id": call.id, "type": "function", "function": function}
 
     def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
         envelope = super()._envelope(kind, choices)
-        if self._prompt_ids:  # once, beside the choices, where vLLM puts them
-            envelope["prompt_token_ids"], self._prompt_ids = self._prompt_ids, None
+        if self._of_prompt:
+            envelope, self._of_prompt = envelope | self._of_prompt, {}
         return envelope
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+
+
+def _call(call: ToolCall | ToolCallDelta) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _call_delta(delta: ToolCallDelta) -> Json:
+    more = _call(delta) if delta.id else {"function": {"arguments": delta.arguments}}
+    return {"index": delta.index, **more}

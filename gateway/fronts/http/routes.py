@@ -37,6 +37,9 @@ class Renderer(ABC):
     should be an iterator.
     """
 
+    async def prepare(self, gateway: Gateway) -> None:  # noqa: B027 - most have nothing to do
+        """Does what is too slow for the event loop, before the request runs."""
+
     @abstractmethod
     def whole(self, replies: Iterable[Completion]) -> Iterator[bytes]:
         """Returns the response's JSON in parts. It takes each reply only when it comes to it."""

@@ -1,5 +1,6 @@
 """The request bodies. Types are strict, null is the same as absent, and no field goes unread."""
 
+import math
 from itertools import islice
 from typing import Any, ClassVar, Literal
 
@@ -7,17 +8,28 @@ from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 
 from gateway.validation.parameters import check_list_length
 from gateway.validation.shapes import Items
-from seedspec.parameters import PARAMETERS
+from seedspec.parameters import PARAMETERS, Parameter
 
 # No object has so many fields, so its first names hold an unknown one. Each would cost an error.
 _MOST_NAMES = 256
 
 
+def _describe_unread_fields(schema: dict[str, Any], model: type["_Object"]) -> None:
+    unread = {name: {"description": "It has no effect."} for name in sorted(model.harmless)}
+    for name, value in model.neutral.items():
+        schema["properties"].setdefault(name, {"const": value})
+    schema["properties"] |= unread
+
+
 class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+    model_config = ConfigDict(
+        strict=True, extra="forbid", json_schema_extra=_describe_unread_fields
+    )
 
     harmless: ClassVar[frozenset[str]] = frozenset()  # no value of these could change a reply
-    neutral: ClassVar[dict[str, object]] = {}  # not implemented, but this value asks for nothing
+    # Values that ask for nothing, even of a field that is not implemented. They count as absent, so
+    # a field with a default that the server's flags can change has none.
+    neutral: ClassVar[dict[str, object]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -49,17 +61,28 @@ class StructuredOutputs(_Object):
     json_object: bool = False
     regex: str | None = None
     choice: Items[str] | None = None
+    grammar: str | None = None
 
 
 class StreamOptions(_Object):
     harmless = frozenset({"include_obfuscation"})
     neutral: ClassVar = {"continuous_usage_stats": False}
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+def _described(parameter: Parameter) -> Any:
+    """Returns a field that shows a parameter's bounds and help. The gateway checks the bounds."""
+    bounds = zip(("minimum", "maximum"), parameter.bounds or (), strict=False)
+    shown: dict[str, Any] = {name: it for name, it in bounds if math.isfinite(it)}
+    return Field(None, description=parameter.help or None, json_schema_extra=shown)
 
 
 # The parameters that have the same names, types and meanings on both routes and over gRPC.
 SHARED: dict[str, Any] = {
-    it.name: (it.type | None, None) for it in PARAMETERS.values() if not it.has_own_http_form
+    it.name: (it.type | None, _described(it))
+    for it in PARAMETERS.values()
+    if not it.has_own_http_form
 }
 
 
@@ -82,6 +105,7 @@ class GenerationBody(create_model("Shared", __base__=_Object, **SHARED)):  # typ
         "include_stop_str_in_output": False,
         "length_penalty": 1,
         "skip_special_tokens": True,
+        "truncation_side": "left",
         "use_beam_search": False,
     }
 
@@ -90,6 +114,8 @@ class GenerationBody(create_model("Shared", __base__=_Object, **SHARED)):  # typ
     stream_options: StreamOptions = StreamOptions()
     stop: Items[str] | str | None = None
     stop_token_ids: Items[int] | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Items[str] | None = None
     logit_bias: dict[str, float] = Field(default_factory=dict)
     best_of: int | None = None
     response_format: ResponseFormat | None = None
@@ -97,6 +123,9 @@ class GenerationBody(create_model("Shared", __base__=_Object, **SHARED)):  # typ
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    return_tokens_as_token_ids: bool = False
+    request_id: str | None = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -120,24 +149,44 @@ class TextPart(_Object):
     text: str
 
 
+class RefusalPart(_Object):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+# What clients and other servers add to a message or a call, and then send back.
+_ADDED = frozenset({"cache_control", "extra_content", "provider_specific_fields"})
+
+
 class FunctionCall(_Object):
-    harmless = frozenset({"parsed_arguments"})  # OpenAI's client adds it to what it parsed
+    harmless = _ADDED | {"parsed_arguments"}
     name: str
     arguments: str
 
 
 class MessageToolCall(_Object):
-    harmless = frozenset({"index"})
+    harmless = _ADDED | {"index"}
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
 class ChatMessage(_Object):
-    harmless = frozenset({"annotations", "parsed"})
-    neutral: ClassVar = {"type": "text"}
+    harmless = _ADDED | {
+        "annotations",
+        "id",
+        "parsed",
+        "reasoning_details",
+        "reasoning_items",
+        "status",
+        "thinking_blocks",
+    }
+    neutral: ClassVar = {"images": [], "prefix": False, "type": "text"}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Items[TextPart] | str | None = None
+    content: Items[TextPart | RefusalPart] | str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # another name for it
     name: str | None = None
     tool_calls: Items[MessageToolCall] = []
     tool_call_id: str | None = None
@@ -155,25 +204,51 @@ class FunctionTool(_Object):
     function: Function
 
 
-class ChatBody(GenerationBody):
+class Conversation(_Object):
+    """The fields from which a chat's prompt is rendered."""
+
     neutral: ClassVar = {
-        **GenerationBody.neutral,
         "add_generation_prompt": True,
         "chat_template_kwargs": {},
         "continue_final_message": False,
-        "echo": False,
-        "function_call": "none",
-        "functions": [],
-        "modalities": ["text"],
-        "reasoning_effort": "none",
-        "verbosity": "medium",
     }
 
     messages: Items[ChatMessage]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
     tools: Items[FunctionTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     date: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class ChatBody(GenerationBody, Conversation):
+    neutral: ClassVar = {
+        **GenerationBody.neutral,
+        **Conversation.neutral,
+        "echo": False,
+        "function_call": "none",
+        "functions": [],
+        "include_reasoning": True,
+        "modalities": ["text"],
+        "verbosity": "medium",
+    }
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+
+class TokenizeBody(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Items[ChatMessage] = Field(default_factory=list)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(_Object):
+    model: str | None = None
+    tokens: Items[int]

@@ -1,0 +1,80 @@
+"""The tokenizer's routes, as vLLM has them."""
+
+from gateway.core import Gateway
+from gateway.fronts.http.requests import chat_of, name_field
+from gateway.fronts.http.routes import Json, Query, check_model, renamed
+from gateway.fronts.http.schemas import DetokenizeBody, TokenizeBody
+from gateway.validation.parameters import check_token_ids, require
+from gateway.validation.shapes import read_as
+from gateway.validation.sizes import MAX_TOKENISED, check_json_size
+from seedspec.errors import InvalidRequestError
+from seedspec.model.files import ModelFiles
+from seedspec.model.vocabulary import special_tokens
+from seedspec.types import Chat
+
+
+def _tokenize(gateway: Gateway, data: Json) -> Json:
+    body = read_as(TokenizeBody, data)
+    check_model(gateway, body.model)
+    if (body.prompt is None) == (data.get("messages") is None):
+        raise InvalidRequestError("prompt", "give either it or messages")
+    check_json_size(
+        (call.function.arguments for it in body.messages for call in it.tool_calls), "messages"
+    )
+    prompt = chat_of(body, data) if body.prompt is None else body.prompt
+    try:
+        ids = gateway.prompts.tokenise(
+            prompt, "prompts[0]", body.add_special_tokens, may_be_longer=True
+        ).token_ids
+    except InvalidRequestError as error:
+        raise renamed(error, lambda field: name_field({}, 1, field)) from error
+    return {
+        "count": len(ids),
+        "max_model_len": gateway.model.context_length,
+        "tokens": ids,
+        "token_strs": map(gateway.codec.tokenizer.id_to_token, ids)
+        if body.return_token_strs
+        else None,
+    }
+
+
+def _detokenize(gateway: Gateway, data: Json) -> Json:
+    body, codec, model = read_as(DetokenizeBody, data), gateway.codec, gateway.model
+    check_model(gateway, body.model)
+    most = max(model.context_length, MAX_TOKENISED)
+    require(len(body.tokens) <= most, "tokens", f"at most {most}", len(body.tokens))
+    check_token_ids("tokens", body.tokens, model.vocab_size)
+    pieces = [codec.token_bytes[token] for token in body.tokens]
+    size, most = sum(map(len, pieces)), gateway.config.requests.max_request_bytes
+    require(size <= most, "tokens", f"a text of at most {most} bytes", size)
+    text = b"".join(pieces).decode(errors="replace")
+    return {"prompt": text.removeprefix(" ") if codec.has_space_prefix else text}
+
+
+def describe_tokenizer(gateway: Gateway) -> Json:
+    """Returns the part of tokenizer_config.json that a client needs, as it is served."""
+    codec = gateway.codec
+    try:
+        template = codec.template_for(Chat([])).source
+    except InvalidRequestError:
+        template = None
+    return {
+        **dict.fromkeys(["bos_token", "eos_token", "pad_token"]),
+        **special_tokens(ModelFiles.locate(codec.model, codec.revision)),
+        "chat_template": template,
+        "model_max_length": gateway.model.context_length,
+    }
+
+
+TOKENIZE = Query(
+    path="/tokenize",
+    summary="Give the token ids of a text or a conversation",
+    body=TokenizeBody,
+    answer=_tokenize,
+)
+DETOKENIZE = Query(
+    path="/detokenize",
+    summary="Give the text of token ids",
+    body=DetokenizeBody,
+    answer=_detokenize,
+)
