@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import os
+import re
 import subprocess
 import textwrap
 from pathlib import Path
@@ -27,6 +28,13 @@ def serving(model, *flags):
         yield server.url
 
 
+def recipe(heading, url):
+    """Returns the code under a heading of docs/examples.md, for SmolLM2 at the URL."""
+    page = (ROOT / "docs" / "examples.md").read_text()
+    code = re.search(rf"^#+ {heading}\n.*?^```\w+\n(.*?)^```", page, re.M | re.S)[1]
+    return code.replace("http://127.0.0.1:8000", url).replace("-1.7B-", "-135M-")
+
+
 class Environment:
     """What `make build/clients/NAME/installed` makes of requirements/NAME.txt."""
 
@@ -36,16 +44,11 @@ class Environment:
 
     def run(self, program, *arguments, **variables):
         """Runs one of its programs, which must succeed. Returns what that printed."""
-        ended = subprocess.run(
-            [self._bin / program, *map(str, arguments)],
-            capture_output=True,
-            text=True,
-            cwd=self.folder,
-            env={**os.environ, **_NO_CALLS_HOME, **variables},
-            timeout=280,
-        )
-        assert ended.returncode == 0, ended.stdout + ended.stderr
-        return ended.stdout
+        return self._run([self._bin / program, *map(str, arguments)], variables)
+
+    def shell(self, commands):
+        """Runs them as `run` does, with its programs on the path."""
+        return self._run(["sh", "-ec", commands], {"PATH": f"{self._bin}:{os.environ['PATH']}"})
 
     def call(self, function, *arguments, **variables):
         """Runs a function there, and returns its result. Only its source travels, so it does its
@@ -60,3 +63,15 @@ class Environment:
         )
         self.run("python", script, **variables)
         return json.loads(result.read_text())
+
+    def _run(self, command, variables):
+        ended = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            cwd=self.folder,
+            env={**os.environ, **_NO_CALLS_HOME, **variables},
+            timeout=280,
+        )
+        assert ended.returncode == 0, ended.stdout + ended.stderr
+        return ended.stdout
