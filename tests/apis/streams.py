@@ -48,10 +48,11 @@ def response_from(events):
                 item["arguments"] += event["delta"]
             case ["function_call_arguments", "done"]:
                 assert event["arguments"] == item["arguments"]
-            case [kind, "delta"] if kind == part["type"]:
+            case ["output_text" | "reasoning_text" as kind, "delta"]:
+                assert kind == part["type"]
                 part["text"] += event["delta"]
                 part.get("logprobs", []).extend(event.get("logprobs", []))
-            case [kind, "done"] if kind == part["type"]:
+            case ["output_text" | "reasoning_text", "done"]:
                 assert (event["text"], event.get("logprobs")) == (
                     part["text"],
                     part.get("logprobs"),

@@ -34,7 +34,8 @@ def build_app(gateway: Gateway) -> FastAPI:
 
     for route in _POSTS:
         _add_post(app, gateway, route)
-    app.add_route("/v1/responses/{id:path}", refuse_stored, ["GET", "DELETE"])
+    for add_route in (app.get, app.delete):
+        add_route("/v1/responses/{id:path}", status_code=HTTPStatus.NOT_FOUND)(refuse_stored)
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:

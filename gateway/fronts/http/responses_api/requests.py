@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from http import HTTPStatus
 from itertools import pairwise
-from typing import NoReturn
 
+from fastapi import Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
+from gateway.fronts.http import errors
 from gateway.fronts.http.as_chat import ChatDraft, chat_call, chat_format, chat_tool, joined
 from gateway.fronts.http.encoding import Nested
 from gateway.fronts.http.responses_api.rendering import ResponseRenderer
@@ -64,9 +64,10 @@ def translate(data: Json) -> Translation:
     return chat.translate(partial(ResponseRenderer, _echoed(body)))
 
 
-async def refuse_stored(request: Request) -> NoReturn:
-    """Answers a request to read or delete an earlier response."""
-    raise HTTPException(HTTPStatus.NOT_FOUND, f"no response is stored: {NO_STATE}")
+async def refuse_stored(request: Request) -> Response:
+    """Says that there is no earlier response to read or delete."""
+    cause = f"no response is stored: {NO_STATE}"
+    return await errors.respond(request, HTTPException(HTTPStatus.NOT_FOUND, cause))
 
 
 RESPONSES = Route(
