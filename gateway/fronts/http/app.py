@@ -14,8 +14,10 @@ from starlette.requests import ClientDisconnect
 from gateway.core import Gateway
 from gateway.fronts.http import errors, requests, tokenizing
 from gateway.fronts.http.generation import Generation
+from gateway.fronts.http.messages_api.requests import COUNT_TOKENS, MESSAGES
 from gateway.fronts.http.openapi import describe_api
 from gateway.fronts.http.queries import Answer
+from gateway.fronts.http.responses_api.requests import RESPONSES, refuse_stored
 from gateway.fronts.http.routes import Json, Query, Route, check_model
 from seedspec.errors import RequestError
 
@@ -24,6 +26,9 @@ _POSTS: list[Route | Query] = [
     tokenizing.DETOKENIZE,
     requests.COMPLETIONS,
     requests.CHAT_COMPLETIONS,
+    RESPONSES,
+    MESSAGES,
+    COUNT_TOKENS,
 ]
 
 
@@ -42,6 +47,8 @@ def build_app(gateway: Gateway) -> FastAPI:
 
     for route in _POSTS:
         _add_post(app, gateway, route)
+    for add_route in (app.get, app.delete):
+        add_route("/v1/responses/{id:path}", status_code=HTTPStatus.NOT_FOUND)(refuse_stored)
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:
