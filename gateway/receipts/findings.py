@@ -21,9 +21,9 @@ _BEFORE_SPECIAL_STOPS = (
     "it goes on after a stop string: the receipt is from before a correction, by which a stop "
     "string may name a special token"
 )
-_BEFORE_CALLS = (
-    "the receipt may be from before a correction, by which a call within the thinking is text, "
-    "and one that has begun stays a call"
+_BEFORE_THINKING = "a call within the thinking is text"
+_BEFORE_DELTAS = (
+    "a call is read after the thinking, in the template's own style, and even if it is unfinished"
 )
 
 
@@ -31,19 +31,16 @@ async def compare(
     receipt: Receipt, request: ValidRequest, pieces: AsyncIterator[Completion], codec: TextCodec
 ) -> Audit:
     """Returns the first difference, if there is one. It reads no further than that."""
-    audit = await _first_difference(receipt, pieces, codec)
+    audit = await _first_difference(receipt, request, pieces, codec)
     if audit.finding and ADDED_TOKENS in codec.fingerprint_parts.keys() - receipt.fingerprint_parts:
         return replace(audit, finding=f"{audit.finding}; {_BEFORE_ADDED_TOKENS}")
     if audit.proved and not request.stops_at_special_tokens:
         return replace(audit, finding=f"its tokens are proved, but {_BEFORE_SPECIAL_STOPS}")
-    is_misread = audit.finding and audit.proved_tokens == len(receipt.token_ids)
-    if is_misread and receipt.receipt_version == 1 and receipt.parameters.tools:
-        return replace(audit, finding=f"{audit.finding}; {_BEFORE_CALLS}")
     return audit
 
 
 async def _first_difference(
-    receipt: Receipt, pieces: AsyncIterator[Completion], codec: TextCodec
+    receipt: Receipt, request: ValidRequest, pieces: AsyncIterator[Completion], codec: TextCodec
 ) -> Audit:
     proved, text, reasoning, calls, finish_reason = 0, "", "", list[RecordedCall](), None
     async for piece in pieces:
@@ -60,6 +57,9 @@ async def _first_difference(
 
     if proved < len(receipt.token_ids):
         return Audit(f"token_ids[{proved}] comes after the reply's end ({finish_reason})", proved)
+    if correction := _correction_of_calls(receipt, request, text, calls):
+        finding = "its tokens are proved, but its tool_calls are from before a correction, by which"
+        return Audit(f"{finding} {correction}", proved)
     if finish_reason != receipt.finish_reason:
         return Audit(_differs("finish_reason", receipt.finish_reason, str(finish_reason)), proved)
     if calls != receipt.tool_calls:
@@ -69,6 +69,22 @@ async def _first_difference(
     # A receipt does not say whether it is a chat's, whose reply drops SentencePiece's first space.
     spellings = {text, text.removeprefix(" ") if codec.has_space_prefix else text}
     return Audit("" if receipt.text in spellings else "text is not what its tokens spell", proved)
+
+
+def _correction_of_calls(
+    receipt: Receipt, request: ValidRequest, text: str, calls: list[RecordedCall]
+) -> str:
+    """Returns the correction by which some of a receipt's calls are now text, or some of its text
+    is now calls. It is empty if their difference is any other.
+    """
+    if receipt.receipt_version > 1:
+        return ""
+    dropped = [call for call in receipt.tool_calls if call not in calls]
+    added = [call for call in calls if call not in receipt.tool_calls]
+    if dropped:
+        is_text = all(call.name in text and call.arguments in text for call in dropped)
+        return _BEFORE_THINKING * (is_text and request.prompts[0].thinking is not None)
+    return _BEFORE_DELTAS * (bool(added) and all(call.name in receipt.text for call in added))
 
 
 def _wrong_token(receipt: Receipt, index: int, expected: int, token_bytes: TokenBytes) -> str:

@@ -62,7 +62,7 @@ class ChannelSplitter:
                 parts[part] += body
         if final and self._part == "call":
             self._calls.end()
-        self.num_tokens += was_thinking and (self._part == "thinking" or bool(parts["thinking"]))
+        self.num_tokens += was_thinking and self._part == "thinking"
         return parts["thinking"], parts["answer"]
 
     def _read_header(self, text: str, final: bool) -> str:

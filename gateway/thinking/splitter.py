@@ -23,7 +23,7 @@ class Splitter:
         self._find_closer = finder(closer, "\n" + closer).search
         self._held = ""
         self._newlines_to_drop = int(phase == "within" and not keeps_markers)
-        self._recent_lengths = deque[int](maxlen=len(closer))  # of the last tokens' texts
+        self._recent_lengths = deque[int](maxlen=len(closer.encode()))  # of the last tokens' texts
         self.num_tokens = 0  # of the thinking: those after the opener, and before the closer
 
     def feed(self, text: str, *, final: bool) -> tuple[str, str]:
@@ -69,8 +69,8 @@ class Splitter:
         return text[: found.start()], self._without_newlines(text[found.end() :])
 
     def _uncount(self, length: int) -> None:
-        """Stops counting the tokens that lie wholly within so many last characters."""
-        while self._recent_lengths and 0 < self._recent_lengths[-1] <= length:
+        """Stops counting the tokens that hold any of so many last characters."""
+        while self._recent_lengths and length > 0:
             length -= self._recent_lengths.pop()
             self.num_tokens -= 1
 

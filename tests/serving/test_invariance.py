@@ -16,9 +16,10 @@ from gateway.replies import writer
 from gateway.rounds import lane
 from gateway.rounds.planning import DraftPlan
 from gateway.rounds.sequence import Sequence
+from seedspec import Chat, Tool
 from seedspec.workers.processors import Processors
 from seedspec_engine.backends.reference import exact
-from tests.support import models
+from tests.support import models, thinking
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.drawn import CONTEXT, Many, draw_request, draw_worker
 from tests.support.families import SAMPLES
@@ -38,6 +39,8 @@ OTHER_FAMILIES = {
     for name in SAMPLES
     if not any(listed.startswith(f"{name}-") for listed in FAMILIES)
 }
+TEMPLATE = thinking.template(opens=True)
+QUESTION = [{"role": "u", "content": ""}]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def pairs(tmp_path_factory):
     def pair(name):
         build, dtype = (FAMILIES | OTHER_FAMILIES)[name]
         return Pair(
-            models.save(build(), tmp_path_factory.mktemp(name), dtype),
+            models.save(build(), tmp_path_factory.mktemp(name), dtype, template=TEMPLATE),
             models.save(models.blurred(build()), tmp_path_factory.mktemp(name), dtype),
             "int8" if name.endswith("int8") else "none",
         )
@@ -86,6 +89,13 @@ class Trial:
         stopping = {"seed": 3, "n": 6, "stop": ["a", "b"], "min_tokens": 16, "max_tokens": 30}
         biased = dict.fromkeys(letters("ab"), 100)
         self.requests[2] = Many([8] * 20, {**stopping, "logit_bias": biased, "logprobs": 1})
+        # Its thinking is ended for it. The first reply is then free but for some tokens, and the
+        # second is a call.
+        ruled = {"allowed_token_ids": letters("abc"), "bad_words": ["ab"], "seed_scope": "prompt"}
+        thinks = {"seed": 5, "thinking_token_budget": 5, "logprobs": 1, "prompt_logprobs": 0}
+        call = Chat(QUESTION, tools=[Tool("f")], tool_choice=Tool("f"))
+        self.thinking = [len(self.requests), len(self.requests) + 1]
+        self.requests += [Many(QUESTION, {**thinks, **ruled, "max_tokens": 20}), Many(call, thinks)]
         # Its prompt needs most of the smallest KV pool.
         self.requests.append(Many([*range(20, 90)], {"seed": 4, "max_tokens": 3}))
         self.seen = Counter()
@@ -94,7 +104,7 @@ class Trial:
                 pair.target, **self.kind, max_model_len=CONTEXT, prefix_cache=False
             )
             self.has_window = any(verifier.engine.info.group_windows)
-            client = services.gateway(pair.target, verifier).client
+            client = services.gateway(pair.target, verifier, settings=thinking.PARSED).client
             self.references = [[*map(bits, each.send(client))] for each in self.requests]
 
     def run(self, num_rounds):
@@ -111,6 +121,7 @@ class Trial:
         assert set(+self.seen) == {
             *("accepted", "rejected", "preempted", "cached", "overlap", "leaf", "rollout"),
             *("stream", "unary call", "early prefill", "shared piece", "round after a stop"),
+            *("thinking budget", "banned tokens", "call after thinking"),
             *("claim", "priority", *["pages given back"] * self.has_window),
         }
 
@@ -127,6 +138,8 @@ class Trial:
             mix += [1, 0]
             worker["kv_cache_tokens"] = 4096  # leaves take only pages that are free
             gateway |= {"max_batch_size": 256, "num_draft_tokens": None}
+        if plan and draft != "suffix":
+            mix += self.thinking
         if late:
             mix = [2]
             worker["kv_cache_tokens"] = 4096
@@ -138,7 +151,9 @@ class Trial:
             drafter = services.drafter(draft, quantize=quantize, **draw_worker(rng))
             for each in (verifier, drafter) if crowded else ():  # as older workers do
                 each.engine.info = replace(each.engine.info, streams_rounds=False)
-            front = services.gateway(pair.target, verifier, drafter, **gateway)
+            front = services.gateway(
+                pair.target, verifier, drafter, settings=thinking.PARSED, **gateway
+            )
             self._prefill_early(front.gateway.lanes[0].drafting, rng.choice([0, 7, 99]) + 3 * late)
             if draft == pair.draft:
                 self._count_rollouts(drafter.engine.backend)
@@ -151,6 +166,10 @@ class Trial:
             self.seen[
                 "stream" if front.gateway.lanes[0].verifier.info.streams_rounds else "unary call"
             ] += 1
+            for reply in (it for it in flat if it.usage.reasoning_tokens == 5):
+                self.seen["thinking budget"] += reply.usage.accepted_draft_tokens
+                self.seen["banned tokens"] += bool(reply.text) and "ab" not in reply.text
+                self.seen["call after thinking"] += len(reply.tool_calls)
             self.seen.update(overlap=front.num_overlapped_rounds)
             self.seen.update(cached=sum(reply.usage.cached_tokens for reply in flat))
             self.seen.update(accepted=accepted, rejected=rejected, preempted=front.num_preemptions)
@@ -166,7 +185,9 @@ class Trial:
         urgent = Many(large.prompt, {**large.parameters, "priority": -1})
         with Services() as services, ThreadPoolExecutor(3) as pool:
             verifier = services.verifier(target, **self.kind, kv_cache_tokens=CONTEXT)
-            own, other = (services.gateway(target, verifier) for _ in range(2))
+            own, other = (
+                services.gateway(target, verifier, settings=thinking.PARSED) for _ in range(2)
+            )
             (ours,) = own.gateway.lanes
             scheduler, schedule, preempted = ours.scheduler, ours.scheduler.schedule, []
 

@@ -180,7 +180,7 @@ def test_a_malformed_receipt_is_refused_by_its_field(plain):
     offer = {"style": "bare", "required": True, "several": True, "offered": offered}
     for spoilt, field in [
         ("[", "receipt"),
-        ({**receipt, "receipt_version": 2, "new": 1}, "receipt.receipt_version"),
+        ({**receipt, "receipt_version": 3, "new": 1}, "receipt.receipt_version"),
         ({**receipt, "fingerprint": "fp_0"}, "receipt.fingerprint"),
         ({**receipt, "seed": 2**63}, "receipt.seed"),
         ({**receipt, "seed": None}, "receipt.seed"),

@@ -14,6 +14,16 @@ ENDINGS_AND_FORMATS = [
     {"regex": "[a-z ]{3,40}[.!]"},
     {"choice": ["never miss", "never mind", "the END"]},
 ]
+TOKEN_RULES = [
+    {},
+    {"seed_scope": "prompt", "prompt_logprobs": 2},
+    {"bad_words": ["the", "ab", "q"], "skip_special_tokens": False},
+    {"allowed_token_ids": [EOS, *range(30, 120)], "include_stop_str_in_output": True},
+    {"truncate_prompt_tokens": 16},
+    {},
+    {},
+]
+FORMATS = ("json_object", "json_schema", "regex", "choice")
 
 
 class Many(Ask):
@@ -44,6 +54,9 @@ def draw_request(rng):
     }
     parameters["min_tokens"] = rng.choice([0, rng.randint(0, parameters["max_tokens"])])
     parameters["priority"] = [None, None, None, -1, 1][parameters["max_tokens"] % 5]
+    rules = TOKEN_RULES[parameters["max_tokens"] % len(TOKEN_RULES)]
+    if parameters.keys().isdisjoint(FORMATS) or "seed_scope" in rules:  # or no token might fit
+        parameters |= rules
     return Many(prompt, parameters, delay=rng.choice([0, 0, 0.002, 0.01]))
 
 

@@ -3,7 +3,8 @@
 from tokenizers import AddedToken
 
 from gateway.config import ReplySettings
-from tests.support import tokenizers
+from gateway.text.chat_template import ChatTemplate
+from tests.support import models, tokenizers
 
 PARSED = {"replies": ReplySettings(parses_reasoning=True)}  # as a gateway's `settings`
 
@@ -50,3 +51,13 @@ def tokenizer(*markers, special=False):
 
 def channels_tokenizer():
     return tokenizer("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", special=True)
+
+
+def saying(folder, chat, reply, template, tokenizer=tokenizers.TOKENIZER, context=256):
+    """Writes a model that wants to answer the chat with the reply, whose tokens are the usual ones
+    for that text, or else as they are given.
+    """
+    prompt = tokenizers.ids(ChatTemplate(template, {}).render(chat), tokenizer)
+    tokens = tokenizers.ids(reply, tokenizer) if isinstance(reply, str) else reply
+    script = [tokenizers.EOS] * (len(prompt) - 1) + tokens
+    return models.scripted(folder, script, context, template=template, tokenizer=tokenizer)
