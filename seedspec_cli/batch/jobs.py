@@ -111,7 +111,9 @@ class Jobs:
 
     def _select(self, query: str, *values: object) -> Iterator[Any]:
         with _using_the_copy():
-            yield from self._copy.execute(query, values)
+            # `yield from` would close the cursor, which raises if the copy was collected first.
+            for row in self._copy.execute(query, values):  # noqa: UP028
+                yield row
 
 
 def read_jobs(
