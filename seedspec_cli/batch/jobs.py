@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from gateway.fronts.http.requests import Translation
+from gateway.validation.parameters import require
+from gateway.validation.thinking import EFFORTS
 from seedspec import InvalidRequestError, Message, Parameters, SeedspecError
 from seedspec.errors import one_line
 from seedspec_cli.batch.lines import Line, check_ranges, read_line
@@ -129,6 +131,9 @@ def read_jobs(
     digested as they are checked, which spares a run that resumes a second reading of them.
     """
     check_ranges(defaults)  # or every line would be blamed for a flag
+    require(
+        effort in (None, *EFFORTS), "reasoning_effort", f"one of {', '.join(EFFORTS)}", repr(effort)
+    )
     return Jobs(path, lambda text: read_line(text, defaults, opening, effort), num_stored)
 
 

@@ -22,6 +22,7 @@ _IDLE = {"includeStopStrInOutput": False, "skipSpecialTokens": True}  # by their
 _INTEGER_FIELDS = {
     *(name for name, parameter in PARAMETERS.items() if parameter.type is int),
     *("best_of", "max_completion_tokens", "prompt", "stop_token_ids", "top_logprobs"),
+    "allowed_token_ids",
 }
 
 

@@ -145,6 +145,8 @@ def test_values_that_ask_for_nothing_leave_a_row_as_the_first_release_wrote_it(s
     thought = batch(servers.parsed, bare, *FLAGS)  # there "none" does ask for something
     with pytest.raises(SeedspecError, match="row 2 is not of line 2"):
         batch(servers.parsed, bare, *FLAGS, "--reasoning-effort", "none", stored=thought)
+    with pytest.raises(SeedspecError, match="reasoning_effort: must be one of"):
+        batch(servers.parsed, bare, "--reasoning-effort", "hard")
 
 
 def findings(server, path, records):
