@@ -10,8 +10,8 @@ from gateway.replies.reader import ReplyReader
 from gateway.text.codec import LATER_PARTS, TextCodec
 from gateway.thinking import styles as thinking_styles
 from gateway.thinking.styles import Thinking
+from gateway.tools.choosing import style_named
 from gateway.tools.offer import ToolOffer
-from gateway.tools.styles import STYLES
 from gateway.validation.chats import check_tools
 from gateway.validation.defaults import FLAG_PARTS
 from gateway.validation.grammars import answer_format, reply_grammar
@@ -124,7 +124,8 @@ def _request_of(
         offered = given.tools.offered if given.tools else []
         schemas = [given.json_schema, *(tool.parameters for tool in offered)]
         check_json_size(filter(None, schemas), "tools" if offered else "json_schema")
-        parameters, offer = _parameters_of(receipt), _offer_of(given.tools) if given.tools else None
+        parameters = _parameters_of(receipt)
+        offer = _offer_of(given.tools, codec) if given.tools else None
         _check_seed_scope(receipt)
         thinking = _thinking_of(given.thinking) if given.thinking else None
         answer = answer_format(parameters)
@@ -180,14 +181,14 @@ def _thinking_of(given: RecordedThinking) -> Thinking:
     return Thinking(styles[given.style], given.phase, given.parsed, budget)
 
 
-def _offer_of(given: OfferedTools) -> ToolOffer:
-    require(given.style in STYLES, "tools.style", f"one of {', '.join(STYLES)}", given.style)
+def _offer_of(given: OfferedTools, codec: TextCodec) -> ToolOffer:
+    style = style_named(given.style, codec)
     require(len(given.offered) > 0, "tools.offered", "at least one tool", given.offered)
     tools = [
         Tool(it.name, None, _schema(it.parameters, "tools"), it.strict) for it in given.offered
     ]
     check_tools(tools)
-    return ToolOffer(tools, STYLES[given.style], given.required, given.several)
+    return ToolOffer(tools, style, given.required, given.several)
 
 
 def _schema(text: str | None, field: str) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import datetime
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import jinja2
@@ -10,11 +10,17 @@ import jinja2.ext
 from jinja2.parser import Parser
 
 from gateway.text.sandbox import DeterministicEnvironment, deterministic
+from gateway.tools.forms import Form
 from seedspec.errors import InvalidRequestError, one_line
-from seedspec.types import Chat, Message, Tool
+from seedspec.types import Chat
 
 # Today's date would change replies overnight. This is the one in Llama 3.1's template.
 DEFAULT_DATE = datetime.date(2024, 7, 26)
+
+_FIELDS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_OWN_VARIABLES = (*_FIELDS, "chat_template", "strftime_now")
+_CONTINUATION = "CONTINUE_FINAL_MESSAGE_TAG "
+_PLAIN = Form()
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -36,25 +42,6 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _function(**fields: object) -> dict[str, object]:
-    return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
-
-
-def _tool(tool: Tool) -> dict[str, object]:
-    return _function(name=tool.name, description=tool.description, parameters=tool.parameters)
-
-
-def _message(message: Message) -> Mapping[str, object]:
-    """Returns a message as templates take it: with a call's arguments as an object, not as text."""
-    if "tool_calls" not in message:
-        return message
-    calls = [
-        {"id": call.id, **_function(name=call.name, arguments=json.loads(call.arguments or "{}"))}
-        for call in message["tool_calls"]
-    ]
-    return {**message, "tool_calls": calls}
-
-
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
@@ -68,18 +55,42 @@ class ChatTemplate:
             source, globals={**special_tokens, "raise_exception": deterministic(_raise_exception)}
         )
 
-    def render(self, chat: Chat) -> str:
-        date = chat.date or DEFAULT_DATE
+        self._reserved = {*_OWN_VARIABLES, *self._template.globals}
+
+    def check_variables(self, names: Iterable[str]) -> None:
+        """Refuses a user's variable that would replace one of the server's."""
+        if name := next((it for it in names if it in self._reserved), None):
+            hint = "; use the request's field of that name" * (name in _FIELDS)
+            raise InvalidRequestError("chat_template_kwargs", f"cannot set {name!r}{hint}")
+
+    def render(self, chat: Chat, form: Form = _PLAIN) -> str:
+        date, messages = chat.date or DEFAULT_DATE, form.messages(chat.messages)
+        if chat.continue_final_message:
+            messages[-1]["content"] = (messages[-1]["content"] or "") + _CONTINUATION
+        opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
         try:
-            return self._template.render(
-                messages=list(map(_message, chat.messages)),
-                add_generation_prompt=True,
-                tools=list(map(_tool, chat.tools)) or None,
-                documents=None,
-                strftime_now=deterministic(date.strftime),
-                date_string=date.strftime("%d %b %Y"),
+            text = self._template.render(
+                {
+                    "documents": None,
+                    "date_string": date.strftime("%d %b %Y"),
+                    **chat.chat_template_kwargs,
+                    "messages": messages,
+                    "add_generation_prompt": opens_turn,
+                    "tools": form.tools(chat.tools) or None,
+                    "strftime_now": deterministic(date.strftime),
+                }
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(
                 "messages", f"the model's chat template refused them: {one_line(error)}"
             ) from error
+        return _to_be_continued(text) if chat.continue_final_message else text
+
+
+def _to_be_continued(text: str) -> str:
+    """Returns the text up to the end of the final message's content."""
+    if (end := text.rfind(_CONTINUATION.strip())) < 0:
+        problem = "the model's chat template does not show the final message's content"
+        raise InvalidRequestError("continue_final_message", problem)
+    # A template that has trimmed the space after the mark would trim the content's own.
+    return text[:end] if text.startswith(_CONTINUATION, end) else text[:end].rstrip()

@@ -8,6 +8,8 @@ from gateway.text.chat_template import ChatTemplate
 from gateway.text.default_tokens import default_tokens
 from gateway.text.markers import SpecialTokens
 from gateway.thinking.styles import ThinkingStyle, style_of_template, style_of_vocabulary
+from gateway.tools.learning import Habits, learn
+from gateway.tools.styles import CallStyle
 from seedspec.errors import InvalidRequestError, StartupError, one_line
 from seedspec.model.files import TEMPLATE_FILES, ModelFiles
 from seedspec.model.fingerprint import config_digest, digest
@@ -49,6 +51,7 @@ class TextCodec:
                 raise StartupError(f"cannot read --chat-template: {one_line(error)}") from error
             raise files.unreadable("the chat template", error) from error
 
+        self._habits: dict[ChatTemplate, Habits] = {}
         self._thinking_style = style_of_template("".join(sources.values()))
 
         self.generation_config = generation = files.read_json("generation_config.json")
@@ -76,6 +79,19 @@ class TextCodec:
                 "the model has no chat template; send text, or give the server a --chat-template",
             )
         return self._templates[name]
+
+    def habits_of(self, template: ChatTemplate) -> Habits:
+        """Returns how a template takes a chat, and its style of calls. They are learned once."""
+        if template not in self._habits:
+            added = self.tokenizer.get_added_tokens_decoder()
+            ends = [added[it].content for it in self.eos_token_ids & added.keys()]
+            self._habits[template] = learn(template, self.special, ends)
+        return self._habits[template]
+
+    def learned_style(self) -> CallStyle | None:
+        """Returns the style of the template that a chat with tools gets, if there is one."""
+        template = self._templates.get("tool_use") or self._templates.get("default")
+        return self.habits_of(template).style if template else None
 
     def thinking_style(self, is_parsed: bool) -> ThinkingStyle | None:
         """Returns how the model marks its thinking, if it thinks.

@@ -5,7 +5,11 @@ from typing import Any
 
 from gateway.text.lark import literal
 from gateway.text.markers import SpecialTokens
+from gateway.tools.arguments_grammar import ArgumentRules
 from gateway.tools.offer import ToolOffer
+from gateway.tools.rules import Rules
+from gateway.tools.styles import FIXED_STYLES, JsonCall, LiteralArguments, XmlArguments
+from gateway.tools.writer import before_arguments
 from gateway.validation.json_schemas import ANY_OBJECT, json_rule
 from seedspec.errors import InvalidRequestError
 from seedspec.types import Tool
@@ -21,28 +25,31 @@ def calls_grammar(
 
     `answer` is an output format's field, and its right-hand side.
     """
+    style, rules = offer.style, Rules(special)
+    is_fixed = style in FIXED_STYLES
     if offer.required:
         start = "calls"
     elif answer:
         field, source = answer
-        if not offer.style.opener:
+        if not style.opener:
             raise InvalidRequestError(
                 field,
                 "cannot be combined with tool_choice auto: in this model's style, "
                 "a call could not be told from an answer",
             )
         start = f"calls | answer\nanswer: {source}"
-    elif offer.several and not any(tool.strict for tool in offer.tools):
+    elif not offer.needs_grammar:
         return None
-    elif offer.style.opener:
+    elif not style.opener:
+        sign = "\\[" if style.head.startswith("[") else "{"
+        start = f"calls | TEXT\nTEXT: /\\s*([^{sign}\\s](?s:.*))?/"
+    elif is_fixed:
         start = (
-            "TEXT | lead opened_calls\n"
-            f"lead[lazy]: TEXT {literal(offer.style.opener)}\n"
-            "TEXT: /(?s:.*)/"
+            f"TEXT | lead opened_calls\nlead[lazy]: TEXT {literal(style.opener)}\nTEXT: /(?s:.*)/"
         )
     else:
-        start = "calls | TEXT\nTEXT: /\\s*([^{\\s](?s:.*))?/"
-    return f"{start}\n{_call_rules(offer)}"
+        start = f"{rules.text_without(style.opener)} | {rules.through(style.opener)} opened_calls"
+    return f"{start}\n{_fixed_rules(offer) if is_fixed else _learned_rules(offer, rules)}"
 
 
 def arguments_schema(tool: Tool, required: bool) -> Mapping[str, Any]:
@@ -52,12 +59,12 @@ def arguments_schema(tool: Tool, required: bool) -> Mapping[str, Any]:
     return _NO_ARGUMENTS if tool.parameters is None else {**tool.parameters, **ANY_OBJECT}
 
 
-def _call_rules(offer: ToolOffer) -> str:
+def _fixed_rules(offer: ToolOffer) -> str:
     """Returns the rules `calls`, and `opened_calls`, which is the same less its first opener."""
     style = offer.style
-    opener, closer = literal(style.opener), literal(style.closer)
+    opener, closer = literal(style.opener), literal(style.tail.strip())
     bodies = [
-        literal(f'{{"name": "{tool.name}", "{style.arguments_key}": ')
+        literal(before_arguments(style, tool.name))
         + f' {json_rule(arguments_schema(tool, offer.required))} "}}"'
         for tool in offer.tools
     ]
@@ -69,3 +76,26 @@ def _call_rules(offer: ToolOffer) -> str:
     else:  # Llama 3's template takes one call in a turn
         rules += ["calls: body"]
     return "\n".join(rules)
+
+
+def _learned_rules(offer: ToolOffer, rules: Rules) -> str:
+    """Returns the same two rules for a style that was learned, with the rest of `rules`."""
+    style, syntax = offer.style, offer.style.syntax
+    bodies = []
+    for tool in offer.tools:
+        schema = arguments_schema(tool, offer.required)
+        if isinstance(syntax, XmlArguments | LiteralArguments):
+            arguments = ArgumentRules(rules, syntax, tool.name, schema).sequence()
+        else:
+            arguments = json_rule(schema) + ' "}"' * isinstance(syntax, JsonCall)
+        bodies.append(f"{rules.text(before_arguments(style, tool.name))} {arguments}")
+    body = rules.add("\n | ".join(bodies))
+    more = f"({rules.text(style.between)} {body})*" if style.between is not None else ""
+    head, tail = rules.text(style.head.removeprefix(style.opener)), rules.text(style.tail)
+    return "\n".join(
+        [
+            f"calls: {rules.text(style.opener)} opened_calls",
+            f"opened_calls: {head} {body} {more * offer.several} {tail}",
+            *rules.lines,
+        ]
+    )

@@ -13,3 +13,7 @@ class ToolOffer:
     style: CallStyle
     required: bool  # the reply is calls, and nothing else
     several: bool
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.required or not self.several or any(tool.strict for tool in self.tools)

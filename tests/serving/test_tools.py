@@ -10,7 +10,7 @@ from seedspec import Chat, InvalidRequestError, Tool, ToolCall
 from tests.support import models, tokenizers
 from tests.support.services import ask, bits, together
 from tests.support.tokenizers import EOS, TEMPLATE, ids
-from tests.support.tools import CLOCK, TEMPLATES, WEATHER
+from tests.support.tools import CLOCK, OSLO, TEMPLATES, WEATHER
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 CHAT = Chat(QUESTION, tools=[WEATHER, CLOCK])
@@ -81,7 +81,6 @@ def saying(services, tmp_path):
     return start
 
 
-OSLO = '{"city": "Oslo", "days": 2}'
 TAGGED_CALL = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>'
 LLAMA_CALL = f'{{"name": "weather", "parameters": {OSLO}}}'
 
@@ -123,7 +122,7 @@ def test_markers_that_are_special_tokens(saying, choice):
     assert reply.token_ids[0] == tokenizer.token_to_id("<tool_call>")
 
 
-def test_a_call_that_is_cut_short_comes_back_as_text(saying):
+def test_a_call_that_is_cut_before_its_arguments_comes_back_as_text(saying):
     reply = saying(TAGGED_CALL, "tagged").generate(CHAT, max_tokens=20)
     assert outline(reply) == ('<tool_call>\n{"name": ', [], "length")
 
@@ -147,7 +146,6 @@ def test_what_the_template_is_shown(serve):
 
 
 CALLED = {"role": "assistant", "content": "", "tool_calls": [ToolCall("1", "clock", "{}")]}
-BROKEN = {**CALLED, "tool_calls": [ToolCall("1", "clock", "{")]}
 UNENFORCEABLE = Tool("a", parameters={"properties": {"b": {"uniqueItems": True}}})
 
 
@@ -162,14 +160,13 @@ UNENFORCEABLE = Tool("a", parameters={"properties": {"b": {"uniqueItems": True}}
         (TEMPLATES["tagged"], Chat(QUESTION, tool_choice="required"), "there are no tools"),
         (TEMPLATES["tagged"], replace(CHAT, tools=[CLOCK] * 2), r"tools\[1\].name: must be unique"),
         (TEMPLATES["tagged"], replace(CHAT, tools=[Tool('a"')]), r"tools\[0\].name: must be 1 to"),
-        (TEMPLATES["tagged"], Chat([BROKEN]), r"tool_calls\[0\].arguments: is not valid JSON"),
         (
             TEMPLATES["tagged"],
             Chat(QUESTION, tools=[UNENFORCEABLE], tool_choice="required"),
             "chat.tools: .*uniqueItems",
         ),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_tools_that_cannot_be_served_are_refused(serve, template, chat, message):
     with pytest.raises(InvalidRequestError, match=message):
