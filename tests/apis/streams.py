@@ -61,7 +61,8 @@ def response_from(events):
                 assert event["part"] == part
             case ending:
                 assert ending == ["output_item", "done"]
-                assert event["item"] == {**item, "status": event["item"]["status"]}
+                late = dict.fromkeys(["status", "encrypted_content"])
+                assert event["item"] | late == item | late
                 output.append(event["item"])
                 item = None
     response = last["response"]

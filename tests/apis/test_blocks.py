@@ -33,7 +33,7 @@ PARTS = {
         f"<|channel|>analysis<|message|>so{NEXT}",
         f"<|channel|>final<|message|>é東{NEXT}",
         *(CHANNEL_CALL + it + NEXT for it in ('{"zone": "é"}', '{"a": 1, "b": oops}', "[1]", "")),
-        CHANNEL_CALL + '{"a": [1, "unfinis',
+        CHANNEL_CALL + '{"a": [1, "unfinis' + NEXT,
     ],
 }
 _WHEN = {"created_at": 0, "completed_at": 0}
@@ -149,6 +149,16 @@ def test_a_message_is_the_same_wherever_it_is_cut(codecs, reply):
     assert back["content"] == said.text
     assert back.get("reasoning_content", "") == said.reasoning_content
     assert [call.id for call in back.get("tool_calls", ())] == [it.id for it in said.tool_calls]
+
+
+def test_thinking_comes_back_from_a_client_that_keeps_only_its_encrypted_content(codecs):
+    include = ["reasoning.encrypted_content"]
+    exchange = Exchange(RESPONSES, codecs["think"], "<think>so</think>Yes", include=include)
+    thought, _ = response_from(exchange.events(range(9)))["output"]
+    for encrypted, expected in [(thought["encrypted_content"], "so"), ("another server's", None)]:
+        item = {"type": "reasoning", "summary": [], "encrypted_content": encrypted}
+        (chat,) = RESPONSES.translate({"input": [item]}).prompts
+        assert chat.messages[0].get("reasoning_content") == expected
 
 
 def test_blocks_are_in_the_order_that_the_model_wrote_them(codecs):

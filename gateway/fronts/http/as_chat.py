@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, SkipValidation, create_model
+from pydantic import BaseModel, BeforeValidator, Field, SkipValidation, create_model
 from pydantic_core import PydanticCustomError
 
 from gateway.fronts.http.requests import translate_chat
@@ -32,7 +32,10 @@ _BEYOND_PARAMETERS = {
     "structured_outputs",
 }
 _PASSED: dict[str, Any] = {
-    name: (Annotated[field.annotation, SkipValidation], None)
+    name: (
+        Annotated[field.annotation, SkipValidation],
+        Field(None, description=field.description, json_schema_extra=field.json_schema_extra),
+    )
     for name, field in ChatBody.model_fields.items()
     if name in (PARAMETERS.keys() - _NOT_PASSED) | _BEYOND_PARAMETERS
 }

@@ -9,6 +9,7 @@ from gateway.fronts.http.encoding import Nested
 from gateway.fronts.http.errors import describe
 from gateway.fronts.http.events import Event
 from gateway.fronts.http.logprobs import chat_logprobs
+from gateway.fronts.http.responses_api.schemas import PLAIN
 from gateway.fronts.http.routes import Accepted, Json
 from gateway.replies.logprobs import LogprobArrays, arrays_in
 from seedspec.errors import RequestError
@@ -37,9 +38,10 @@ class ResponseRenderer(BlockRenderer):
     is then always a message.
     """
 
-    def __init__(self, echoed: Json, accepted: Accepted) -> None:
+    def __init__(self, echoed: Json, has_encrypted: bool, accepted: Accepted) -> None:
         super().__init__(accepted)
         self._echoed, self._created_at = echoed, int(time.time())
+        self._has_encrypted = has_encrypted
         self._numbers = count()
         self._token_bytes = accepted.codec.token_bytes
         self._logprobs = LogprobArrays(self._token_bytes)
@@ -147,6 +149,8 @@ class ResponseRenderer(BlockRenderer):
             return {"type": "function_call", **item, **call}
         content = Nested([self._part(block)])
         if kind == "thinking":
+            if self._has_encrypted and status != "in_progress":
+                item["encrypted_content"] = PLAIN + block.text.getvalue()
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 

@@ -13,8 +13,10 @@ from gateway.fronts.http.as_chat import ChatDraft, chat_call, chat_format, chat_
 from gateway.fronts.http.encoding import Nested
 from gateway.fronts.http.responses_api.rendering import ResponseRenderer
 from gateway.fronts.http.responses_api.schemas import (
+    ENCRYPTED,
     LOGPROBS,
     NO_STATE,
+    PLAIN,
     CallItem,
     Item,
     MessageItem,
@@ -61,7 +63,7 @@ def translate(data: Json) -> Translation:
             chat.put("response_format", chat_format(schema), "text.format")
         case ObjectFormat():
             chat.put("response_format", {"type": "json_object"}, "text.format")
-    return chat.translate(partial(ResponseRenderer, _echoed(body)))
+    return chat.translate(partial(ResponseRenderer, _echoed(body), ENCRYPTED in body.include))
 
 
 async def refuse_stored(request: Request) -> Response:
@@ -117,7 +119,7 @@ def _message(items: list[Item]) -> Json:
             return {"role": "tool", "content": joined(text), "tool_call_id": call_id, "name": name}
         case MessageItem(role=role, content=text) if role != "assistant":
             return {"role": role, "content": joined(text)}
-    thoughts = (joined(it.content or it.summary) for it in items if isinstance(it, ReasoningItem))
+    thoughts = (_thinking(it) for it in items if isinstance(it, ReasoningItem))
     return {
         "role": "assistant",
         "reasoning_content": "".join(thoughts) or None,
@@ -126,6 +128,12 @@ def _message(items: list[Item]) -> Json:
             chat_call(it.call_id, it.name, it.arguments) for it in items if isinstance(it, CallItem)
         ],
     }
+
+
+def _thinking(item: ReasoningItem) -> str:
+    if not item.content and item.encrypted_content.startswith(PLAIN):
+        return item.encrypted_content.removeprefix(PLAIN)
+    return joined(item.content or item.summary)
 
 
 def _echoed(body: ResponsesBody) -> Json:

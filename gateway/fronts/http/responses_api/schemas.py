@@ -9,7 +9,9 @@ from gateway.fronts.http.schemas import ChatBody, JsonSchemaFormat, _Object
 from gateway.validation.shapes import Items
 
 NO_STATE = "this server keeps no state; send the whole conversation as input"
-LOGPROBS = "message.output_text.logprobs"
+LOGPROBS, ENCRYPTED = "message.output_text.logprobs", "reasoning.encrypted_content"
+# Some clients send back only an item's `encrypted_content`. Ours is this, and then the thinking.
+PLAIN = "plain:"
 _MOST_TOP_LOGPROBS = 20  # OpenAI's limit. A stream keeps them all for its last events.
 _MOST_METADATA = 16  # OpenAI's too
 
@@ -47,8 +49,8 @@ class MessageItem(_Item):
 
 
 class ReasoningItem(_Item):
-    harmless = _Item.harmless | {"encrypted_content"}  # another server's, which can't be read here
     type: Literal["reasoning"]
+    encrypted_content: str = ""
     content: Items[ReasoningText] = Field(default_factory=list)
     summary: Items[ReasoningText] = Field(default_factory=list)
 
@@ -132,7 +134,7 @@ class ResponsesBody(PassedFields):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    # All but LOGPROBS ask for more about items that never occur here.
+    # All but LOGPROBS and ENCRYPTED ask for more about items that never occur here.
     include: Items[str] = Field(default_factory=list)
     top_logprobs: int = Field(default=0, ge=0, le=_MOST_TOP_LOGPROBS)
     metadata: dict[str, str] = Field(default_factory=dict, max_length=_MOST_METADATA)
