@@ -9,8 +9,8 @@ _CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool
 
 
 def weather_model(folder):
-    """Asked QUESTION with the tool `weather`, it thinks and calls that. Given its own turn back, and
-    the result "Rain", it thinks and answers.
+    """Asked QUESTION with the tool `weather`, it thinks and calls that. Given its own turn back,
+    and the result "Rain", it thinks and answers.
     """
     turns = [
         f"weather;user:{QUESTION}<|end|>assistant:",

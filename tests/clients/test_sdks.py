@@ -1,4 +1,4 @@
-"""OpenAI's `responses`, its Agents SDK and Anthropic's SDK. They check each reply's shape strictly."""
+"""OpenAI's `responses`, its Agents SDK and Anthropic's SDK, unpatched."""
 
 import pytest
 
