@@ -45,11 +45,15 @@ class RequestWatch:
         self.span = tracer.start_span("request", context_of(headers), trace.SpanKind.SERVER)
         self.span.set_attributes({"gen_ai.provider.name": _PROVIDER, "gen_ai.request.model": model})
         self._model, self._record_prompts = model, record_prompts
-        self._fields: dict[str, object] = {"id": request_id, **log_fields(self.span)}
-        self.span.set_attribute("gen_ai.response.id", request_id)
+        self._fields: dict[str, object] = {"id": "", **log_fields(self.span)}
+        self.identify(request_id)
         self._n = 1
         self._replies: list[ReplyWatch] = []
         self.name_operation("text_completion")
+
+    def identify(self, request_id: str) -> None:
+        self._fields["id"] = request_id
+        self.span.set_attribute("gen_ai.response.id", request_id)
 
     def name_operation(self, operation: str) -> None:
         self.labels = operation, _PROVIDER, self._model

@@ -30,7 +30,17 @@ class ReplyReader:
         self.num_tokens = 0
         self.finish_reason: FinishReason | None = None
 
-        placeholders, thinking, offer = Placeholders(codec.special), prompt.thinking, prompt.tools
+        thinking, offer = prompt.thinking, prompt.tools
+        # The tool calls' parser gets its own special tokens by their names.
+        named = offer.style.special_token_ids if offer else frozenset()
+
+        def shown(token: int) -> str:
+            return codec.token_bytes[token].decode() * (
+                token in named or not request.skip_special_tokens
+            )
+
+        placeholders = Placeholders(codec.special, shown)
+        self._unmark = placeholders.unmark
         marked = map(placeholders.mark, request.stop) if request.stops_at_special_tokens else ()
         self._stop_strings = dict(zip(marked, request.stop, strict=False))
         self._stop_strings.update(zip(request.stop, request.stop, strict=True))
@@ -40,12 +50,8 @@ class ReplyReader:
         self._unparsed: Splitter | None = None
         has_channels = thinking is not None and thinking.style == CHANNELS
         if thinking and has_channels:
-            for marker in channels.MARKERS:
-                placeholders.mark(marker)
             names = {tool.name for tool in offer.tools} if offer else ()
-            self._parsed = channels.ChannelSplitter(
-                placeholders.mark, thinking.phase, names, self.calls
-            )
+            self._parsed = channels.ChannelSplitter(placeholders, thinking.phase, names, self.calls)
         elif thinking:
             opener, closer = map(placeholders.mark, (thinking.style.opener, thinking.style.closer))
             if thinking.is_parsed:
@@ -54,13 +60,7 @@ class ReplyReader:
                 self._unparsed = Splitter(opener, closer, thinking.phase, keeps_markers=True)
         self._parser = CallParser(offer, self.calls) if offer and not has_channels else None
 
-        # What special tokens add to the text on its way, and what a placeholder is in the end.
-        spelt = offer.style.special_token_ids if offer else frozenset()
-        self._special = {it: self._name_of(it) for it in spelt} | placeholders.by_token
-        self._shown = {
-            ord(placeholder): self._name_of(it) * (it in spelt or not request.skip_special_tokens)
-            for it, placeholder in placeholders.by_token.items()
-        }
+        self._special = {token: shown(token) for token in named} | placeholders.by_token
         # A format decides every character of its answer, a first space too.
         is_formatted = any(map(request.answer_format.get, FORMATS))
         self._drops_space = prompt.opens_turn and codec.has_space_prefix and not is_formatted
@@ -94,15 +94,12 @@ class ReplyReader:
             self.finish_reason = "stop"
         elif is_last:
             self.finish_reason = "length"
-        if self._parser:
-            text = self._without_calls(self._parser, text)
-        elif self._shown:
-            text = text.translate(self._shown)
+        text = self._without_calls(self._parser, text) if self._parser else self._unmark(text)
         if self.finish_reason == "stop" and self.calls.count:
             self.finish_reason = "tool_calls"
         if text and self._drops_space:
             text, self._drops_space = text.removeprefix(" "), False
-        return thought.translate(self._shown) if self._shown else thought, text
+        return thought and self._unmark(thought), text
 
     def _decode_special(self, token: int, is_end: bool, is_last: bool) -> str:
         """Returns the text of a token that is special or ends the reply, which is usually none."""
@@ -117,9 +114,5 @@ class ReplyReader:
         final, thought = self.finish_reason is not None, ""
         if self._unparsed:
             thought, text = self._unparsed.feed(text, final=final)
-        if self._shown:
-            thought, text = thought.translate(self._shown), text.translate(self._shown)
-        return thought + parser.feed(text, final=final) if text or final else thought
-
-    def _name_of(self, token: int) -> str:
-        return self._token_bytes[token].decode()
+            thought = self._unmark(thought)
+        return thought + parser.feed(self._unmark(text), final=final) if text or final else thought

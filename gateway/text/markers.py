@@ -1,7 +1,7 @@
 """Markers in a reply's text, which may be cut in two by a token's end, or be special tokens."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 
 from tokenizers import Tokenizer
@@ -47,8 +47,10 @@ class Placeholders:
     So it can be matched as text is, and told from its name written out in ordinary tokens.
     """
 
-    def __init__(self, special: SpecialTokens) -> None:
-        self._special = special
+    def __init__(self, special: SpecialTokens, shown: Callable[[int], str]) -> None:
+        """`shown` gives a special token's text in a reply."""
+        self._special, self._shown = special, shown
+        self._texts: dict[int, str] = {}  # by the placeholder's code point
         self.by_token: dict[int, str] = {}
 
     def mark(self, text: str) -> str:
@@ -56,7 +58,12 @@ class Placeholders:
         parts = self._special.split(text)
         return "".join(part if isinstance(part, str) else self._of(part) for part in parts)
 
+    def unmark(self, text: str) -> str:
+        """Returns the text as a reply shows it, with no placeholder left."""
+        return text if text.isascii() or not self._texts else text.translate(self._texts)
+
     def _of(self, token: int) -> str:
         if token not in self.by_token:
-            self.by_token[token] = chr(_SURROGATES[min(len(self.by_token), len(_SURROGATES) - 1)])
+            code = _SURROGATES[min(len(self.by_token), len(_SURROGATES) - 1)]
+            self.by_token[token], self._texts[code] = chr(code), self._shown(token)
         return self.by_token[token]

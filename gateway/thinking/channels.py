@@ -6,16 +6,15 @@
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Literal
 
-from gateway.text.markers import finder
+from gateway.text.markers import Placeholders, finder
 from gateway.thinking.styles import Phase
 from gateway.tools.calls import Calls
 
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 MESSAGE, END = "<|message|>", "<|end|>"
-MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
 NEXT_MESSAGE = f"{START}assistant"
 ANSWER_HEADER = f"{CHANNEL}final{MESSAGE}"
 
@@ -32,9 +31,9 @@ class ChannelSplitter:
     """
 
     def __init__(
-        self, mark: Callable[[str], str], phase: Phase, tools: Collection[str], calls: Calls
+        self, placeholders: Placeholders, phase: Phase, tools: Collection[str], calls: Calls
     ) -> None:
-        """`mark` gives a marker as it stands in the text."""
+        mark, self._unmark = placeholders.mark, placeholders.unmark
         self._find_body = finder(mark(MESSAGE)).search
         self._find_end = finder(mark(END), mark(START)).search
         self._analysis = mark(CHANNEL) + "analysis"
@@ -55,7 +54,7 @@ class ChannelSplitter:
             part = self._part
             body, text = self._read_body(text, final)
             if part == "call":
-                self._calls.extend(body)
+                self._calls.extend(self._unmark(body))
                 if self._part != "call":
                     self._calls.end()
             else:

@@ -33,7 +33,7 @@ PARTS = {
         f"<|channel|>analysis<|message|>so{NEXT}",
         f"<|channel|>final<|message|>é東{NEXT}",
         *(CHANNEL_CALL + it + NEXT for it in ('{"zone": "é"}', '{"a": 1, "b": oops}', "[1]", "")),
-        CHANNEL_CALL + '{"a": [1, "unfinis' + NEXT,
+        CHANNEL_CALL + '{"a": [1, "unfinis',
     ],
 }
 _WHEN = {"created_at": 0, "completed_at": 0}

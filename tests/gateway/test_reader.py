@@ -51,7 +51,7 @@ class AnyBytes:
 def codecs(tmp_path_factory):
     def codec(template):
         folder = tmp_path_factory.mktemp("text")
-        tokenizers.save(folder, thinking.tokenizer("<|start|>"), template)
+        tokenizers.save(folder, thinking.channels_tokenizer(), template)
         (folder / "config.json").write_text("{}")
         made = TextCodec(ModelFiles.locate(str(folder)))
         made.token_bytes = AnyBytes(made.token_bytes)
@@ -98,6 +98,7 @@ def read(codec, request, tokens):
         own = [delta for delta in deltas if delta.index == index]
         assert (own[0].id, own[0].name) == (call.id, call.name)
         assert "".join(delta.arguments for delta in own) == call.arguments
+    json.dumps([thoughts, texts, [call.arguments for call in calls]], ensure_ascii=False).encode()
     assert {delta.index for delta in deltas} == set(range(len(calls)))
     return thoughts, texts, [(call.name, call.arguments) for call in calls], reader.finish_reason
 
@@ -169,6 +170,7 @@ def test_a_worker_ends_the_thinking_that_the_gateway_reads(
     ("text", "thought", "answer", "calls"),
     [
         ("<|channel|>final<|message|>Hi", "", "Hi", []),
+        ('to=functions.clock<|message|>{"a<|start|>', "", "", [("clock", '{"a')]),
         ("No header", "", "No header", []),
         (
             "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
