@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from tokenizers import Tokenizer, normalizers, processors
 
+from gateway.fronts.http.encoding import encode_in_parts
 from tests.support import models, tokenizers
 from tests.support.http import CHAT, COMPLETIONS, Http
 from tests.support.services import Services, wait_until
@@ -270,3 +271,10 @@ def test_tokenizer_info(http):
         "chat_template": tokenizers.TEMPLATE,
         "model_max_length": 512,
     }
+
+
+def test_long_entries_are_encoded_few_at_a_time():
+    entries = [[{"token": "a", "logprob": -0.123456789, "bytes": [97]}] * 128] * 100
+    parts = list(encode_in_parts(iter(entries)))
+    assert json.loads(b"".join(parts)) == entries
+    assert max(map(len, parts)) < 32 << 10

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=list)
-_ITEMS_A_PART = 32
+_PART_BYTES = 16 << 10  # aimed at: an item may be one id, or a token with 128 logprobs
+_FIRST_ITEMS = 4
 
 
 def encode(value: object) -> bytes:
@@ -34,10 +35,10 @@ def encode_in_parts(value: object) -> Iterator[bytes]:
         yield b"]"
     elif isinstance(value, Iterable) and not isinstance(value, str):
         yield b"["
-        items, comma = iter(value), b""
-        while some := list(islice(items, _ITEMS_A_PART)):
-            yield comma + encode(some)[1:-1]
-            comma = b","
+        items, comma, count = iter(value), b"", _FIRST_ITEMS
+        while some := list(islice(items, count)):
+            yield (part := comma + encode(some)[1:-1])
+            comma, count = b",", min(2 * count, count * _PART_BYTES // len(part) + 1)
         yield b"]"
     elif callable(value):
         yield from encode_in_parts(value())
