@@ -78,11 +78,6 @@ class Translation:
     def rename(self, error: InvalidRequestError) -> InvalidRequestError:
         return renamed(error, self.name_field)
 
-    @property
-    def body(self) -> "Translation":
-        """Serves `seedspec batch`, which reads `body.model`."""
-        return self
-
 
 @dataclass(frozen=True, kw_only=True)
 class Endpoint:
