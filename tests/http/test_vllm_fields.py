@@ -204,6 +204,7 @@ def test_offsets_where_the_tokenizer_changes_the_text(services, tmp_path):
         "Cafe\u0301 is  blue": [0, 1, 2, 3, 3, 5, 8, 9],
         "\x04\x04:\x04; is": [2, 4, 5],
         "is<|end|> is": [0, 2, 9],
+        "\ufffdis": [0, 0, 0, 1],
     }.items():
         for has_bos in (False, True):
             body = {"prompt": prompt, "add_special_tokens": has_bos, "echo": True, "logprobs": 0}

@@ -33,7 +33,7 @@ def _starts(text: str, encoding: Encoding, codec: TextCodec) -> Iterator[int]:
 
     earliest = 0
     for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True):
-        piece = codec.token_bytes[token].decode(errors="replace")
+        piece = codec.token_bytes[token].decode(errors="ignore")  # its whole characters
         if not text.startswith(piece, start) or piece.isspace():
             trimmed = start - (len(piece) - len(piece.lstrip(" ")))
             if trimmed >= earliest and text.startswith(piece, trimmed):
