@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from tokenizers import Tokenizer, normalizers, processors
 
+from gateway.fronts.http.encoding import encode_in_parts
 from tests.support import models, tokenizers
 from tests.support.http import CHAT, COMPLETIONS, Http
 from tests.support.services import Services, wait_until
@@ -203,6 +204,7 @@ def test_offsets_where_the_tokenizer_changes_the_text(services, tmp_path):
         "Cafe\u0301 is  blue": [0, 1, 2, 3, 3, 5, 8, 9],
         "\x04\x04:\x04; is": [2, 4, 5],
         "is<|end|> is": [0, 2, 9],
+        "\ufffdis": [0, 0, 0, 1],
     }.items():
         for has_bos in (False, True):
             body = {"prompt": prompt, "add_special_tokens": has_bos, "echo": True, "logprobs": 0}
@@ -270,3 +272,10 @@ def test_tokenizer_info(http):
         "chat_template": tokenizers.TEMPLATE,
         "model_max_length": 512,
     }
+
+
+def test_long_entries_are_encoded_few_at_a_time():
+    entries = [[{"token": "a", "logprob": -0.123456789, "bytes": [97]}] * 128] * 100
+    parts = list(encode_in_parts(iter(entries)))
+    assert json.loads(b"".join(parts)) == entries
+    assert max(map(len, parts)) < 32 << 10
