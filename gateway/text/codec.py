@@ -41,10 +41,11 @@ class TextCodec:
         settings = files.read_json("tokenizer_config.json")
         special = special_tokens(files)
         defaults = default_tokens(files, self.token_bytes.is_byte_level)
+        self.named_tokens = defaults | special  # bos_token, eos_token and the like
         sources = {"default": chat_template} if chat_template else _templates(files, settings)
         try:
             self._templates = {
-                name: ChatTemplate(text, defaults | special) for name, text in sources.items()
+                name: ChatTemplate(text, self.named_tokens) for name, text in sources.items()
             }
         except Exception as error:  # Jinja passes on those of Python's compiler too
             if chat_template:

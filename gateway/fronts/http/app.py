@@ -75,7 +75,7 @@ def build_app(gateway: Gateway) -> FastAPI:
     @app.get("/tokenizer_info")
     async def tokenizer_info(request: Request) -> Json:
         gateway.keys.check(request.headers)
-        return await gateway.off_loop(partial(tokenizing.describe_tokenizer, gateway), 0)
+        return tokenizing.describe_tokenizer(gateway)
 
     @app.get("/version")
     async def version() -> Json:

@@ -91,8 +91,7 @@ class Generation(Response):
         try:
             await first_of(checking, _leaving(receive))  # a grammar's check can take seconds
         finally:  # the body may have named the request
-            watch.span.set_attribute("gen_ai.response.id", self._id)
-            watch._fields["id"] = self._id
+            watch.identify(self._id)
         return checking.result()
 
     async def _run(

@@ -4,13 +4,10 @@ from gateway.core import Gateway
 from gateway.fronts.http.requests import chat_of, name_field
 from gateway.fronts.http.routes import Json, Query, check_model, renamed
 from gateway.fronts.http.schemas import DetokenizeBody, TokenizeBody
-from gateway.text.default_tokens import default_tokens
 from gateway.validation.parameters import check_token_ids, require
 from gateway.validation.shapes import read_as
 from gateway.validation.sizes import MAX_TOKENISED, check_json_size
 from seedspec.errors import InvalidRequestError
-from seedspec.model.files import ModelFiles
-from seedspec.model.vocabulary import special_tokens
 from seedspec.types import Chat
 
 
@@ -55,15 +52,13 @@ def _detokenize(gateway: Gateway, data: Json) -> Json:
 def describe_tokenizer(gateway: Gateway) -> Json:
     """Returns the part of tokenizer_config.json that a client needs, as it is served."""
     codec = gateway.codec
-    files = ModelFiles.locate(codec.model, codec.revision)
     try:
         template = codec.template_for(Chat([])).source
     except InvalidRequestError:
         template = None
     return {
         **dict.fromkeys(["bos_token", "eos_token", "pad_token"]),
-        **default_tokens(files, codec.token_bytes.is_byte_level),
-        **special_tokens(files),
+        **codec.named_tokens,
         "chat_template": template,
         "model_max_length": gateway.model.context_length,
     }
