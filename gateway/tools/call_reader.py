@@ -2,10 +2,12 @@
 
 import json
 import re
+from functools import partial
 
 from gateway.tools.calls import Calls
 from gateway.tools.cursor import NAME, SPACE, Cursor, Reading
 from gateway.tools.offer import ToolOffer
+from gateway.tools.schemas import Parameter, parameter_of
 from gateway.tools.styles import (
     ID,
     TAG,
@@ -17,6 +19,7 @@ from gateway.tools.styles import (
 )
 from gateway.tools.values import SCALAR, WORD, copy_json, read_literal
 from gateway.tools.xml_arguments import XmlReader
+from seedspec.types import Tool
 
 
 class CallReader:
@@ -28,6 +31,7 @@ class CallReader:
         self.opener = style.opener
         self._syntax, self._offer, self._cursor, self._calls = style.syntax, offer, cursor, calls
         self._tools = {tool.name: tool for tool in offer.tools}
+        self._parameters: dict[tuple[str, str], Parameter] = {}
         self._head, self._neck, self._tail = map(atoms, (style.head, style.neck, style.tail))
         self._between = None if style.between is None else atoms(style.between)
         self._followers = [*self._tail[:1], *(self._between or ())[:1]]  # of a call's arguments
@@ -91,13 +95,19 @@ class CallReader:
             is_enforced = (self._offer.required or tool.strict) and bool(
                 (tool.parameters or {}).keys() & {"properties", "required"}
             )
-            reader = XmlReader(cursor, sink, syntax, tool.parameters, is_enforced)
+            reader = XmlReader(cursor, sink, syntax, partial(self._parameter, tool), is_enforced)
             yield from reader.read(self._followers)
         elif isinstance(syntax, LiteralArguments):
             yield from read_literal(cursor, sink, syntax.quote, is_call=True)
         else:
             yield from copy_json(cursor, sink, self._stops)
         self._calls.end()
+
+    def _parameter(self, tool: Tool, key: str) -> Parameter:
+        """Describes an argument once in a reply, since its schema may be long."""
+        if (tool.name, key) not in self._parameters:
+            self._parameters[tool.name, key] = parameter_of(tool.parameters, key)
+        return self._parameters[tool.name, key]
 
     def _read_object(self, syntax: JsonCall) -> Reading[None]:
         """Reads a call that is one JSON object."""

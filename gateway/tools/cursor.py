@@ -15,7 +15,7 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
-SPACE = re.compile(r"\s*")
+SPACE = re.compile(r"[ \t\r\n]*")
 NAME = re.compile(r"[A-Za-z0-9_-]*")
 _NOTHING = re.compile("(?!)")
 

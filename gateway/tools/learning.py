@@ -21,7 +21,7 @@ from gateway.tools.probes import CALLS, CONTENT, THOUGHT, render, results, turn
 from gateway.tools.styles import FIXED_STYLES, ID, TAG, CallStyle, atoms, style_of
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_PIECE = re.compile(rf"<[^<>\s]+>|{TAG.pattern}|\w+|.", re.DOTALL)
+_PIECE = re.compile(rf"\s*(?:{TAG.pattern}|\w+|\S)")
 
 
 @dataclass(frozen=True)
@@ -32,22 +32,24 @@ class Habits:
 
 def learn(template: ChatTemplate, special: SpecialTokens, end_tokens: Collection[str]) -> Habits:
     """Returns a template's habits. `end_tokens` are the names of those that end a reply."""
-    form = _form_with_calls(template)
-    if thinking.style_of_template(template.source) == thinking.CHANNELS:
-        style = None
-    elif form:
-        # A template that prints an object as Python does shows its style only with text.
-        forms = form, replace(form, arguments_as_text=True)
-        style = next(
-            filter(None, (_rendered_style(template, it, end_tokens) for it in forms)), None
-        )
-    elif style := read_instructions(render(template, Form())):
-        style = _without_ends(style, end_tokens)
+    form, style = _form_with_calls(template), None
+    if thinking.style_of_template(template.source) != thinking.CHANNELS:
+        style = _style(template, form, end_tokens)
     style = style and _finished(style, special, style_of(template.source))
     form = form or Form(calls_in_content=style or style_of(template.source), fills_gaps=True)
     if not render(template, form, turn(), probes.QUESTION):
         form = replace(form, empty_reply=" ")
     return Habits(replace(form, reasoning_key=_reasoning_key(template, form)), style)
+
+
+def _style(template: ChatTemplate, form: Form | None, ends: Collection[str]) -> CallStyle | None:
+    """Returns the style in which the template renders calls, or else the one that it asks for."""
+    # A template that prints an object as Python does shows its style only with text.
+    for each in (form, replace(form, arguments_as_text=True)) if form else ():
+        if style := _rendered_style(template, each, ends):
+            return style
+    style = read_instructions(render(template, Form()))
+    return style and _without_ends(style, ends)
 
 
 def _form_with_calls(template: ChatTemplate) -> Form | None:
@@ -124,8 +126,9 @@ def _own_part(with_calls: str, with_answer: str) -> str:
 
 
 def _num_shared(one: list[str], other: list[str]) -> int:
-    """Returns the length of two lists' common start."""
-    return sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, one, other)))
+    """Returns the length of two lists' common start, whatever their space."""
+    matches = (a.strip() == b.strip() for a, b in zip(one, other, strict=False))
+    return sum(itertools.takewhile(bool, matches))
 
 
 def _without_ends(style: CallStyle, ends: Collection[str]) -> CallStyle | None:

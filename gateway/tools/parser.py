@@ -4,12 +4,11 @@ import re
 
 from gateway.tools.call_reader import CallReader
 from gateway.tools.calls import Calls
-from gateway.tools.cursor import Cursor, Reading
+from gateway.tools.cursor import SPACE, Cursor, Reading
 from gateway.tools.offer import ToolOffer
 
-_SPACE = " \t\r\n"
-_GAP = re.compile(f"[{_SPACE}]*")
-_GAP_AFTER_BARE_CALL = re.compile(f"[{_SPACE};]*")  # Llama 3 puts semicolons between its calls
+_BLANKS = " \t\r\n"
+_GAP_AFTER_BARE_CALL = re.compile(f"[{_BLANKS};]*")  # Llama 3 puts semicolons between its calls
 
 
 class CallParser:
@@ -47,7 +46,9 @@ class CallParser:
         cursor = self._cursor
         while True:  # at the reply's start, or just after calls
             has_calls = self._calls.count > 0
-            gap = yield from cursor.span(_GAP_AFTER_BARE_CALL if has_calls and self._bare else _GAP)
+            gap = yield from cursor.span(
+                _GAP_AFTER_BARE_CALL if has_calls and self._bare else SPACE
+            )
             if has_calls and not (yield from cursor.peek()):
                 return
             if not (yield from self._read_calls(self._bare)):
@@ -73,7 +74,7 @@ class CallParser:
         return False
 
     def _release(self, text: str) -> None:
-        if words := text.rstrip(_SPACE):
+        if words := text.rstrip(_BLANKS):
             if self._space:
                 self._released += self._space
                 self._space.clear()

@@ -7,6 +7,7 @@ from seedspec.errors import InvalidRequestError
 from seedspec.model.grammar import MAX_GRAMMAR_BYTES
 
 _ANY = "/(?s:.*)/"
+_MOST_WRITTEN = 16 * MAX_GRAMMAR_BYTES  # with repeats: each argument may refer to one long schema
 
 
 class Rules:
@@ -22,11 +23,11 @@ class Rules:
         """Returns the name of a rule with that right-hand side. A `kind` in capitals makes it a
         terminal.
         """
+        self._size += len(source)
+        if self._size > _MOST_WRITTEN:
+            problem = f"their grammar is too large: it may have {MAX_GRAMMAR_BYTES} bytes"
+            raise InvalidRequestError("tools", problem)
         if (key := (kind, source)) not in self._names:
-            self._size += len(source)
-            if self._size > MAX_GRAMMAR_BYTES:
-                problem = f"their grammar has more than {MAX_GRAMMAR_BYTES} bytes"
-                raise InvalidRequestError("tools", problem)
             name = self._names[key] = f"{kind}_{len(self._names)}"
             self.lines.append(f"{name}{attribute}: {source}")
         return self._names[key]

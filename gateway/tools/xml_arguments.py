@@ -2,12 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from json.encoder import encode_basestring
-from typing import Any
 
 from gateway.tools.cursor import SPACE, Cursor, Reading, Sink
-from gateway.tools.schemas import Parameter, parameter_of
+from gateway.tools.schemas import Parameter
 from gateway.tools.styles import XmlArguments, atoms
 from gateway.tools.values import WORD, read_literal, read_raw_string, scalar_of
 from seedspec.errors import InvalidRequestError
@@ -29,12 +28,12 @@ class XmlReader:
         cursor: Cursor,
         sink: Sink,
         syntax: XmlArguments,
-        schema: Mapping[str, Any] | None,
+        parameter_of: Callable[[str], Parameter],
         is_enforced: bool,
     ) -> None:
         """`is_enforced` says that a grammar holds the arguments to the schema."""
         self._cursor, self._sink, self._syntax = cursor, sink, syntax
-        self._schema, self._is_enforced = schema, is_enforced
+        self._parameter_of, self._is_enforced = parameter_of, is_enforced
         self._closer = syntax.after_value.strip()
         self._ends = (syntax.after_value, self._closer)
 
@@ -45,7 +44,7 @@ class XmlReader:
         while found := (yield from self._read_key()):
             key, is_string = found
             self._sink(f"{separator}{encode_basestring(key)}: ")
-            if not (yield from self._read_value(parameter_of(self._schema, key), is_string)):
+            if not (yield from self._read_value(self._parameter_of(key), is_string)):
                 return
             separator = ", "
         for follower in followers:

@@ -80,8 +80,8 @@ def drawn(name, matcher, chance):
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_forced_calls_are_read_back_and_fit_their_schemas(name):
-    tools, chance, keys = [WEATHER, CLOCK, RICH], random.Random(0), set()
-    for _ in range(12):
+    chance, keys = random.Random(0), set()
+    for tools in [[WEATHER, CLOCK, RICH]] * 4 + [[RICH]] * 8:
         text = drawn(name, matcher_of(name, tools, required=True), chance)
         content, calls = parse(SAMPLES[name].style(), [text], tools, required=True)
         assert content == ""
@@ -134,6 +134,13 @@ def test_calls_may_follow_thinking(name, required):
 )
 def test_a_schema_that_a_style_cannot_enforce_is_refused(schema, cause):
     with pytest.raises(InvalidRequestError, match=f"tools: the schema of f has {cause}"):
+        matcher_of("parameters", [Tool("f", parameters=schema)], required=True)
+
+
+def test_a_schema_that_multiplies_is_refused_before_it_is_written_out():
+    properties = {f"a{index}": {"$ref": "#/$defs/long"} for index in range(5000)}
+    schema = {"properties": properties, "$defs": {"long": {"enum": ["a" * 100_000]}}}
+    with pytest.raises(InvalidRequestError, match="tools: their grammar is too large"):
         matcher_of("parameters", [Tool("f", parameters=schema)], required=True)
 
 

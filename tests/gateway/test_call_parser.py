@@ -71,6 +71,7 @@ def test_calls_are_found_with_their_arguments_as_written(style, text, content, c
         (LLAMA_3, f"Like this: {BARE}"),
         (LLAMA_3, '{"name": "weather", "score": 3}'),
         (LLAMA_3, " \n"),
+        (LLAMA_3, f"\xa0{BARE}"),
     ],
 )
 def test_what_is_no_call_stays_text(style, text):

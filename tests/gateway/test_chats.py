@@ -113,6 +113,17 @@ def test_auto_is_refused_with_the_remedy(check, template, message):
         check(template, CHAT)
 
 
+def test_instructions_give_the_style_where_rendered_calls_cannot_be_read(check):
+    template = "Write [f(a=1)]." + template_with("{{ f.name }} {{ f.arguments.values() | join }}")
+    assert check(template, CHAT)[1].style.name == "python"
+
+
+def test_space_before_a_turn_is_no_part_of_a_style(check):
+    source = SAMPLES["python"].template
+    template = source.replace("{{ m.role }}", "{{ ' ' if m.tool_calls else '' }}{{ m.role }}")
+    assert check(template, CHAT)[1].style == SAMPLES["python"].style()
+
+
 def test_an_end_of_sequence_is_no_part_of_a_marker(check):
     call = "<c>{{ f | tojson }}</c></s><more>"
     style = check(template_with(call), CHAT)[1].style

@@ -41,6 +41,7 @@ def test_calls_are_streamed_forced_proved_and_taken_back(services, tmp_path, nam
     assert outline(strict) == outline(required) == outline(reply)
     single = generate(replace(CHAT, parallel_tool_calls=False))
     assert outline(single) == ("", [OSLO], "tool_calls")
+    assert strict.token_ids == required.token_ids == reply.token_ids
     cut = generate(CHAT, max_tokens=len(ids(sample.reply.partition("slo")[0], tokenizer)))
     assert outline(cut) == ("", ['{"city": "O'], "length")
 
