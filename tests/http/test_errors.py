@@ -49,6 +49,13 @@ ON_BOTH = [
     ),
     ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar"),
     ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+    ({"guided_grammar": "start: x"}, "guided_grammar"),
+    ({"allowed_token_ids": []}, "allowed_token_ids"),
+    ({"bad_words": [""]}, "bad_words"),
+    ({"prompt_logprobs": 129}, "prompt_logprobs"),
+    ({"seed_scope": "run"}, "seed_scope"),
+    ({"request_id": "a\r\nb"}, "request_id"),
+    ({"request_id": "a" * 129}, "request_id"),
     ({"guided_choice": []}, "guided_choice"),
     ({"guided_json": "{"}, "guided_json"),
     ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
@@ -61,13 +68,13 @@ ON_ONE = [
     (COMPLETIONS, {"prompt": [[1], [2, 10**30]]}, "prompt[1]"),
     (COMPLETIONS, {"prompt": [[1], ["a"]]}, "prompt[1][0]"),
     (COMPLETIONS, {"prompt": ["a"] * 20, "n": 128}, "prompt"),
-    (COMPLETIONS, {"logprobs": 21}, "logprobs"),
+    (COMPLETIONS, {"logprobs": 129}, "logprobs"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
     (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role"),
     (CHAT, {"messages": [HELLO, {**HELLO, "role": "pirate"}]}, "messages[1].role"),
     (CHAT, {"messages": [{**HELLO, "content": [IMAGE]}]}, "messages[0].content[0].type"),
-    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    (CHAT, {"logprobs": True, "top_logprobs": 129}, "top_logprobs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
     (CHAT, {"max_completion_tokens": 2, "max_tokens": 3}, "max_tokens"),
@@ -161,6 +168,11 @@ FULL = {
     "logit_bias": {"1": 1},
     "stop": ["a"],
     "stop_token_ids": [1],
+    "allowed_token_ids": [1],
+    "bad_words": ["a"],
+    "chat_template_kwargs": {"a": 1},
+    **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens", "thinking_token_budget"], 1),
+    **dict.fromkeys(["request_id", "guided_grammar", "reasoning_effort"], "a"),
     **dict.fromkeys(["seed", "n", "min_tokens", "top_k", "top_p", "logprobs", "best_of"], 1),
     **dict.fromkeys(["model", "date", "guided_regex", "guided_json", "echo", "temperature"], "a"),
 }
@@ -207,7 +219,7 @@ def test_a_client_that_leaves_cancels_all_its_replies(long_running, stream):
     running = list(front.gateway.lanes[0].scheduler.running)
     connection.close()
     wait_until(lambda: verifier.is_empty)
-    assert [sequence.reply.finish_reason for sequence in running] == [None, None]
+    assert [sequence.reply.num_tokens < LONG for sequence in running] == [True, True]
 
 
 @pytest.mark.parametrize("lost", ["verifier", "gateway"])

@@ -1,35 +1,54 @@
 """The routes."""
 
+import importlib.metadata
 import time
+from functools import cache, partial
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gateway.core import Gateway
-from gateway.fronts.http import errors
-from gateway.fronts.http.generation import Generation, check_model
-from gateway.fronts.http.requests import translate_chat, translate_completion
-from gateway.fronts.http.responses import ChatRenderer, CompletionRenderer, Json
+from gateway.fronts.http import errors, requests, tokenizing
+from gateway.fronts.http.generation import Generation
+from gateway.fronts.http.messages_api.requests import COUNT_TOKENS, MESSAGES
+from gateway.fronts.http.openapi import describe_api
+from gateway.fronts.http.queries import Answer
+from gateway.fronts.http.responses_api.requests import RESPONSES, refuse_stored
+from gateway.fronts.http.routes import Json, Query, Route, check_model
 from seedspec.errors import RequestError
+
+_POSTS: list[Route | Query] = [
+    tokenizing.TOKENIZE,
+    tokenizing.DETOKENIZE,
+    requests.COMPLETIONS,
+    requests.CHAT_COMPLETIONS,
+    RESPONSES,
+    MESSAGES,
+    COUNT_TOKENS,
+]
 
 
 def build_app(gateway: Gateway) -> FastAPI:
     # Its own spans would double the gateway's, trace every probe, and quote users in their errors.
-    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
+    app = FastAPI(
+        version=importlib.metadata.version("seedspec"),
+        openapi_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, errors.respond)
+    app.add_exception_handler(HTTPStatus.NOT_FOUND, _list_routes)
+    describe_routes = cache(partial(describe_api, app, _POSTS))
     started = int(time.time())
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return Generation(gateway, request, translate_completion, CompletionRenderer)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return Generation(gateway, request, translate_chat, ChatRenderer)
+    for route in _POSTS:
+        _add_post(app, gateway, route)
+    for add_route in (app.get, app.delete):
+        add_route("/v1/responses/{id:path}", status_code=HTTPStatus.NOT_FOUND)(refuse_stored)
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:
@@ -53,6 +72,19 @@ def build_app(gateway: Gateway) -> FastAPI:
             "revision": gateway.model.revision or None,
         }
 
+    @app.get("/tokenizer_info")
+    async def tokenizer_info(request: Request) -> Json:
+        gateway.keys.check(request.headers)
+        return await gateway.off_loop(partial(tokenizing.describe_tokenizer, gateway), 0)
+
+    @app.get("/version")
+    async def version() -> Json:
+        return {"version": app.version}
+
+    @app.get("/openapi.json")
+    def openapi() -> Response:  # on another thread, since it is not async
+        return JSONResponse(describe_routes())
+
     @app.get("/health")
     async def health() -> Json:
         return {"status": "ok"}
@@ -69,3 +101,17 @@ def build_app(gateway: Gateway) -> FastAPI:
         return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
+
+
+def _add_post(app: FastAPI, gateway: Gateway, route: Route | Query) -> None:
+    @app.post(route.path, summary=route.summary)
+    async def post(request: Request) -> Response:
+        if isinstance(route, Route):
+            return Generation(gateway, request, route)
+        return Answer(gateway, request, route)
+
+
+async def _list_routes(request: Request, _: Exception) -> Response:
+    routes = (f"{method} {it.path_format}" for it in request.app.routes for method in it.methods)
+    cause = f"there is no such route; the routes are {', '.join(sorted(routes))}"
+    return await errors.respond(request, HTTPException(HTTPStatus.NOT_FOUND, cause))

@@ -2,17 +2,21 @@
 
 import datetime
 import re
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
+from gateway.fronts.http.responses import ChatRenderer, ChoicesRenderer, CompletionRenderer, Options
+from gateway.fronts.http.routes import Route
+from gateway.fronts.http.routes import Translation as Translation
 from gateway.fronts.http.schemas import (
     SHARED,
     ChatBody,
     ChatMessage,
     CompletionBody,
+    Conversation,
     GenerationBody,
 )
-from gateway.validation.parameters import check_bias_keys
+from gateway.validation.parameters import check_bias_keys, require
 from gateway.validation.request import DecodedPrompt
 from gateway.validation.shapes import read_as
 from gateway.validation.sizes import check_json_size
@@ -22,29 +26,17 @@ from seedspec.transport.strict_json import parse_object
 from seedspec.types import Chat, Message, Tool, ToolCall
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, on /v1/completions
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
 
 
-@dataclass(frozen=True)
-class Translation:
-    body: GenerationBody
-    prompts: list[DecodedPrompt]
-    parameters: Parameters
-    names: dict[str, str]  # the body's names for the gateway's parameters, where they differ
-
-    def rename(self, error: InvalidRequestError) -> InvalidRequestError:
-        """Names the field as the body did."""
-        return rename(error, self.names, len(self.prompts))
-
-
-def rename(
-    error: InvalidRequestError, names: dict[str, str], num_prompts: int
-) -> InvalidRequestError:
-    """Names an error's field as a body with these names and so many prompts did."""
-    field = re.sub(r"^prompts\[0\]\.chat\.", "", error.field)
+def name_field(names: dict[str, str], num_prompts: int, field: str) -> str:
+    """Names a field as a body with so many prompts did. `names` are its own for parameters."""
+    field = re.sub(r"^prompts\[0\]\.chat\.", "", field)
     field = re.sub(r"\]\.(name|parameters|arguments)$", r"].function.\1", field)
     if match := re.match(r"prompts(\[\d+\])?", field):
         field = f"prompt{match[1] or ''}" if num_prompts > 1 else "prompt"
-    return InvalidRequestError(names.get(field, field), error.problem)
+    return names.get(field, field)
 
 
 def translate_completion(data: dict[str, Any]) -> Translation:
@@ -55,7 +47,7 @@ def translate_completion(data: dict[str, Any]) -> Translation:
         parameters["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts = cast(list[DecodedPrompt], [body.prompt] if is_one else body.prompt)
-    return Translation(body, prompts, parameters, names)
+    return _translation(body, prompts, parameters, names, CompletionRenderer)
 
 
 def translate_chat(data: dict[str, Any]) -> Translation:
@@ -70,29 +62,90 @@ def translate_chat(data: dict[str, Any]) -> Translation:
         parameters["logprobs"], names["logprobs"] = body.top_logprobs, "top_logprobs"
     elif body.top_logprobs:
         raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
+    return _translation(body, [chat_of(body, data)], parameters, names, ChatRenderer)
+
+
+def chat_of(body: Conversation, data: dict[str, Any]) -> Chat:
+    """Returns the chat of a body that was read from the data."""
     try:
         date = None if body.date is None else datetime.date.fromisoformat(body.date)
     except ValueError as error:
         raise InvalidRequestError("date", one_line(error)) from None
+    if body.continue_final_message and data.get("add_generation_prompt"):
+        raise InvalidRequestError(
+            "continue_final_message", "cannot be combined with add_generation_prompt"
+        )
     choice = body.tool_choice
-    chat = Chat(
+    return Chat(
         messages=[_message(message, index) for index, message in enumerate(body.messages)],
         date=date,
         tools=[Tool(**vars(tool.function)) for tool in body.tools],
         tool_choice=choice if isinstance(choice, str) else Tool(choice.function.name),
         parallel_tool_calls=body.parallel_tool_calls,
+        chat_template_kwargs=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
     )
-    return Translation(body, [chat], parameters, names)
+
+
+COMPLETIONS = Route(
+    path="/v1/completions",
+    summary="Continue a prompt",
+    body=CompletionBody,
+    operation="text_completion",
+    id_prefix="cmpl-",
+    translate=translate_completion,
+)
+CHAT_COMPLETIONS = Route(
+    path="/v1/chat/completions",
+    summary="Answer a conversation",
+    body=ChatBody,
+    operation="chat",
+    id_prefix="chatcmpl-",
+    translate=translate_chat,
+)
+
+
+def _translation(
+    body: GenerationBody,
+    prompts: list[DecodedPrompt],
+    parameters: Parameters,
+    names: dict[str, str],
+    renderer: type[ChoicesRenderer],
+) -> Translation:
+    if (name := body.request_id) is not None:
+        rule = "1 to 128 printable ASCII characters, with no spaces"
+        require(bool(_REQUEST_ID.fullmatch(name)), "request_id", rule, repr(name[:40]))
+    asked = body.stream_options
+    options = Options(
+        include_usage=asked.include_usage,
+        continuous_usage=asked.include_usage and asked.continuous_usage_stats,
+        tokens_as_ids=body.return_tokens_as_token_ids,
+        prompt_logprobs=body.prompt_logprobs is not None,
+        ignore_eos=bool(body.ignore_eos),
+    )
+    return Translation(
+        prompts=prompts,
+        parameters=parameters,
+        model=body.model,
+        is_stream=body.stream,
+        name_field=partial(name_field, names, len(prompts)),
+        make_renderer=partial(renderer, options),
+        request_id=body.request_id,
+    )
 
 
 def _message(source: ChatMessage, index: int) -> Message:
     if source.content is None and source.role != "assistant":
         raise InvalidRequestError(f"messages[{index}].content", "is required")
-    content = source.content or ""
+    content = source.content or source.refusal or ""
     message = Message(
         role="system" if source.role == "developer" else source.role,
         content=content if isinstance(content, str) else "".join(part.text for part in content),
     )
+    if thinking := source.reasoning or source.reasoning_content:
+        message["reasoning_content"] = thinking
     if source.name is not None:
         message["name"] = source.name
     if source.tool_calls:
@@ -106,9 +159,7 @@ def _message(source: ChatMessage, index: int) -> Message:
 
 
 def _shared(body: GenerationBody) -> tuple[Parameters, dict[str, str]]:
-    parameters: dict[str, Any] = {
-        name: getattr(body, name) for name in (*SHARED, "stop", "stop_token_ids")
-    }
+    parameters: dict[str, Any] = {name: getattr(body, name) for name in (*SHARED, *_LISTS)}
     if body.best_of not in (None, 1, body.n):
         raise InvalidRequestError("best_of", "is not supported, unless it equals n")
     parameters["logit_bias"] = check_bias_keys(body.logit_bias)
@@ -144,7 +195,9 @@ def _formats(body: GenerationBody) -> list[tuple[str, str, Any]]:
         ("structured_outputs.json_object", "json_object", outputs.json_object),
         ("structured_outputs.regex", "regex", outputs.regex),
         ("structured_outputs.choice", "choice", outputs.choice),
+        ("structured_outputs.grammar", "grammar", outputs.grammar),
         ("guided_json", "json_schema", body.guided_json),
         ("guided_regex", "regex", body.guided_regex),
         ("guided_choice", "choice", body.guided_choice),
+        ("guided_grammar", "grammar", body.guided_grammar),
     ]
