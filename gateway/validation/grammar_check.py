@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer
 
 from gateway.validation import grammar_helper
-from seedspec.model.grammar import GrammarError
+from seedspec.model.grammar import MATCHERS_PER_REPLY, GrammarError
 
 CPU_SECONDS = 5  # not wall time, so that load makes no difference to what is refused
 MEMORY_GIB = 2  # with the vocabulary, and half a GiB of stack
@@ -27,6 +27,7 @@ _HELPERS_PER_POOL = 2
 _NUM_REMEMBERED = 256
 
 Helper = subprocess.Popen[str]
+Finding = str | int  # why a grammar can't be compiled, or else the bytes that a matcher takes
 
 
 class _TooComplexError(Exception):
@@ -35,7 +36,7 @@ class _TooComplexError(Exception):
 
 @dataclass
 class _Check:
-    task: asyncio.Task[str | None]
+    task: asyncio.Task[Finding]
     num_waiting: int = 0
 
 
@@ -48,29 +49,32 @@ class GrammarChecker:
         self._quick = _HelperPool(tokenizer, _QUICK_CPU_SECONDS, interrupts=False)
         self._slow = _HelperPool(tokenizer, CPU_SECONDS, interrupts=True)
         self._running: dict[bytes, _Check] = {}  # by the grammar's hash
-        self._problems: dict[bytes, str | None] = {}  # least recently used first
+        self._findings: dict[bytes, Finding] = {}  # least recently used first
 
-    async def check(self, grammar: str) -> None:
-        """Compiles a grammar in a helper process, and raises GrammarError if that fails."""
+    async def check(self, grammar: str) -> int:
+        """Tries a grammar in a helper process, and returns about how many bytes a reply with it
+        takes in a worker. Raises GrammarError if it does not compile.
+        """
         key = hashlib.sha256(grammar.encode(errors="surrogatepass")).digest()
-        if key in self._problems:
-            problem = self._problems.pop(key)
+        if key in self._findings:
+            finding = self._findings.pop(key)
         else:
-            problem = await self._join_check(key, grammar)
-        self._problems[key] = problem
-        if len(self._problems) > _NUM_REMEMBERED:
-            del self._problems[next(iter(self._problems))]
-        if problem:
-            raise GrammarError(problem)
+            finding = await self._join_check(key, grammar)
+        self._findings[key] = finding
+        if len(self._findings) > _NUM_REMEMBERED:
+            del self._findings[next(iter(self._findings))]
+        if isinstance(finding, str):
+            raise GrammarError(finding)
+        return MATCHERS_PER_REPLY * finding
 
     def close(self) -> None:
         self._quick.close()
         self._slow.close()
 
-    async def _join_check(self, key: bytes, grammar: str) -> str | None:
+    async def _join_check(self, key: bytes, grammar: str) -> Finding:
         """Waits for the one check of a grammar, which ends when no request waits for it."""
         if key not in self._running:
-            self._running[key] = _Check(asyncio.create_task(self._find_problem(grammar)))
+            self._running[key] = _Check(asyncio.create_task(self._examine(grammar)))
         check = self._running[key]
         check.num_waiting += 1
         try:
@@ -80,10 +84,10 @@ class GrammarChecker:
             if not check.num_waiting:
                 self._running.pop(key).task.cancel()
 
-    async def _find_problem(self, grammar: str) -> str | None:
+    async def _examine(self, grammar: str) -> Finding:
         for pool in (self._quick, self._slow):
             with contextlib.suppress(_TooComplexError):
-                return await pool.find_problem(grammar)
+                return await pool.examine(grammar)
         return f"it is too complex to compile in {CPU_SECONDS} seconds and {MEMORY_GIB} GiB"
 
 
@@ -99,8 +103,8 @@ class _HelperPool:
         self._idle: list[Helper] = []
         self._is_closed = False
 
-    async def find_problem(self, grammar: str) -> str | None:
-        """Returns why a grammar can't be compiled, if it can't. Raises _TooComplexError."""
+    async def examine(self, grammar: str) -> Finding:
+        """Returns what a helper finds of a grammar. Raises _TooComplexError."""
         cancelled = threading.Event()
         try:
             answer = await asyncio.wrap_future(self._threads.submit(self._ask, grammar, cancelled))
@@ -114,8 +118,8 @@ class _HelperPool:
             raise GrammarError("two processes have ended while compiling it")
         if answer == grammar_helper.TOO_COMPLEX:
             raise _TooComplexError
-        problem: str | None = json.loads(answer)
-        return problem
+        finding: Finding = json.loads(answer)
+        return finding
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

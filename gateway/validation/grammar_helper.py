@@ -5,6 +5,7 @@ and one that is stopped costs no new helper.
 """
 
 import json
+import mmap
 import os
 import resource
 import signal
@@ -13,31 +14,52 @@ from functools import partial
 
 from tokenizers import Tokenizer
 
+from gateway.validation.grammar_trial import estimate_bytes
 from seedspec.model.grammar import GrammarCompiler
 from seedspec.model.token_bytes import TokenBytes
 
 TOO_COMPLEX = "too complex"
 
+_NOT_COMPILED = -1
+_TRIAL_CPU_SECONDS = 0.25  # most grammars take a tenth of that
+
 
 def main(cpu_seconds: float, memory_gib: float) -> None:
-    """Reads a tokenizer, and answers each grammar after it with a line: its problem or null, as
-    JSON, or `TOO_COMPLEX`.
+    """Reads a tokenizer, and answers each grammar after it with a line: its problem or the bytes
+    that a matcher takes, as JSON, or `TOO_COMPLEX`.
     """
     tokenizer = Tokenizer.from_str(json.loads(sys.stdin.readline()))
     compiler = GrammarCompiler(TokenBytes(tokenizer), max(tokenizer.get_vocab().values()) + 1)
+    estimate = memoryview(mmap.mmap(-1, 8)).cast(
+        "q"
+    )  # shared, so it outlives a child that is ended
     for line in sys.stdin:
+        estimate[0] = _NOT_COMPILED
         if not (child := os.fork()):
             _limit(cpu_seconds, int(memory_gib * 2**30))
             grammar = json.loads(line)
-            problem = compiler.submit(grammar, partial(compiler.new_matcher, grammar)).exception()
+            problem = compiler.submit(
+                grammar, partial(_try, compiler, grammar, estimate)
+            ).exception()
             signal.setitimer(signal.ITIMER_PROF, 0)
-            print(json.dumps(problem and str(problem)), flush=True)
+            if estimate[0] == _NOT_COMPILED:
+                print(json.dumps(str(problem)), flush=True)
             os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if status in (-signal.SIGPROF, -signal.SIGABRT):  # Rust aborts when an allocation fails
+        if estimate[0] != _NOT_COMPILED:
+            print(estimate[0], flush=True)
+        elif status in (-signal.SIGPROF, -signal.SIGABRT):  # Rust aborts when an allocation fails
             print(TOO_COMPLEX, flush=True)
         elif status:
             sys.exit(1)
+
+
+def _try(compiler: GrammarCompiler, grammar: str, estimate: memoryview) -> None:
+    """Compiles a grammar, and then improves the estimate for as long as it is let."""
+    for num_bytes in estimate_bytes(compiler, grammar):
+        if estimate[0] == _NOT_COMPILED:
+            signal.setitimer(signal.ITIMER_PROF, _TRIAL_CPU_SECONDS)
+        estimate[0] = max(num_bytes, 0)
 
 
 def _limit(cpu_seconds: float, memory_bytes: int) -> None:

@@ -20,6 +20,7 @@ from seedspec.transport.threads import FairExecutor
 
 LLGUIDANCE_VERSION = importlib.metadata.version("llguidance")
 MAX_GRAMMAR_BYTES = 256 << 10
+MATCHERS_PER_REPLY = 2  # see GrammarCursor
 
 # Otherwise llguidance works out all the text that is forced, which can take minutes, and allows
 # only one way of tokenising it. So a token is allowed exactly when its bytes continue the grammar.

@@ -5,9 +5,12 @@ import contextlib
 
 import pytest
 
+from gateway.rounds.grammar_budget import CHEAP_BYTES
 from gateway.validation import grammar_check
 from gateway.validation.grammar_check import GrammarChecker
+from gateway.validation.json_schemas import ANY_OBJECT, json_rule
 from seedspec.model.grammar import GrammarError
+from tests.support.grammars import DEAR_REGEX, FEW_WORDS
 from tests.support.services import run
 from tests.support.tokenizers import TOKENIZER
 
@@ -56,8 +59,17 @@ def test_a_grammar_that_many_send_is_checked_once(checker, monkeypatch, grammar,
         outcomes = await asyncio.gather(*rest, return_exceptions=True)
         return outcomes + await asyncio.gather(checker.check(grammar), return_exceptions=True)
 
-    assert all(problem in str(each) if problem else each is None for each in run(main()))
+    assert all(problem in str(each) if problem else each >= 0 for each in run(main()))
     assert len(asked) == 1
+
+
+def test_what_a_reply_will_take_is_found_wherever_the_dear_part_lies(checker):
+    words = FEW_WORDS["items"]
+    late = {"type": "object", "properties": {"first": {"type": "string"}, "then": words}}
+    endless = r'start: /(.|\n)*/ "</think>" rest' + "\nrest: "
+    for dear in (json_rule({**late, "required": ["first", "then"]}), f"/{DEAR_REGEX}/"):
+        assert run(checker.check(endless + dear)) > CHEAP_BYTES
+    assert run(checker.check(endless + json_rule(ANY_OBJECT))) < CHEAP_BYTES / 2
 
 
 def test_a_grammar_that_needs_too_much_memory_is_refused(monkeypatch):
