@@ -17,6 +17,7 @@ _RATIO_DRAFT_TOKENS = 4
 class BatchLimits:
     max_batch_size: int = 256  # sequences that run at once on one verifier
     prefill_chunk_tokens: int | None = None  # prompt tokens in one round, beside the decoding rows
+    max_grammar_bytes: int = 1 << 30  # for the matchers of dear grammars, on one verifier
 
     def chunk_tokens(self, on_gpu: bool) -> int:
         """Returns the most prompt tokens for one round.

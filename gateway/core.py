@@ -73,7 +73,7 @@ class Gateway:
         self._turn = asyncio.Lock()  # see Delivery
         self.metrics.watch_workers(lambda: self._fleet.links)
         self.metrics.queue_depth.set_function(
-            lambda: len(self._router.stranded) + sum(len(it.scheduler.waiting) for it in self.lanes)
+            lambda: len(self._router.stranded) + sum(it.scheduler.num_waiting for it in self.lanes)
         )
 
     @property
@@ -162,7 +162,7 @@ class Gateway:
             raise RequestError(grpc.StatusCode.UNAVAILABLE, problem)
         with self.admission.holding(1, 0):
             request = await self._threads.run(check, num_bytes)
-            await self._check_masks(request)
+            request = await self._check_masks(request)
         watch.describe(request, self.model.fingerprint)
         return request
 
@@ -207,7 +207,7 @@ class Gateway:
 
         with self.admission.holding(1, 0):
             receipt, request = await self._threads.run(read, num_bytes)
-            await self._check_masks(request)
+            request = await self._check_masks(request)
         watch.describe(request, self.model.fingerprint)
         async with self.generate(watch, request, is_whole=False) as delivery:
             return await compare(receipt, request, delivery.pieces, self.codec)
@@ -248,8 +248,10 @@ class Gateway:
             self._router.place([sequence])
             await asyncio.sleep(0)  # hashing thousands of prompts must not hold up rounds
 
-    async def _check_masks(self, request: ValidRequest) -> None:
-        """Refuses a request whose grammars don't compile, or that a verifier would not heed."""
+    async def _check_masks(self, request: ValidRequest) -> ValidRequest:
+        """Returns the request with what its grammars cost. Refuses one whose grammars don't
+        compile, or that a verifier would not heed.
+        """
         verifiers = (lane.verifier.info for lane in self.lanes)
         if any(info and not info.applies_token_rules for info in verifiers) and any(
             request.constraints_of(prompt).has_token_rules for prompt in request.prompts
@@ -259,11 +261,17 @@ class Gateway:
                 "a verifier is of a release that lacks allowed_token_ids, bad_words and "
                 "thinking_token_budget: upgrade it",
             )
+        checked = {}
         for grammar in dict.fromkeys(each.grammar for each in request.prompts if each.grammar):
             try:
-                await self._grammars.check(grammar.source)
+                reply_bytes = await self._grammars.check(grammar.source)
             except GrammarError as error:
                 raise InvalidRequestError(grammar.field, str(error)) from error
+            checked[grammar] = replace(grammar, reply_bytes=reply_bytes)
+        prompts = [
+            replace(it, grammar=checked[it.grammar]) if it.grammar else it for it in request.prompts
+        ]
+        return replace(request, prompts=prompts)
 
     async def _watch_health(self, report: Callable[[], Awaitable[None]]) -> None:
         """Reports health, and fails the requests that have waited too long for a lost worker.

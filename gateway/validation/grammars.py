@@ -24,6 +24,7 @@ from seedspec.parameters import Parameters
 class Grammar:
     field: str  # whose fault it is if it doesn't compile
     source: str
+    reply_bytes: int = 0  # about what a reply's matchers take in a worker, once it is checked
 
 
 def check_grammar_size(grammar: Grammar) -> None:
