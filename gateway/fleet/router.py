@@ -40,7 +40,7 @@ class Router:
     def __iter__(self) -> Iterator[Sequence]:
         yield from self.stranded
         for lane in self.lanes:
-            yield from (*lane.scheduler.running, *lane.scheduler.waiting)
+            yield from lane.scheduler
 
     @property
     def has_open_lane(self) -> bool:

@@ -17,6 +17,7 @@ TURN = 16
 class Schedulable(Protocol):
     num_cached_tokens: int
     setup_size: int
+    grammar_bytes: int
     priority: int
 
     @property

@@ -11,6 +11,7 @@ from typing import Generic, TypeAlias
 
 from gateway.config import BatchLimits
 from gateway.rounds.budget import CallBudget
+from gateway.rounds.grammar_budget import CHEAP_BYTES, GrammarBudget
 from gateway.rounds.queue import TURN, Queue, Request, S, Ticket, num_unread
 from seedspec.workers.claims import NO_CLAIM, Claim
 from seedspec.workers.paging import Paging
@@ -60,13 +61,22 @@ class Scheduler(Generic[S]):
         self._num_rounds = 0
         self._tickets: dict[S, Ticket] = {}  # of the running sequences
         self._prefilling: list[S] = []  # those with rows to take from the chunk, in any order
+        self._grammars: GrammarBudget[S] = GrammarBudget(limits.max_grammar_bytes)
         self.waiting: Queue[S] = Queue()
         self.running: list[S] = []  # by ticket
         self.claim = NO_CLAIM  # as of the last round that was scheduled
         self.on_preempt: Callable[[S], None] = lambda _: None
 
     def __len__(self) -> int:
-        return len(self.waiting) + len(self.running)
+        return self.num_waiting + len(self.running)
+
+    def __iter__(self) -> Iterator[S]:
+        return iter([*self.running, *self.waiting, *self._grammars])
+
+    @property
+    def num_waiting(self) -> int:
+        """The number of sequences in the queue, and of those that wait for the grammar budget."""
+        return len(self.waiting) + len(self._grammars)
 
     def observe(
         self, paging: Paging, free_pages: int, on_gpu: bool = False, others: Claim = NO_CLAIM
@@ -81,14 +91,18 @@ class Scheduler(Generic[S]):
         self._chunk_tokens = self._limits.chunk_tokens(on_gpu)
 
     def add(self, sequence: S) -> None:
-        self.waiting.add(sequence)
+        if sequence.grammar_bytes > CHEAP_BYTES:
+            self._grammars.hold(sequence)
+        else:
+            self.waiting.add(sequence)
 
     def remove_if(self, condition: Callable[[S], bool]) -> None:
         before = len(self)
-        self.waiting.remove_if(condition)
+        self._remove_waiting(condition)
         for sequence in list(filter(condition, self.running)):
             self._evict(sequence)
             self.waiting.end(sequence)
+            self._grammars.release(sequence)
         most, eased = self._limits.max_batch_size, self._most_running + before - len(self)
         self._most_running = min(eased, most) if self.waiting else most
 
@@ -97,11 +111,11 @@ class Scheduler(Generic[S]):
 
         They hold nothing, so it is safe during a round.
         """
-        return self.waiting.remove_if(lambda _: True)
+        return self._remove_waiting(lambda _: True)
 
     def take_all(self) -> list[S]:
         """Removes and returns all the sequences, oldest first."""
-        taken = [*self.running, *self.waiting]
+        taken = list(self)
         self.remove_if(lambda _: True)
         return taken
 
@@ -120,6 +134,8 @@ class Scheduler(Generic[S]):
         self._most_running = max(len(self.running), 1)
 
     def schedule(self) -> list[Work[S]]:
+        if self._grammars:
+            self._queue_dear()
         self._spare_pages = self._free_pages - sum(map(self._pages_owed, self.running))
         while self.running and (self._lacks_room or self._spare_pages < 0):
             self._preempt(self._last_in_rank())
@@ -132,6 +148,22 @@ class Scheduler(Generic[S]):
         wanting = self._admit() if self.waiting else None
         self.claim = self._claim_for(wanting)
         return self._share_rows()
+
+    def _remove_waiting(self, condition: Callable[[S], bool]) -> list[S]:
+        queued = self.waiting.remove_if(condition)
+        for sequence in queued:
+            self._grammars.release(sequence)
+        return queued + self._grammars.remove_if(condition)
+
+    def _queue_dear(self) -> None:
+        """Queues the sequences with dear grammars that the budget now has room for."""
+        while victim := self._grammars.outranked():
+            if victim in self._tickets:
+                self._preempt(victim)
+            self.waiting.remove_if({victim}.__contains__)
+            self._grammars.hold(victim)
+        for sequence in self._grammars.admit():
+            self.waiting.add(sequence)
 
     def _admit(self) -> Request[S] | None:
         """Starts waiting sequences. Returns the first request in line, if it waits for pages.

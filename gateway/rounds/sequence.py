@@ -52,6 +52,7 @@ class Sequence:
         self._unwritten: list[tuple[Verdict, abc.Sequence[int]]] = []  # each with its draft
         self.setup = request.setup_of(index)
         self.setup_size = self.setup.size
+        self.grammar_bytes = self._prompt.grammar.reply_bytes if self._prompt.grammar else 0
         self._outbox = self.request_key = outbox
         self._parked_until = 0.0
 

@@ -6,10 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.config import BatchLimits
+from gateway.rounds.grammar_budget import CHEAP_BYTES
 from gateway.rounds.scheduler import Scheduler
 from seedspec.workers.paging import Paging, pages_for
 
 PAGE = 4
+BUDGET = BatchLimits().max_grammar_bytes
 
 
 @dataclass(eq=False)
@@ -21,6 +23,7 @@ class Job:
     setup_size: int = 0
     leader: object = None
     num_recorded: int = 0
+    grammar_bytes: int = 0
     priority: int = 0
     request_key: object = field(default_factory=object)
 
@@ -88,6 +91,7 @@ REQUESTS = st.tuples(
     st.sampled_from([1, 1, 3, 40]),  # replies
     st.sampled_from([0, 0, -1, 1]),  # the priority
     st.integers(0, 9),  # rounds before the next request
+    st.sampled_from([0, 0, BUDGET // 5, BUDGET // 2, 2 * BUDGET]),  # its grammar's bytes
 )
 
 
@@ -106,11 +110,14 @@ def test_every_job_finishes_within_the_pool_and_no_round_is_idle(requests, num_p
             assert 0 < len(batch) <= limits.max_batch_size
             prefilled = sum(work.num_tokens for work in batch if work.num_tokens > 1)
             assert prefilled <= limits.prefill_chunk_tokens
+            dear = [job.grammar_bytes for job in scheduler.running if job.grammar_bytes]
+            assert sum(dear) <= BUDGET or len(dear) == 1
             assert rounds < 100 * len(jobs)
 
-    for key, (prompt, reply, count, priority, pause) in enumerate(requests):
+    for key, (prompt, reply, count, priority, pause, size) in enumerate(requests):
         for _ in range(count):
             jobs.append(Job([0] * prompt, prompt + reply, priority=priority, request_key=key))
+            jobs[-1].grammar_bytes = size
             scheduler.add(jobs[-1])
         run(pause)
     run(-1)
@@ -148,6 +155,45 @@ def test_a_group_of_replies_starts_together_and_is_not_broken_up():
         scheduler.add(job)
     for _ in range(8):
         assert [work.sequence for work in run_round(scheduler, jobs, 1000)] == jobs[:16]
+
+
+def dear(share, length=9, **fields):
+    return Job([0], length, grammar_bytes=int(share * BUDGET), **fields)
+
+
+def running_after_a_round(scheduler, *jobs):
+    for job in jobs:
+        scheduler.add(job)
+    return {work.sequence for work in run_round(scheduler, [], 1000)}
+
+
+def test_dear_grammars_wait_for_their_budget_and_hold_up_no_other():
+    scheduler = Scheduler(BatchLimits(), lambda _: None)
+    many = [dear(0.25, request_key="many") for _ in range(300)]
+    others = [Job([0], 9), Job([0], 9, grammar_bytes=CHEAP_BYTES)]
+    assert running_after_a_round(scheduler, *many) == {*many[:4]}
+    assert running_after_a_round(scheduler, *others) == {*many[:4], *others}
+    assert (scheduler.num_waiting, len(scheduler)) == (296, 302)
+    assert scheduler.take_waiting() == many[4:]
+    assert running_after_a_round(scheduler, *many[4:]) == {*many[:4], *others}
+    assert set(scheduler.take_all()) == {*many, *others}
+    assert running_after_a_round(scheduler, *many[4:]) == {*many[4:8]}
+
+
+def test_the_dearest_grammar_gets_its_turn_among_many():
+    scheduler, dearest = Scheduler(BatchLimits(), lambda _: None), dear(3)
+    running_after_a_round(scheduler, *(dear(0.25, 2 + i % 5, request_key=0) for i in range(300)))
+    scheduler.add(dearest)
+    rounds = [running_after_a_round(scheduler, dear(0.1)) for _ in range(9)]
+    assert {dearest} in rounds
+
+
+def test_an_urgent_dear_grammar_takes_a_later_ones_share():
+    scheduler, (older, younger) = Scheduler(BatchLimits(), lambda _: None), map(dear, [0.5, 0.5])
+    running_after_a_round(scheduler, older, younger)
+    urgent = dear(0.5, 2, priority=-1)
+    assert running_after_a_round(scheduler, urgent) == {older, urgent}
+    assert running_after_a_round(scheduler) == {older, younger}
 
 
 def test_a_draft_that_is_needed_counts_against_the_pool():

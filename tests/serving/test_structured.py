@@ -16,7 +16,7 @@ from seedspec import Completion, InvalidRequestError
 from seedspec.model import grammar
 from tests.support import models, tokenizers
 from tests.support.grammars import FEW_WORDS, SENTENCES
-from tests.support.services import ask, bits, draft_counts, together, wait_until
+from tests.support.services import ask, bits, crowd, draft_counts, together, wait_until
 from tests.support.tokenizers import EOS, ids
 
 SCHEMA = {
@@ -245,6 +245,27 @@ def test_a_worker_that_is_compiling_stalls_no_other_stream(services, target, pla
         assert slow == "drafter" or not outcome.done()
         finish.set()
     assert bits(outcome.result()) == bits(constrained.send(plain))
+
+
+@pytest.mark.parametrize("acceptance", ["coupled", "ratio"])
+def test_dear_replies_take_turns_in_the_workers_and_cheap_ones_pass(
+    services, target, draft, acceptance
+):
+    verifier, drafter, held = services.verifier(target), services.drafter(draft), []
+    front = services.gateway(target, verifier, drafter, acceptance=acceptance, max_grammar_bytes=1)
+    dear = [ask("Hi", seed=seed, json_schema=FEW_WORDS, max_tokens=9) for seed in range(4)]
+    cheap = [ask("Hi", seed=0, json_object=True, max_tokens=1), ask("Hi", seed=0, max_tokens=1)]
+    alone = [bits(request.send(front.client)) for request in dear + cheap]
+    wait_until(lambda: verifier.is_empty)
+    step = verifier.engine.backend.step
+
+    def counted(segments, **options):
+        held.append(len(verifier.engine.cache))
+        return step(segments, **options)
+
+    verifier.engine.backend.step = counted
+    assert list(map(bits, crowd(front, dear + cheap))) == alone
+    assert max(held) == 1 + len(cheap)
 
 
 def test_a_grammar_outgrows_its_limits_at_the_same_token_with_drafts(

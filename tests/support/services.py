@@ -229,7 +229,7 @@ def crowd(front, asks):
     scheduler, replies, count = lane.scheduler, [], 0
 
     def has_arrived():
-        return len(scheduler.waiting) == count or replies[-1].done()
+        return scheduler.num_waiting == count or replies[-1].done()
 
     with ThreadPoolExecutor(len(asks)) as pool, mock.patch.object(scheduler, "schedule", list):
         for one in asks:
