@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV   := .venv
 BIN    := $(VENV)/bin
 PIP    := $(BIN)/python -m pip install --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # For gpu-check: the parts to run (by default, all), the file that they add to, and more flags.
 PART      :=
@@ -26,8 +27,18 @@ generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
 demo: $(VENV)/runnable  ## Stream a reply from the default models, then show the promise holding.
 	$(BIN)/seedspec demo
 
-test: lint  ## Run every check.
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not large"
+.PHONY: test-usual test-large
+
+test: install  ## Run the linters, and beside them the tests that are not marked `large`.
+	$(MAKE) --no-print-directory --jobs 2 lint test-usual
+
+# The tests start hundreds of processes, which would each compile the source if none may cache it.
+test-usual: install
+	$(BIN)/python -m compileall -q seedspec seedspec_cli seedspec_engine gateway *_service
+	$(PYTEST) -m "not large"
+
+test-large: install  ## Published checkpoints, and the combinations that `make test` leaves out.
+	$(PYTEST) -m large
 
 test-sanitized: install  ## The extension's tests under AddressSanitizer and UBSan. It needs GCC.
 	$(PIP) --quiet --no-deps --upgrade --target build/sanitized . -Cbuild-dir=build/sanitized-objects \

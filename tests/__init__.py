@@ -1,5 +1,8 @@
 import os
 
+# As in the workers. PyTorch reads it on import, and its idle threads would otherwise spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 
 # Triton reads this when it is first imported.

@@ -12,6 +12,23 @@ hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 
 
+# They go first, so that neither of xdist's workers is left to run one alone at the end.
+LONG_FILES = (
+    "serving/test_invariance.py",
+    "gpu/test_backend.py",
+    "cli/test_serve.py",
+    "operations/test_faults.py",
+    "gpu/test_job.py",
+    "gpu/test_serving.py",
+    "operations/test_soak.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {f"tests/{name}": rank for rank, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: ranks.get(item.nodeid.partition("::")[0], len(ranks)))
+
+
 def pytest_collection_finish():
     gc.freeze()  # as the services do: see seedspec_cli/running.py
 

@@ -1,10 +1,12 @@
 """No commit, compiler or CPU may change a bit without a new numerics version."""
 
 import json
+from itertools import product
 
 import pytest
 
-from tests.golden.replies import GENERATED, PINNED, PUBLISHED, replies_of
+from tests.golden.replies import GENERATED, PINNED, PUBLISHED, SUBJECTS, replies_of
+from tests.support.combinations import case
 from tests.support.cpu import NATIVE_PATHS
 
 _ADVICE = "if that is meant, raise NUMERICS_VERSION, and run: python -m tests.golden.replies"
@@ -17,10 +19,15 @@ def check(name, backend, folder):
     assert replies == pinned, f"a reply's bits have changed; {_ADVICE}"
 
 
-@pytest.mark.parametrize("path", NATIVE_PATHS)
-@pytest.mark.parametrize(
-    "name", [*GENERATED, *(pytest.param(name, marks=pytest.mark.hub) for name in PUBLISHED)]
-)
+def native_cases():
+    """The portable path takes long on a published model, so `make test` gives it the others."""
+    for name, param in product(SUBJECTS, NATIVE_PATHS):
+        (path,), is_published = param.values, name in PUBLISHED
+        marks = [*param.marks, *[pytest.mark.hub] * is_published]
+        yield case(name, path, is_usual=not is_published or path != "generic", marks=marks)
+
+
+@pytest.mark.parametrize(("name", "path"), list(native_cases()))
 def test_every_native_path_gives_the_pinned_bits(name, path, tmp_path, monkeypatch):
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", path)
     check(name, "native", tmp_path)

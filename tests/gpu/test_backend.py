@@ -13,13 +13,18 @@ from seedspec_engine.backends.cuda.kernels.matmul import DeviceMatrix
 from seedspec_engine.backends.interface import NO_TOKEN, LeafRow, PickContext, Segment
 from tests.gpu.support import PENALIZED, TOKENS, assert_same_bits, saved
 from tests.support import speculating
+from tests.support.combinations import case
 from tests.support.families import SAMPLES
 from tests.support.speculators import Speculator
 
 SAMPLING = Sampling(seed=1, logprobs=1)
 
 
-@pytest.mark.parametrize("family", SAMPLES)
+# Between them, these have every op and option. The interpreter takes seconds for each.
+USUAL_FAMILIES = ("gemma3_text", "gpt2", "gpt_oss", "granitemoe", "mistral", "olmoe", "phi3")
+
+
+@pytest.mark.parametrize("family", [case(it, is_usual=it in USUAL_FAMILIES) for it in SAMPLES])
 def test_each_family_matches_transformers(platform, tmp_path, family):
     theirs, tokens = SAMPLES[family].build(), TOKENS[:27]  # past the window
     model = saved(theirs, tmp_path, torch.float32)

@@ -23,7 +23,7 @@ def launched_kernels():
 
 
 @pytest.mark.gpu_less
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.large), 90])
 def test_kernels_compile_once_overlap_their_loads_and_do_not_spill(capability):
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.gpu.compiler", str(capability)],

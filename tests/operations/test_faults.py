@@ -35,6 +35,11 @@ def alone(model):
 
 
 @pytest.fixture(scope="module")
+def expected(alone):
+    return bits(REPLY.send(alone))
+
+
+@pytest.fixture(scope="module")
 def started(model):
     flags = ["--worker-timeout", 1.5, "--worker-wait", 4, "--num-draft-tokens", 3]
     flags += ["--max-batch-size", 2, "--prefill-chunk-tokens", 32]
@@ -66,35 +71,35 @@ def readiness(cluster):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
-def test_a_stream_goes_on_at_another_verifier(cluster, alone, number):
+def test_a_stream_goes_on_at_another_verifier(cluster, expected, number):
     before, finish = cluster.metric("seedspec_failovers_total"), begin(cluster.client, REPLY)
     victim = busy_verifier(cluster)
     victim.signal(number)
-    assert bits(finish()) == bits(REPLY.send(alone))
+    assert bits(finish()) == expected
     assert cluster.metric("seedspec_failovers_total") == before + 1
     if number != signal.SIGSTOP:
         assert victim.server.ended() == (0 if number == signal.SIGTERM else -number)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_drafter_costs_only_speed_and_is_taken_back(cluster, alone, number):
+def test_a_drafter_costs_only_speed_and_is_taken_back(cluster, expected, number):
     finish = begin(cluster.client, REPLY)
     cluster.drafters[0].signal(number)
     reply = finish()
-    assert bits(reply) == bits(REPLY.send(alone))
+    assert bits(reply) == expected
     assert not cluster.is_up(cluster.drafters[0])
     assert readiness(cluster) == (200, "SERVING")
     cluster.mend()
     assert cluster.client.generate([5], max_tokens=9).usage.accepted_draft_tokens
 
 
-def test_with_every_verifier_paused_readiness_says_so_and_streams_wait(cluster, alone):
+def test_with_every_verifier_paused_readiness_says_so_and_streams_wait(cluster, expected):
     finish = begin(cluster.client, REPLY)
     for verifier in cluster.verifiers:
         verifier.signal(signal.SIGSTOP)
     wait_until(lambda: readiness(cluster) == (503, "NOT_SERVING"))
     cluster.mend()
-    assert bits(finish()) == bits(REPLY.send(alone))
+    assert bits(finish()) == expected
     wait_until(lambda: readiness(cluster) == (200, "SERVING"))
 
 
@@ -190,7 +195,9 @@ def test_a_second_start_on_the_same_port_fails_clearly(cluster, model):
     assert result.stderr == f"seedspec: cannot listen on 127.0.0.1:{port}: address already in use\n"
 
 
-def test_sigterm_lets_a_second_gateways_streams_finish_and_refuses_new_ones(cluster, model, alone):
+def test_sigterm_lets_a_second_gateways_streams_finish_and_refuses_new_ones(
+    cluster, model, expected
+):
     flags = ["--model", model, "--verifier", cluster.verifiers[0].address]
     with (
         Server("gateway", *flags, "--grpc-port", 0, "--http-port", 0) as second,
@@ -203,5 +210,5 @@ def test_sigterm_lets_a_second_gateways_streams_finish_and_refuses_new_ones(clus
         with pytest.raises(RequestError, match="shutting down"):
             client.generate([5])
         cluster.verifiers[0].signal(signal.SIGCONT)
-        assert bits(ours()) == bits(theirs()) == bits(REPLY.send(alone))
+        assert bits(ours()) == bits(theirs()) == expected
         assert second.ended() == 0

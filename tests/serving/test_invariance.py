@@ -19,6 +19,7 @@ from gateway.rounds.sequence import Sequence
 from seedspec.workers.processors import Processors
 from seedspec_engine.backends.reference import exact
 from tests.support import models
+from tests.support.combinations import diagonal
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.drawn import CONTEXT, Many, draw_request, draw_worker
 from tests.support.families import SAMPLES
@@ -242,8 +243,7 @@ class Trial:
         cache.take_leaf = counted
 
 
-@pytest.mark.parametrize("path", NATIVE_PATHS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "path"), diagonal(FAMILIES, NATIVE_PATHS))
 def test_each_native_path_gives_the_portable_paths_lone_replies(pairs, family, path, monkeypatch):
     monkeypatch.setenv("SEEDSPEC_CPU_ISA", "generic")
     trial = Trial(pairs(family), "native", seed=f"{family} {path}", num_requests=10)
@@ -251,19 +251,30 @@ def test_each_native_path_gives_the_portable_paths_lone_replies(pairs, family, p
     trial.run(num_rounds=3)
 
 
-@pytest.mark.parametrize("family", OTHER_FAMILIES)
-def test_every_other_family_keeps_the_promise(pairs, family):
-    Trial(pairs(family), "native", seed=family, num_requests=6).run(num_rounds=1)
+OTHERS = [
+    *(("native", family) for family in OTHER_FAMILIES),
+    *(("reference", family) for family in ("gpt_oss-bf16", "gpt2-fp32")),
+]
 
 
-@pytest.mark.parametrize("family", ["gpt_oss-bf16", "gpt2-fp32"])
-def test_the_reference_backend_keeps_the_promise(pairs, family):
-    trial = Trial(pairs(family), "reference", seed=family, num_requests=6)
-    trial.run(num_rounds=1)
+@pytest.mark.parametrize(("backend", "family"), OTHERS)
+def test_the_others_keep_the_promise_when_preempted_and_with_leaves(pairs, backend, family):
+    """The ways of serving that change what a backend is asked to compute."""
+    trial = Trial(pairs(family), backend, seed=family, num_requests=4)
+    assert trial.differences(crowded=True, draft=trial.pair.draft) == []
+    assert trial.differences(draft=trial.pair.draft, plan=DraftPlan(8, 0.1, overlapped=True)) == []
+    assert {"accepted", "rejected", "preempted", "cached", "leaf"} <= set(+trial.seen)
 
 
-@pytest.mark.parametrize("capability", ATEN_CAPABILITIES)
-@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.large
+@pytest.mark.parametrize(("backend", "family"), OTHERS)
+def test_the_others_keep_the_promise_however_they_are_served(pairs, backend, family):
+    Trial(pairs(family), backend, seed=family, num_requests=6).run(num_rounds=1)
+
+
+@pytest.mark.parametrize(
+    ("backend", "capability"), diagonal(["reference", "native"], ATEN_CAPABILITIES)
+)
 def test_pytorchs_instruction_set_changes_nothing(pairs, backend, capability):
     """ATen reads its variable once, so this verifier is a process of its own."""
     pair = pairs("llama-bf16")

@@ -8,13 +8,15 @@ from tests.support.waves import check_9441_waves
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_9441_waves_without_speculation(plain, temperature):
-    replies = check_9441_waves(plain, plain, temperature)
-    assert max(len(reply.token_ids) for reply in replies) == 220
+    replies = check_9441_waves(plain, plain, temperature, max_tokens=30)
+    assert max(len(reply.token_ids) for reply in replies) == 30
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_9441_waves_with_speculation(speculative, plain, temperature):
-    assert all(draft_counts(check_9441_waves(speculative, plain, temperature)))
+    replies = check_9441_waves(speculative, plain, temperature)
+    assert all(draft_counts(replies))
+    assert max(len(reply.token_ids) for reply in replies) == 220
 
 
 @pytest.mark.parametrize("neighbour", [{"top_k": 3}, {"top_p": 0.3}, {"temperature": 0}])
@@ -33,19 +35,24 @@ def eight_requests():
     ]
 
 
+@pytest.fixture(scope="module")
+def eight_alone(plain):
+    return [bits(each.send(plain)) for each in eight_requests()]
+
+
 @pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("length", [0, 1, 2, 3, 8])
-def test_draft_length_changes_nothing(services, target, draft, plain, length, batch):
+def test_draft_length_changes_nothing(services, target, draft, eight_alone, length, batch):
     client = services.serve(target, draft, num_draft_tokens=length, max_batch_size=batch).client
     replies = together(client, eight_requests())
-    assert list(map(bits, replies)) == [bits(each.send(plain)) for each in eight_requests()]
+    assert list(map(bits, replies)) == eight_alone
     assert [count > 0 for count in draft_counts(replies)] == [length > 0] * 2
 
 
-def test_a_target_accepts_all_of_its_own_drafts(services, target, plain):
+def test_a_target_accepts_all_of_its_own_drafts(services, target, eight_alone):
     """So the drafter's noise, positions and cache are in step with the verifier's."""
     replies = together(services.serve(target, target).client, eight_requests())
-    assert list(map(bits, replies)) == [bits(each.send(plain)) for each in eight_requests()]
+    assert list(map(bits, replies)) == eight_alone
     # After the first token come eleven rounds of four drafts and a bonus, and one of three.
     assert draft_counts(replies) == (8 * (11 * 4 + 3), 0)
 

@@ -22,6 +22,7 @@ FEW = {
     "max_tokens": 60,
     "logit_bias": dict.fromkeys(letters("abcdefghijklmnop"), 100),
 }
+WAVE_TOKENS = 20  # into a second page
 PROMPTS = [ids(text) for text in ("Hello", "the world", "never miss", "pizza")]
 LAYOUTS = {
     "untied": ({}, "speculator."),
@@ -97,7 +98,7 @@ def test_with_auto_its_runners_up_are_leaves(services, tmp_path):
 @pytest.fixture(scope="module")
 def speculator(tmp_path_factory, plain):
     """For `target`. It knows the greedy reply to one of the waves' two prompts."""
-    options = {"temperature": 0, "max_tokens": 220, "return_token_ids": True}
+    options = {"temperature": 0, "max_tokens": WAVE_TOKENS, "return_token_ids": True}
     reply = plain.generate(PHRASE, **options)
     pairs = [(reply.prompt_token_ids, reply.token_ids)]
     model = models.without_eos(models.llama()).bfloat16().float()
@@ -109,7 +110,7 @@ def speculator(tmp_path_factory, plain):
 def test_9441_waves(services, target, speculator, plain, acceptance, temperature):
     client = services.serve(target, speculator, acceptance=acceptance).client
     alone = plain if acceptance == "coupled" else client
-    assert all(draft_counts(check_9441_waves(client, alone, temperature)))
+    assert all(draft_counts(check_9441_waves(client, alone, temperature, WAVE_TOKENS)))
 
 
 def test_only_a_speculator_is_sent_hidden_states(services, target, draft, speculator):
