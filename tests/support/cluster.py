@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from prometheus_client.parser import text_string_to_metric_families
 
 from seedspec import Client
+from tests.support.ports import reserved_port
 from tests.support.processes import Server
 from tests.support.services import wait_until
 
@@ -22,9 +23,9 @@ def metric(url, name, **labels):
 class Replica:
     """A worker that keeps its port."""
 
-    def __init__(self, command, *flags):
-        self._command = command, *flags, "--threads", 1
-        self.server = Server(*self._command, "--port", 0, wait=False)
+    def __init__(self, port, *command):
+        self._command = *command, "--threads", 1, "--port", port
+        self.server = Server(*self._command, wait=False)
         self.address = None
 
     def ready(self):
@@ -42,7 +43,7 @@ class Replica:
         """From a pause, or from its end."""
         self.signal(signal.SIGCONT)
         if self.server.process.poll() is not None:
-            self.server = Server(*self._command, "--port", self.server.port)
+            self.server = Server(*self._command)
 
 
 class Cluster(ExitStack):
@@ -92,6 +93,6 @@ class Cluster(ExitStack):
         return not any(map(self.metric, held))
 
     def _own(self, *command):
-        replica = Replica(*command)
+        replica = Replica(self.enter_context(reserved_port()), *command)
         self.callback(lambda: replica.server.__exit__())
         return replica

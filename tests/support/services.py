@@ -25,6 +25,7 @@ from seedspec.transport.drain import Drain
 from seedspec.workers.sampling import Acceptance
 from seedspec_engine.loading import EngineConfig, load_engine
 from seedspec_engine.worker import Endpoint
+from tests.support.ports import reserved_port
 from verify_service import server as verify_server
 
 HOST = "127.0.0.1"
@@ -128,9 +129,11 @@ class Services(contextlib.ExitStack):
     """Starts services, and stops them on leaving."""
 
     def verifier(self, model, port=0, host=HOST, tls=None, **options):
+        port = port or self.enter_context(reserved_port(host))
         return self._own(Worker(verify_server, engine(model, **options), port, host, tls))
 
     def drafter(self, model, port=0, host=HOST, tls=None, **options):
+        port = port or self.enter_context(reserved_port(host))
         drafter = draft_server.load(_config(model, **options))
         return self._own(Worker(draft_server, drafter, port, host, tls))
 
