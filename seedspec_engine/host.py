@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, inside a container or not."""
 
+import ctypes
 import math
 import os
 import socket
@@ -37,6 +38,12 @@ def available_memory() -> int:
         case [limit], stat if limit != "max" and "anon" in stat:
             return min(available, int(limit) - int(stat[stat.index("anon") + 1]))
     return available
+
+
+def release_freed_memory() -> None:
+    """Gives the system the heap's free pages. glibc keeps any that lie below a block in use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # no other C library has it
+        trim(0)
 
 
 def _cpus() -> list[int]:

@@ -175,6 +175,7 @@ def _fingerprint_parts(
     So no weight can be read that the fingerprint does not cover.
     """
     checkpoint.close()
+    host.release_freed_memory()  # the copies from which the weights were packed and hashed
     return {
         "weights": checkpoint.digest(),
         "config": config_digest(files.read_json("config.json")),
