@@ -105,6 +105,8 @@ class ModelFiles:
         self._require([chosen])
         names = self.shards(chosen) if chosen.endswith(".json") else [chosen]
         self._require(names)
+        if self.revision:
+            hub.record_refs(self.folder)
         return names
 
     def shards(self, index: str) -> list[str]:

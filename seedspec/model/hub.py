@@ -11,6 +11,7 @@ from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -25,6 +26,7 @@ SECONDS_IF_CACHED, SECONDS_IF_NOT_CACHED = 5.0, 30.0
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _CONFIG = "config.json"
+_STAGED_REFS = "staged-refs"  # in a model's folder of the cache
 _Result = TypeVar("_Result")
 
 
@@ -43,6 +45,8 @@ def fetch(name: str, revision: str, filenames: Sequence[str], show_progress: boo
     with contextlib.suppress(OSError, ValueError):
         folder = Path(download(revision=revision, local_files_only=True))
         cached = folder if (folder / filenames[0]).is_file() else None
+    if cached and huggingface_hub.constants.HF_HUB_OFFLINE:
+        return cached
 
     def find_commit() -> str:
         """Makes the calls that have no time limit of their own. A cached commit needs neither."""
@@ -70,8 +74,24 @@ def fetch(name: str, revision: str, filenames: Sequence[str], show_progress: boo
         )
         return cached
     if commit != revision:
-        _record_ref(folder.parents[1] / "refs" / revision, commit)
+        _stage_ref(folder, revision)
+        if not (cached and cached != folder and any(cached.glob("*.safetensors"))):
+            record_refs(folder)
     return folder
+
+
+def record_refs(folder: Path) -> None:
+    """Points the cache's branches and tags that were resolved to a commit at its folder.
+
+    They serve a later start without the hub. So one that has weights moves only once the new
+    commit's have come, which may be in another process.
+    """
+    staged_refs = folder.parents[1] / _STAGED_REFS
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        for staged in [it for it in staged_refs.glob("*.ref") if it.read_text() == folder.name]:
+            ref = folder.parents[1] / "refs" / unquote(staged.stem)
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            staged.replace(ref)
 
 
 def _call_with_timeout(function: Callable[[], _Result], seconds: float) -> _Result:
@@ -92,16 +112,16 @@ def _call_with_timeout(function: Callable[[], _Result], seconds: float) -> _Resu
     return result.result()
 
 
-def _record_ref(ref: Path, commit: str) -> None:
-    """Writes a branch's or a tag's commit to the cache, for a later start without the hub.
+def _stage_ref(folder: Path, revision: str) -> None:
+    """Writes a branch's or a tag's commit to the cache, for `record_refs`.
 
     The hub client would do that only for a download by that name, which would resolve it again.
     """
     with contextlib.suppress(OSError):  # the cache may be read-only
-        ref.parent.mkdir(parents=True, exist_ok=True)
-        staged = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}.tmp")
-        staged.write_text(commit)
-        staged.replace(ref)
+        written = folder.parents[1] / _STAGED_REFS / f"{uuid.uuid4().hex}.tmp"
+        written.parent.mkdir(exist_ok=True)
+        written.write_text(folder.name)
+        written.replace(written.with_name(f"{quote(revision, safe='')}.ref"))
 
 
 def _explain(error: Exception, revision: str) -> str:

@@ -96,6 +96,23 @@ def test_a_hub_that_stalls_within_a_new_commit_gives_way_too(hub, target, tmp_pa
     wait_until(lambda: not any(thread.name == "hub" for thread in threading.enumerate()))
 
 
+def test_the_cache_keeps_its_commit_until_a_new_ones_weights_have_come(
+    hub, target, draft, monkeypatch, caplog
+):
+    def offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return engine(NAME).info.revision
+
+    old, _ = hub.push(target), weights(NAME)
+    new = hub.push(draft)
+    assert ModelFiles.locate(NAME).revision == new  # as a gateway or the launcher does
+    assert offline() == old
+    weights(NAME, revision=new)
+    assert offline() == new
+    assert not caplog.text
+
+
 def test_a_cached_commit_needs_no_hub(hub, tmp_path, caplog, capfd):
     commit = hub.push(models.save(models.llama(), tmp_path / "sharded", max_shard_size="150KB"))
     expected = weights(NAME)
