@@ -2,129 +2,36 @@
 
 import asyncio
 import json
-import re
 import select
 import socket
 import threading
 import time
-import urllib.request
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPResponse, IncompleteRead
 from typing import Any
 
 import grpc
 
+from benchmarks.limit_trial import ENDLESS, GENERATE, SHORT, Trial
 from benchmarks.watched import (
     CHAT,
-    COMPLETIONS,
     CONTEXT,
     LONGEST_TOKEN,
-    Gateway,
     RefusedError,
     compact,
     read_to_end,
 )
-from seedspec import RequestError
 from seedspec.transport.rpc import open_channel
 from seedspec.v1 import generation_pb2 as pb
 from seedspec.v1 import prompt_pb2
 
 MIB = 1 << 20
-_GENERATE = "/seedspec.v1.GenerationService/Generate"
-_SHORT: dict[str, Any] = {"prompt": [7], "max_tokens": 1}
-_ENDLESS: dict[str, Any] = {"ignore_eos": True, "seed": 0}
 _HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n"
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
-
-
-@dataclass
-class Trial:
-    """Sends one row's requests, and keeps its times and misses."""
-
-    gateway: Gateway
-    slowest_reply: float = 0.0
-    slowest_refusal: float = 0.0
-    misses: list[str] = field(default_factory=list)
-
-    def answered(self, *sends: Callable[[], object]) -> None:
-        """Runs them at once. None may fail."""
-        start = time.perf_counter()
-        with ThreadPoolExecutor(len(sends)) as pool:
-            for sent in [pool.submit(send) for send in sends]:
-                sent.result()
-        self.slowest_reply = max(self.slowest_reply, time.perf_counter() - start)
-
-    def refused(self, send: Callable[[], object], words: str, seconds: float = 2.0) -> None:
-        start, refusal = time.perf_counter(), "a reply"
-        try:
-            send()
-        except (RefusedError, RequestError, grpc.RpcError) as error:
-            refusal = str(error)
-        self.note_refusal(refusal, words, time.perf_counter() - start, seconds)
-
-    def note_refusal(self, refusal: str, words: str, took: float, seconds: float = 2.0) -> None:
-        self.expect(re.search(words, refusal), f"{words!r} is not in {refusal[:200]!r}")
-        self.slowest_refusal = max(self.slowest_refusal, took)
-        if took > seconds:
-            self.misses.append(f"{words!r} took {took:.1f} s")
-
-    def http(self, path: str = COMPLETIONS, /, **body: Any) -> Callable[[], None]:
-        """Returns a function that sends a request. It is encoded now, outside of any timing."""
-        usual = _SHORT if path == COMPLETIONS else {"max_tokens": 1}
-        return partial(self.gateway.post, compact({**usual, **body}), path)
-
-    def grpc(self, prompts: Iterable[Any] = ([7],), **parameters: Any) -> Callable[[], object]:
-        """As `http`. The response is not parsed, which may take longer than making it."""
-        encoded = [
-            {"text": it} if isinstance(it, str) else {"token_ids": {"ids": it}} for it in prompts
-        ]
-        request = pb.GenerateRequest(prompts=encoded, parameters={"max_tokens": 1, **parameters})  # type: ignore[arg-type]
-        return partial(self.send_over_grpc, request.SerializeToString())
-
-    def send_over_grpc(self, request: bytes) -> None:
-        options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
-        with grpc.insecure_channel(self.gateway.address, options) as channel:
-            generate: Any = channel.unary_unary(_GENERATE)
-            generate(request)
-
-    def both(self, under: dict[str, Any], past: dict[str, Any], words: str) -> None:
-        """Tries two sets of parameters on both fronts. `prompt` is a list of prompts."""
-        for front in (self.http, lambda prompt=([7],), **rest: self.grpc(prompt, **rest)):
-            self.answered(front(**under))
-            self.refused(front(**past), words)
-
-    def connect(self, data: bytes = b"", to_grpc: bool = False) -> socket.socket:
-        host, _, port = (self.gateway.address if to_grpc else self.gateway.url[7:]).partition(":")
-        connection = socket.create_connection((host, int(port)), timeout=70)
-        with suppress(ConnectionError):
-            connection.sendall(data)
-        return connection
-
-    def expect(self, condition: object, miss: str) -> None:
-        if not condition:
-            self.misses.append(miss)
-
-    @contextmanager
-    def holding(self, count: int, **body: Any) -> Iterator[None]:
-        """Keeps so many streams running."""
-        with ExitStack() as streams:
-            for _ in range(count):
-                streams.enter_context(self.gateway.open({"stream": True, **_ENDLESS, **body}))
-            yield
-
-    def wait_until_quiet(self) -> None:
-        """Waits until the verifier runs nothing but the bystander's stream."""
-        while True:
-            time.sleep(0.3)
-            with urllib.request.urlopen(f"{self.gateway.url}/metrics") as metrics:
-                held = re.findall(rb"(?m)^seedspec_worker_sequences.* (.+)$", metrics.read())
-            if float(held[0]) <= 1:
-                return
 
 
 @dataclass(frozen=True)
@@ -264,7 +171,7 @@ def held_tokens(trial: Trial) -> None:
 
 @row("16 MiB; a refusal's time is from reading on")
 def unread_bytes(trial: Trial) -> None:
-    asked = {"prompt": [7], "n": 128, "return_origins": True, "stream": True, **_ENDLESS}
+    asked = {"prompt": [7], "n": 128, "return_origins": True, "stream": True, **ENDLESS}
     response = trial.gateway.open({**asked, "max_tokens": 1000})  # 126 bytes a token
     trial.wait_until_quiet()
     trial.answered(partial(read_to_end, response))
@@ -275,7 +182,7 @@ def unread_bytes(trial: Trial) -> None:
 
 @row("128 MiB: n 128, 5,600 tokens, 20 logprobs")
 def reply_bytes(trial: Trial) -> None:
-    asked = {"n": 128, "logprobs": 20, **_ENDLESS}
+    asked = {"n": 128, "logprobs": 20, **ENDLESS}
     trial.answered(trial.http(max_tokens=5600, **asked))
     for send in (trial.http, trial.grpc):
         trial.refused(send(max_tokens=56_000, **asked), "134217728 bytes .* stream them")
@@ -301,7 +208,7 @@ def output_bytes(trial: Trial) -> None:
 
 @row("128 MiB")
 def input_bytes(trial: Trial) -> None:
-    body = compact({**_SHORT, "user": "a" * (8 * MIB - 100)})
+    body = compact({**SHORT, "user": "a" * (8 * MIB - 100)})
     head = _HEAD % len(body) + body[:-1]
 
     def finish(upload: socket.socket) -> None:
@@ -326,7 +233,7 @@ def input_bytes(trial: Trial) -> None:
 def silent_calls(trial: Trial) -> None:
     async def crowd() -> None:
         async with grpc.aio.insecure_channel(trial.gateway.address) as channel:
-            start_call: Any = channel.stream_unary(_GENERATE)
+            start_call: Any = channel.stream_unary(GENERATE)
             calls = [start_call() for _ in range(2040)]
             await asyncio.sleep(2)
             await asyncio.to_thread(trial.answered, trial.grpc())
@@ -372,12 +279,12 @@ def connections(trial: Trial) -> None:
 
 @row("45 s to send, and 60 s to read on")
 def stalls(trial: Trial) -> None:
-    body, done = compact(_SHORT), threading.Event()
+    body, done = compact(SHORT), threading.Event()
     long = {"prompt": [7] * 1500, "max_tokens": 0, "n": 16, "logprobs": 20, "echo": True}
     read_late, never_read = trial.gateway.open(long), trial.gateway.open(long)
     with open_channel(trial.gateway.address, None) as channel, ExitStack() as opened:
         opened.callback(done.set)
-        generate: Any = channel.stream_unary(_GENERATE)
+        generate: Any = channel.stream_unary(GENERATE)
         call = generate.future(iter(done.wait, True))
         starts = [(it, False) for it in (_HEAD % len(body), b"", _HEAD[:20], _HEAD % 9 + b"{")]
         starts += [(it, True) for it in (b"", _PREFACE[:9], _PREFACE)]

@@ -13,7 +13,8 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.limit_rows import ROWS, Trial
+from benchmarks.limit_rows import ROWS
+from benchmarks.limit_trial import Trial
 from benchmarks.watched import Bench, Bystander
 
 _HEALTH_SECONDS = 1.0
