@@ -23,6 +23,7 @@ from tests.support.combinations import diagonal
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.drawn import CONTEXT, Many, draw_request, draw_worker
 from tests.support.families import SAMPLES
+from tests.support.grammars import sharing_checks
 from tests.support.processes import Server
 from tests.support.services import Services, bits, draft_counts, together, wait_until
 from tests.support.tokenizers import letters
@@ -241,6 +242,12 @@ class Trial:
             take_leaf(sequence, leaf)
 
         cache.take_leaf = counted
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _shared_grammar_checks():
+    with sharing_checks():
+        yield
 
 
 @pytest.mark.parametrize(("family", "path"), diagonal(FAMILIES, NATIVE_PATHS))
