@@ -7,9 +7,15 @@ from itertools import takewhile
 
 from draft_service.drafts import NO_ROOM, DraftBuilder, sampling_for, stream_for
 from draft_service.without_kv import DrafterWithoutKv
-from seedspec.workers.messages import Draft, ProposeEntry, Refusal, RefusalReason
+from seedspec.workers.messages import (
+    HIDDEN_VALUE_BYTES,
+    Draft,
+    ProposeEntry,
+    Refusal,
+    RefusalReason,
+)
 from seedspec_engine.backends.interface import NO_TOKEN, Anchor, Pick, PickContext
-from seedspec_engine.hidden_states import BYTES_PER_VALUE, decode_state
+from seedspec_engine.hidden_states import decode_state
 from seedspec_engine.loading import LoadedSpeculator
 from seedspec_engine.sequences import CachedSequence
 
@@ -52,7 +58,7 @@ class SpeculatorDrafter(DrafterWithoutKv):
 
     def _plan(self, entry: ProposeEntry, sequence: CachedSequence) -> _Job | Draft | Refusal:
         wanted = min(entry.num_draft_tokens, self.info.max_draft_tokens)
-        if wanted and len(entry.hidden_state) != BYTES_PER_VALUE * self.info.hidden_size:
+        if wanted and len(entry.hidden_state) != HIDDEN_VALUE_BYTES * self.info.hidden_size:
             problem = f"its hidden state is not {self.info.hidden_size} values"
             return Refusal(RefusalReason.FAILED, f"malformed entry: {problem}")
         room = self._reserve(entry, sequence, wanted)

@@ -3,8 +3,6 @@
 import numpy as np
 import torch
 
-BYTES_PER_VALUE = 2
-
 
 def encode_state(state: torch.Tensor) -> bytes:
     bits: bytes = state.bfloat16().view(torch.int16).numpy().astype("<i2").tobytes()

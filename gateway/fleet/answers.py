@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from seedspec.errors import StartupError
 from seedspec.types import TokenLogprobs
 from seedspec.workers.messages import (
+    HIDDEN_VALUE_BYTES,
     Draft,
     ProposeEntry,
     Refusal,
@@ -16,8 +17,6 @@ from seedspec.workers.messages import (
     VerifyEntry,
     WorkerInfo,
 )
-
-_STATE_BYTES = 2  # for each value of a hidden state
 
 
 def check_info(worker: str, info: WorkerInfo) -> None:
@@ -46,7 +45,7 @@ def problem_with_verdict(
     if len(tokens) > 1 and not _was_guessed(tokens[:-1], entry):
         return "it accepted tokens that were not drafted"
     state = outcome.hidden_state
-    if state and len(state) != _STATE_BYTES * info.hidden_size:
+    if state and len(state) != HIDDEN_VALUE_BYTES * info.hidden_size:
         return f"a hidden state is not {info.hidden_size} values"
     if num_top is None:
         return "it has logprobs unasked" if outcome.logprobs or outcome.prompt_logprobs else None

@@ -33,6 +33,7 @@ from seedspec.workers.messages import (
 from seedspec.workers.packed import draft as packed_draft
 from seedspec.workers.packed import verify as packed_verify
 from seedspec.workers.packed.arrays import PackingError
+from seedspec.workers.paging import Paging
 from seedspec.workers.stalls import StallWatch
 
 logger = logging.getLogger(__name__)
@@ -83,6 +84,7 @@ class WorkerLink(ABC):
         self.target = target
         self.name = f"the {self.role} at {target.address}"
         self.info: WorkerInfo | None = None  # None while the link is down
+        self.paging = Paging(1)  # as of the last handshake
         self.free_pages = 0
         self.num_sequences = 0  # for all of its gateways
         self.draining = False
@@ -119,6 +121,7 @@ class WorkerLink(ABC):
             await self._call_empty(info.worker_id, _HANDSHAKE_SECONDS)
         self._note(reply.load)
         self._rounds.close()  # they may lead to the worker that was here before
+        self.paging = info.paging
         self.info, self._complaint, self._is_stuck = info, None, False
         logger.info("connected to %s", self.name)
         return info

@@ -35,6 +35,7 @@ class Fleet:
         self._config, self._workers, self._metrics = config, workers, metrics
         self._verifier_names = Discovery("--verifier", config.verifiers)
         self._drafter_names = Discovery("--drafter", config.drafters)
+        self._needs_drafter = config.draft.acceptance is Acceptance.ratio
         self._writer = Writer()
         self._tasks: dict[WorkerLink, asyncio.Task[None]] = {}
 
@@ -48,8 +49,7 @@ class Fleet:
 
     @property
     def lacks_drafter(self) -> bool:
-        is_needed = self._config.draft.acceptance is Acceptance.ratio
-        return is_needed and not any(link.is_open for link in self.drafters)
+        return self._needs_drafter and not any(link.is_open for link in self.drafters)
 
     @property
     def can_serve(self) -> bool:
@@ -58,8 +58,7 @@ class Fleet:
     @property
     def stalled_role(self) -> str | None:
         """The kind of worker that it needs, if each open one is in a round that seems to hang."""
-        is_needed = self._config.draft.acceptance is Acceptance.ratio
-        for links in (self.verifiers, self.drafters if is_needed else ()):
+        for links in (self.verifiers, self.drafters if self._needs_drafter else ()):
             open_links = [link for link in links if link.is_open]
             if open_links and all(link.stalls.has_stalled for link in open_links):
                 return open_links[0].role

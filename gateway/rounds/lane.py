@@ -73,7 +73,7 @@ class Lane:
         verifier, info = self.verifier, self.verifier.info
         assert info is not None
         on_gpu = bool(info.processors.gpu)
-        self.scheduler.observe(info.paging, verifier.free_pages, on_gpu, verifier.others)
+        self.scheduler.observe(verifier.paging, verifier.free_pages, on_gpu, verifier.others)
 
     async def run_round(self) -> None:
         """Schedules, drafts, verifies and commits one round.

@@ -17,6 +17,8 @@ from seedspec.workers.paging import Paging
 from seedspec.workers.processors import Processors
 from seedspec.workers.sampling import Constraints, Proposal, Sampling, ThinkingBudget
 
+HIDDEN_VALUE_BYTES = 2  # a hidden state travels as bfloat16
+
 _UNCONSTRAINED = Constraints()
 
 
