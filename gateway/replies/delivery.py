@@ -4,18 +4,23 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 
+from gateway.replies.logprobs import arrays_in, bytes_a_token
 from gateway.replies.outbox import TURN_SECONDS, Outbox
 from seedspec.types import Completion
 
 _MOST_LOGPROBS, _MOST_IDS = 64, 4096  # that are encoded in one go
+_MOST_LOGPROB_BYTES = _MOST_LOGPROBS * bytes_a_token(20)  # fewer, if each has more of the likeliest
 _TURN_BYTES = 256 << 10
 
 
 def is_long(piece: Completion) -> bool:
     """Returns whether encoding the piece in one go would hold up other streams."""
-    return (
-        len(piece.logprobs) + len(piece.prompt_logprobs) > _MOST_LOGPROBS
-        or len(piece.token_ids) + len(piece.prompt_token_ids) > _MOST_IDS
+    if len(piece.token_ids) + len(piece.prompt_token_ids) > _MOST_IDS:
+        return True
+    arrays = arrays_in(piece.logprobs, piece.prompt_logprobs)
+    return bool(arrays) and (
+        sum(map(len, arrays)) > _MOST_LOGPROBS
+        or sum(each.num_bytes for each in arrays) > _MOST_LOGPROB_BYTES
     )
 
 

@@ -40,6 +40,7 @@ class PromptChecker:
         field: str,
         add_special_tokens: bool | None,
         may_be_longer: bool,
+        has_format: bool = False,
     ) -> TokenisedPrompt:
         """Returns a prompt as the model would see it. `may_be_longer` is than the context."""
         if isinstance(prompt, list):
@@ -48,7 +49,8 @@ class PromptChecker:
             text, offer, field = prompt, None, f"{field}.text"
         else:
             parses, field = self.defaults.parses_reasoning, f"{field}.chat"
-            text, offer = check_chat(with_effort(prompt, parses, field), self.codec, parses, field)
+            chat = with_effort(prompt, parses, field)
+            text, offer = check_chat(chat, self.codec, parses, field, has_format)
             field += ".messages"
         check_text_size(text, self.codec, self.model.context_length, field, may_be_longer)
         if add_special_tokens is None:  # a template writes its own
@@ -66,7 +68,8 @@ class PromptChecker:
         thinking_budget: int | None,
     ) -> ValidPrompt:
         codec, keeps = self.codec, self._num_kept_tokens(parameters)
-        whole = self.tokenise(prompt, field, parameters.get("add_special_tokens"), bool(keeps))
+        adds_special = parameters.get("add_special_tokens")
+        whole = self.tokenise(prompt, field, adds_special, bool(keeps), answer is not None)
         ids, offer = whole.token_ids[-keeps:] if keeps else whole.token_ids, whole.tools
         text = whole.text if len(ids) == len(whole.token_ids) else None
         if not ids:

@@ -134,6 +134,7 @@ class Generation(Response):
                 if are_long or event.is_long:
                     parts = delivery.in_turns(encode_in_parts(event.data))
                     await events.long_event(event.name, parts)
+                    await asyncio.sleep(0)  # a long piece may be many events, each of one turn
                 else:
                     await events.event(event)
 
