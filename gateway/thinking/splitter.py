@@ -23,7 +23,7 @@ class Splitter:
         self._find_closer = finder(closer, "\n" + closer).search
         self._held = ""
         self._newlines_to_drop = int(phase == "within" and not keeps_markers)
-        self._recent_lengths = deque[int](maxlen=len(closer.encode()))  # of the last tokens' texts
+        self._recent_lengths = deque[int](maxlen=4 * len(closer))  # of the last tokens' texts
         self.num_tokens = 0  # of the thinking: those after the opener, and before the closer
 
     def feed(self, text: str, *, final: bool) -> tuple[str, str]:
