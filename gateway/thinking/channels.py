@@ -34,6 +34,7 @@ class ChannelSplitter:
         self, placeholders: Placeholders, phase: Phase, tools: Collection[str], calls: Calls
     ) -> None:
         mark, self._unmark = placeholders.mark, placeholders.unmark
+        mark(CONSTRAIN)  # or it would add no text, and the tool's name would run on into "json"
         self._find_body = finder(mark(MESSAGE)).search
         self._find_end = finder(mark(END), mark(START)).search
         self._analysis = mark(CHANNEL) + "analysis"

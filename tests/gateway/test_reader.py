@@ -171,6 +171,7 @@ def test_a_worker_ends_the_thinking_that_the_gateway_reads(
     [
         ("<|channel|>final<|message|>Hi", "", "Hi", []),
         ('to=functions.clock<|message|>{"a<|start|>', "", "", [("clock", '{"a')]),
+        ("to=functions.clock<|constrain|>json<|message|>{}", "", "", [("clock", "{}")]),
         ("No header", "", "No header", []),
         (
             "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"

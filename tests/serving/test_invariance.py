@@ -19,7 +19,7 @@ from gateway.rounds.sequence import Sequence
 from seedspec import Chat, Tool
 from seedspec.workers.processors import Processors
 from seedspec_engine.backends.reference import exact
-from tests.support import models, thinking
+from tests.support import models, thinking, tools
 from tests.support.combinations import diagonal
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.drawn import CONTEXT, Many, draw_request, draw_worker
@@ -41,7 +41,9 @@ OTHER_FAMILIES = {
     for name in SAMPLES
     if not any(listed.startswith(f"{name}-") for listed in FAMILIES)
 }
-TEMPLATE = thinking.template(opens=True)
+# Its calls are Python's, a style that is learned, and it opens the thinking.
+TEMPLATE = tools.SAMPLES["python"].template.replace("assistant:{%", "assistant:<think>{%")
+TOOL = Tool("f", parameters={"properties": {"a": {"enum": [1, 2, "b"]}}, "required": ["a"]})
 QUESTION = [{"role": "u", "content": ""}]
 
 
@@ -95,7 +97,7 @@ class Trial:
         # second is a call.
         ruled = {"allowed_token_ids": letters("abc"), "bad_words": ["ab"], "seed_scope": "prompt"}
         thinks = {"seed": 5, "thinking_token_budget": 5, "logprobs": 1, "prompt_logprobs": 0}
-        call = Chat(QUESTION, tools=[Tool("f")], tool_choice=Tool("f"))
+        call = Chat(QUESTION, tools=[TOOL], tool_choice=TOOL)
         self.thinking = [len(self.requests), len(self.requests) + 1]
         self.requests += [Many(QUESTION, {**thinks, **ruled, "max_tokens": 20}), Many(call, thinks)]
         # Its prompt needs most of the smallest KV pool.
@@ -133,15 +135,13 @@ class Trial:
         mix = rng.choices(range(len(self.requests)), k=rng.randint(2, 8))
         worker, gateway = draw_worker(rng), draw_gateway(rng)
         if crowded:
-            mix = [0]
+            mix = [0, *self.thinking]
             worker |= {"kv_cache_tokens": CONTEXT, "prefix_cache": True}
             gateway |= {"max_batch_size": 256, "num_draft_tokens": 3}
         if plan:
             mix += [1, 0]
             worker["kv_cache_tokens"] = 4096  # leaves take only pages that are free
             gateway |= {"max_batch_size": 256, "num_draft_tokens": None}
-        if plan and draft != "suffix":
-            mix += self.thinking
         if late:
             mix = [2]
             worker["kv_cache_tokens"] = 4096
@@ -292,6 +292,7 @@ def test_the_others_keep_the_promise_when_preempted_and_with_leaves(pairs, backe
     assert trial.differences(crowded=True, draft=trial.pair.draft) == []
     assert trial.differences(draft=trial.pair.draft, plan=DraftPlan(8, 0.1, overlapped=True)) == []
     assert {"accepted", "rejected", "preempted", "cached", "leaf"} <= set(+trial.seen)
+    assert {"thinking budget", "banned tokens", "call after thinking"} <= set(+trial.seen)
 
 
 @pytest.mark.large

@@ -1,6 +1,7 @@
 """A pytest plugin, for `make test-sanitized`: it loads that build of the extension."""
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -13,3 +14,5 @@ assert _NAME not in sys.modules
 _spec = importlib.util.spec_from_file_location(_NAME, _path)
 cpu._native = sys.modules[_NAME] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(cpu._native)
+# Children don't load that build, and the grammars' helper limits its memory to less than ASan maps.
+del os.environ["LD_PRELOAD"]

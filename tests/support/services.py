@@ -94,13 +94,13 @@ class Worker(Service):
 
 
 class Front(Service):
-    def __init__(self, config, http, tls):
+    def __init__(self, config, http, tls, template=None):
         async def serve(on_ready):
             def on_both_ready(address, url):
                 self.url = url
                 on_ready(address)
 
-            self.gateway = Gateway(config, TextCodec(ModelFiles.locate(config.model)))
+            self.gateway = Gateway(config, TextCodec(ModelFiles.locate(config.model), template))
             await gateway_server.serve(
                 self.gateway, Ports(HOST, 0, 0 if http else None, tls), on_both_ready, self._drain
             )
@@ -149,6 +149,7 @@ class Services(contextlib.ExitStack):
         draft_timeout=10.0,
         tls=None,
         settings=None,
+        template=None,
         **limits,
     ):
         """Workers are services or addresses, one or a list. `settings` are the config's own."""
@@ -160,7 +161,7 @@ class Services(contextlib.ExitStack):
             draft=DraftSettings(num_draft_tokens, True, draft_timeout, Acceptance(acceptance)),
             workers=WorkerSettings(wait_seconds=wait),
         )
-        return self._own(Front(replace(config, **(settings or {})), http, tls))
+        return self._own(Front(replace(config, **(settings or {})), http, tls, template))
 
     def serve(self, model, draft=None, **options):
         """All three. The options are the gateway's."""
