@@ -279,10 +279,7 @@ def test_each_native_path_gives_the_portable_paths_lone_replies(pairs, family, p
     trial.run(num_rounds=3)
 
 
-OTHERS = [
-    *(("native", family) for family in OTHER_FAMILIES),
-    *(("reference", family) for family in ("gpt_oss-bf16", "gpt2-fp32")),
-]
+OTHERS = [*(("native", family) for family in OTHER_FAMILIES), ("reference", "gpt_oss-bf16")]
 
 
 @pytest.mark.parametrize(("backend", "family"), OTHERS)
@@ -295,14 +292,13 @@ def test_the_others_keep_the_promise_when_preempted_and_with_leaves(pairs, backe
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("backend", "family"), OTHERS)
+@pytest.mark.parametrize(("backend", "family"), [*OTHERS, ("reference", "gpt2-fp32")])
 def test_the_others_keep_the_promise_however_they_are_served(pairs, backend, family):
     Trial(pairs(family), backend, seed=family, num_requests=6).run(num_rounds=1)
 
 
-@pytest.mark.parametrize(
-    ("backend", "capability"), diagonal(["reference", "native"], ATEN_CAPABILITIES)
-)
+@pytest.mark.parametrize("capability", ATEN_CAPABILITIES)
+@pytest.mark.parametrize("backend", ["native", "reference"])
 def test_pytorchs_instruction_set_changes_nothing(pairs, backend, capability):
     """ATen reads its variable once, so this verifier is a process of its own."""
     pair = pairs("llama-bf16")
