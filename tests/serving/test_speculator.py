@@ -105,7 +105,7 @@ def speculator(tmp_path_factory, plain):
     return speculators.trained(model, pairs, steps=40).save(tmp_path_factory.mktemp("speculator"))
 
 
-@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize("temperature", [0, 0.3])  # hotter, hardly a draft would be accepted
 @pytest.mark.parametrize("acceptance", ["coupled", "ratio"])
 def test_9441_waves(services, target, speculator, plain, acceptance, temperature):
     client = services.serve(target, speculator, acceptance=acceptance).client
