@@ -214,6 +214,14 @@ def test_the_key_is_in_either_header(services, target, path):
     assert Http(front.url).call("POST", RESPONSES, {"input": "Hi"})[0] == 401
 
 
+@pytest.mark.parametrize("more", [{}, {"stream": True}, {"top_p": 2}])
+def test_a_message_has_its_id_in_anthropics_header_too(front, more):
+    body = {"messages": HI, "max_tokens": 1, "request_id": "7", **more}
+    with closing(Http(front.url).send("POST", MESSAGES, body)) as connection:
+        response = connection.getresponse()
+        assert response.getheader("request-id") == response.getheader("x-request-id") == "msg_7"
+
+
 def test_a_stream_that_fails_ends_in_its_apis_error(services, tmp_path):
     logits = models.bigram_logits({it: {3: 1.0} for it in range(models.VOCAB_SIZE)})
     model = models.bigram(tmp_path, logits, context=models.LONG + 100)

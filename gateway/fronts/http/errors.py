@@ -9,7 +9,6 @@ from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from gateway.observing.requests import ID_HEADER
 from seedspec.errors import ContextLengthError, InvalidRequestError, RequestError, UnknownModelError
 
 DescribeError: TypeAlias = Callable[[Exception], tuple[int, dict[str, Any]]]
@@ -59,9 +58,6 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 async def respond(request: Request, error: Exception) -> JSONResponse:
-    request_id = getattr(request.state, "request_id", None)
     status, body = getattr(request.state, "describe_error", describe)(error)
     headers = dict(getattr(error, "headers", _HEADERS.get(status)) or {})
-    if request_id:
-        headers[ID_HEADER] = request_id
-    return JSONResponse(body, status, headers)
+    return JSONResponse(body, status, headers | getattr(request.state, "id_headers", {}))

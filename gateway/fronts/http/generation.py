@@ -13,7 +13,7 @@ from gateway.fronts.http.connections import Connection
 from gateway.fronts.http.encoding import encode_in_parts
 from gateway.fronts.http.events import Event, EventStream
 from gateway.fronts.http.routes import Accepted, Renderer, Route, check_model, renamed
-from gateway.observing.requests import ID_HEADER, RequestWatch
+from gateway.observing.requests import RequestWatch
 from gateway.replies.delivery import Delivery, is_long
 from gateway.validation.request import DecodedPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError
@@ -35,7 +35,7 @@ class Generation(Response):
     def __init__(self, gateway: Gateway, request: Request, route: Route) -> None:
         super().__init__()
         self._gateway, self._request, self._route = gateway, request, route
-        self._id = request.state.request_id = route.id_prefix + uuid.uuid4().hex
+        self._identify(uuid.uuid4().hex)
         self._connection: Connection = request.state.connection
         self._body = Body()
         self._is_stream = self._has_begun_whole = False
@@ -70,17 +70,22 @@ class Generation(Response):
         elif self._has_begun_whole:
             await send({"type": "http.response.body", "body": rest})
         else:
-            whole = Response(rest, headers={ID_HEADER: self._id}, media_type="application/json")
+            whole = Response(rest, headers=self._id_headers, media_type="application/json")
             await whole(scope, receive, send)
 
+    def _identify(self, name: str) -> None:
+        self._id = self._route.id_prefix + name
+        self._id_headers = dict.fromkeys(self._route.id_headers, self._id)
+        self._request.state.id_headers = self._id_headers  # for an error's response
+
     @property
-    def _id_header(self) -> list[tuple[bytes, bytes]]:
-        return [(ID_HEADER.encode(), self._id.encode())]
+    def _raw_id_headers(self) -> list[tuple[bytes, bytes]]:
+        return [(name.encode(), value.encode()) for name, value in self._id_headers.items()]
 
     def _decode(self) -> tuple[list[DecodedPrompt], Parameters]:
         asked = self._route.translate(self._body.parse())
         if asked.request_id:
-            self._id = self._request.state.request_id = self._route.id_prefix + asked.request_id
+            self._identify(asked.request_id)
         check_model(self._gateway, asked.model)
         self._is_stream, self._make_renderer = asked.is_stream, asked.make_renderer
         self._name_field = asked.name_field
@@ -106,7 +111,7 @@ class Generation(Response):
             await self._renderer.prepare(gateway)
             async with gateway.generate(watch, valid, not self._is_stream) as delivery:
                 if self._is_stream:
-                    await events.start(self._id_header)
+                    await events.start(self._raw_id_headers)
                     sending = [self._stream(delivery, events), events.keep_alive()]
                 else:
                     sending = [self._send_whole(delivery, unsent, send)]
@@ -121,7 +126,7 @@ class Generation(Response):
         async for part in delivery.in_turns(self._renderer.whole(await delivery.whole())):
             if not self._has_begun_whole and len(unsent) > _BUFFERED_BYTES:
                 self._has_begun_whole = True
-                headers = [(b"content-type", b"application/json"), *self._id_header]
+                headers = [(b"content-type", b"application/json"), *self._raw_id_headers]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             if self._has_begun_whole:
                 await send({"type": "http.response.body", "body": bytes(unsent), "more_body": True})

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from gateway.core import Gateway
 from gateway.fronts.http.errors import DescribeError, describe
 from gateway.fronts.http.events import Event
+from gateway.observing.requests import ID_HEADER
 from gateway.text.codec import TextCodec
 from gateway.validation.request import DecodedPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError, UnknownModelError
@@ -102,6 +103,7 @@ class Route(Endpoint):
 
     operation: str  # as OpenTelemetry names it
     id_prefix: str  # with its separator
+    id_headers: tuple[str, ...] = (ID_HEADER,)  # each of them has the request's id
     translate: Callable[[Json], Translation]
 
 

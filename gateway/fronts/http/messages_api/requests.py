@@ -19,6 +19,7 @@ from gateway.fronts.http.messages_api.schemas import (
     Turn,
 )
 from gateway.fronts.http.routes import Json, Query, Route, Translation, check_model
+from gateway.observing.requests import ID_HEADER
 from gateway.validation.shapes import read_as
 from seedspec.errors import InvalidRequestError
 
@@ -56,6 +57,7 @@ MESSAGES = Route(
     key_header=_KEY_HEADER,
     operation="chat",
     id_prefix="msg_",
+    id_headers=(ID_HEADER, "request-id"),  # Anthropic's client reads the second
     translate=translate,
 )
 COUNT_TOKENS = Query(
