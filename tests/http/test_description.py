@@ -27,6 +27,23 @@ def test_a_404_lists_the_routes(http, document):
     assert {f"POST {CHAT}", "POST /tokenize", "GET /v1/models/{name}"} < set(listed)
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "status", "kind"),
+    [
+        ("POST", "/v1/responses/input_tokens", 405, None),
+        ("POST", "/v1/messages/batches", 404, "error"),
+        ("GET", "/v1/messages", 405, "error"),
+    ],
+)
+def test_what_an_api_lacks_is_refused_in_its_shape_with_the_routes(
+    http, method, path, status, kind
+):
+    got, body = http.call(method, path)
+    assert (got, body.get("type")) == (status, kind)
+    assert f"POST {CHAT}" in body["error"]["message"]
+    assert body["error"]["type"] in ("invalid_request_error", "not_found_error")
+
+
 def test_the_bodies_are_described_as_they_are_checked(http, document):
     def is_described(path, body):
         content = document["paths"][path]["post"]["requestBody"]["content"]

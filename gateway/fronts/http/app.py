@@ -41,7 +41,8 @@ def build_app(gateway: Gateway) -> FastAPI:
     )
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, errors.respond)
-    app.add_exception_handler(HTTPStatus.NOT_FOUND, _list_routes)
+    for status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+        app.add_exception_handler(status, _list_routes)
     describe_routes = cache(partial(describe_api, app, _POSTS))
     started = int(time.time())
 
@@ -111,7 +112,11 @@ def _add_post(app: FastAPI, gateway: Gateway, route: Route | Query) -> None:
         return Answer(gateway, request, route)
 
 
-async def _list_routes(request: Request, _: Exception) -> Response:
+async def _list_routes(request: Request, error: Exception) -> Response:
+    """Refuses a path or a method that no route has, in the shape of the API that it is under."""
+    assert isinstance(error, HTTPException)
+    if f"{request.scope['path']}/".startswith(f"{MESSAGES.path}/"):
+        request.state.describe_error = MESSAGES.describe_error
     routes = (f"{method} {it.path_format}" for it in request.app.routes for method in it.methods)
     cause = f"there is no such route; the routes are {', '.join(sorted(routes))}"
-    return await errors.respond(request, HTTPException(HTTPStatus.NOT_FOUND, cause))
+    return await errors.respond(request, HTTPException(error.status_code, cause, error.headers))
