@@ -125,7 +125,9 @@ def _row_of(client: Client, run_seed: int, model: ModelInfo, job: Job) -> dict[s
         row["run_seed"], parameters["seed"] = run_seed, seed_of(run_seed, job.index)
     row |= {"seed": parameters["seed"], "request": job.digest, "fingerprint": model.fingerprint}
     context = {"context_length": model.context_length}  # for the rows that depend on it
-    if parameters.get("max_tokens") is None or parameters.get("return_receipt"):
+    max_tokens = parameters.get("max_tokens")
+    is_fitted = parameters.get("truncate_prompt_tokens") == -1
+    if max_tokens is None or is_fitted or parameters.get("return_receipt"):
         row |= context
     try:
         replies = retry_while_full(lambda: client.generate_many(request.prompts, **parameters))
@@ -139,6 +141,9 @@ def _row_of(client: Client, run_seed: int, model: ModelInfo, job: Job) -> dict[s
         ) from error
     if (fingerprint := replies[0].fingerprint) != model.fingerprint:
         raise SeedspecError(f"the server changed from {model.fingerprint} to {fingerprint}")
+    longest_prompt = max(reply.usage.prompt_tokens for reply in replies if reply.usage)
+    if longest_prompt + (max_tokens or 0) > model.context_length:  # the server has clamped it
+        row |= context
     return row | {"choices": [_choice_of(reply, row["seed"]) for reply in replies]}
 
 

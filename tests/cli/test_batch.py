@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.config import RequestLimits
+from gateway.config import ReplySettings, RequestLimits
 from seedspec import SeedspecError
 from seedspec_cli import text_files
 from seedspec_cli.batch.jobs import read_jobs
@@ -205,6 +205,16 @@ def test_it_never_mixes_two_runs_or_spoils_another_file(
         fcntl.flock(held, fcntl.LOCK_EX)
         with pytest.raises(SeedspecError, match="another run is writing"):
             run(plain, source, output)
+
+
+def test_a_row_that_was_fitted_to_the_context_records_it(services, target, source, output):
+    settings = {"replies": ReplySettings(clamps_max_tokens=True)}
+    verifier = services.verifier(target, max_model_len=30)
+    client = services.gateway(target, verifier, settings=settings).client
+    lines = [{}, {"max_tokens": 99}, {"prompt": [7] * 40, "truncate_prompt_tokens": -1}]
+    source.write_text(jsonl({"prompt": "a", **it} for it in lines))
+    rows = rows_of(run(client, source, output))
+    assert [row.get("context_length") for row in rows] == [None, 30, 30]
 
 
 def test_lines_may_be_added_to_a_finished_run(plain, source, output):
