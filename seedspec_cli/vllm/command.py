@@ -2,16 +2,18 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
 from seedspec.errors import StartupError, one_line
-from seedspec_cli.vllm.flags import Choice, Lacking, Renamed, Switch, meaning_of
+from seedspec_cli.vllm.flags import ACCEPTED, Choice, Lacking, Renamed, Switch, meaning_of
 
 _MODEL = "MODEL"
 _TAKING_SEVERAL = ("--api-key", "--served-model-name")  # values, in vLLM
+_LEAST_LIKENESS = 0.85  # of a misspelt flag to a real one; many share a prefix such as --enable-
 
 
 class _Setting(NamedTuple):
@@ -85,9 +87,11 @@ def _read_flag(
             sets = values[chosen]
         case Lacking(advice):
             raise StartupError(f"vLLM's {one_line(name, 60)} is not supported: {advice}")
-        case _:  # typer refuses it, and suggests a flag with a like name
-            words.clear()
-            return [_Setting(name, True, name)]
+        case _:
+            advice = "if it is vLLM's, leave it out; `seedspec serve --help` lists ours"
+            if alike := get_close_matches(name, [*own, *ACCEPTED], n=1, cutoff=_LEAST_LIKENESS):
+                advice = f"did you mean {alike[0]}?"
+            raise StartupError(f"there is no flag {one_line(name, 60)}: {advice}")
     return [_Setting(flag, is_on, name) for flag, is_on in sets.items()]
 
 

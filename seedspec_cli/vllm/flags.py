@@ -152,6 +152,7 @@ _MEANINGS: dict[str, Meaning] = {
     "--uds": Lacking("use --host and --port"),
     "--config": Lacking("give each setting as a flag, or as SEEDSPEC_<FLAG>"),
 }
+ACCEPTED = [name for name, it in _MEANINGS.items() if not isinstance(it, Lacking)]
 
 
 def meaning_of(name: str) -> Meaning | None:

@@ -91,16 +91,13 @@ def test_the_command_line_wins_over_variables_and_vllms_names_read_none(monkeypa
         ("-q awq", "use --quantize int8"),
         ("--seed 0", "send a seed in each request"),
         ("--no-enable-chunked-prefill", "raise --prefill-chunk-tokens"),
+        ("m --max-model-length 5", "did you mean --max-model-len?"),
+        ("m --max-num-seq 5", "did you mean --max-num-seqs?"),
+        ("m --enable-sleep-mode", "no flag --enable-sleep-mode: if it is vLLM's, leave it out"),
     ],
 )
 def test_what_cannot_be_met_is_refused_with_what_to_do(line, cause):
     assert cause in refusal(line)
-
-
-def test_a_misspelt_flag_gets_a_suggestion():
-    with pytest.raises(Exception, match="No such option") as raised:
-        parsed("m --max-model-length 5")
-    assert "--max-model-len" in raised.value.possibilities
 
 
 def test_a_template_is_a_file_or_a_name_or_itself(tmp_path, monkeypatch):
