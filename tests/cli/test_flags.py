@@ -1,14 +1,17 @@
 """What `seedspec serve` makes of a command line, vLLM's spellings included."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import typer
 
-from seedspec import SeedspecError
+from gateway.text.chat_template import ChatTemplate
+from seedspec import Chat, SeedspecError
 from seedspec_cli.app import build_app
 from seedspec_cli.options.replies import read_chat_template
+from tests.support.tools import CLOCK
 
 COMMANDS = typer.main.get_command(build_app()).commands
 EXAMPLE = Path(__file__).parents[2] / "examples/smollm2-tools.jinja"
@@ -100,9 +103,16 @@ def test_what_cannot_be_met_is_refused_with_what_to_do(line, cause):
     assert cause in refusal(line)
 
 
+def test_the_named_template_is_the_example_but_can_leave_the_turn_unopened():
+    named, example = (ChatTemplate(read_chat_template(it), {}) for it in ("smollm2-tools", EXAMPLE))
+    chat = Chat([{"role": "user", "content": "Hi"}], tools=[CLOCK])
+    assert named.render(chat) == example.render(chat)
+    assert named.render(replace(chat, add_generation_prompt=False)).endswith("Hi<|im_end|>\n")
+
+
 def test_a_template_is_a_file_or_a_name_or_itself(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert read_chat_template("smollm2-tools") == read_chat_template(EXAMPLE) == EXAMPLE.read_text()
+    assert read_chat_template(EXAMPLE) == EXAMPLE.read_text()
     inline = "{{ 7 // 2 }}/" * 99
     assert read_chat_template(inline) == inline
     with pytest.raises(SeedspecError, match="cannot read --chat-template"):
