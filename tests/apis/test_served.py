@@ -192,6 +192,13 @@ def test_a_final_assistant_message_is_continued(front):
     assert prompt({"role": "assistant", "content": "Well,"}) == prompt() + b" Well,"
 
 
+def test_a_conversation_that_ends_in_a_call_is_not_continued(weather):
+    call = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    http, turns = Http(weather.url), [*HI, {"role": "assistant", "content": [call]}]
+    closed = http.post(COUNT, messages=turns, continue_final_message=False)
+    assert http.post(COUNT, messages=turns) == closed
+
+
 @pytest.mark.parametrize("path", [MESSAGES, COUNT])
 def test_the_key_is_in_either_header(services, target, path):
     front = services.serve(target, http=True, settings={"api_keys": ["sesame"]})

@@ -78,7 +78,8 @@ def _as_chat(body: CountBody) -> Translation:
         for message in _messages(turn, place):
             chat.add(message, place)
     is_left_open = body.continue_final_message is None and not body.add_generation_prompt
-    if is_left_open and body.messages and body.messages[-1].role == "assistant":
+    last = chat.messages[-1] if chat.messages else {}
+    if is_left_open and last.get("role") == "assistant" and not last.get("tool_calls"):
         chat.put("continue_final_message", True, f"messages[{len(body.messages) - 1}]")
 
     chat.fields["max_tokens"] = body.max_tokens
