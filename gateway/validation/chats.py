@@ -52,6 +52,8 @@ def _check_messages(chat: Chat) -> None:
         raise InvalidRequestError(
             "continue_final_message", "cannot be combined with add_generation_prompt"
         )
+    if chat.continue_final_message and chat.messages[-1].get("tool_calls"):
+        raise InvalidRequestError("continue_final_message", "cannot continue a message with calls")
 
 
 def check_tools(tools: Sequence[Tool]) -> None:

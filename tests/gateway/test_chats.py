@@ -285,3 +285,9 @@ def test_a_message_that_the_template_would_drop_is_refused(check, roles, index):
 def test_a_system_message_that_is_a_switch_is_not_dropped(check):
     chat = Chat([{"role": "system", "content": "think"}, QUESTION])
     assert check("{{ messages[0].content == 'think' }}", chat)[0] == "True"
+
+
+def test_a_message_with_calls_cannot_be_continued(check):
+    called = {"role": "assistant", "content": "", "tool_calls": [ToolCall("a", "clock", "{}")]}
+    with pytest.raises(InvalidRequestError, match="continue_final_message: cannot continue"):
+        check(TEMPLATE, Chat([QUESTION, called], continue_final_message=True))

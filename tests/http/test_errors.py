@@ -132,6 +132,8 @@ def test_harmless_fields_change_nothing(http):
         "stream": False,
         "stream_options": None,
         "use_beam_search": False,
+        "spaces_between_special_tokens": True,
+        "structured_outputs": {"disable_fallback": False},
         "never_heard_of": None,
     }
     own = {

@@ -57,6 +57,10 @@ class ResponseFormat(_Object):
 class StructuredOutputs(_Object):
     """The output formats, as vLLM names them."""
 
+    neutral: ClassVar = dict.fromkeys(
+        ("disable_additional_properties", "disable_any_whitespace", "disable_fallback"), False
+    )
+
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -105,6 +109,7 @@ class GenerationBody(create_model("Shared", __base__=_Object, **SHARED)):  # typ
         "include_stop_str_in_output": False,
         "length_penalty": 1,
         "skip_special_tokens": True,
+        "spaces_between_special_tokens": True,
         "truncation_side": "left",
         "use_beam_search": False,
     }
@@ -228,6 +233,7 @@ class ChatBody(GenerationBody, Conversation):
     neutral: ClassVar = {
         **GenerationBody.neutral,
         **Conversation.neutral,
+        "documents": [],
         "echo": False,
         "function_call": "none",
         "functions": [],
