@@ -133,7 +133,7 @@ def _request_of(
             grammar = replace(grammar, field=f"receipt.parameters.{grammar.field}")
         budget = budget_of(thinking, offer is not None, codec)
         if offer and not thinking:
-            thinking = unparsed_thinking(prompt, codec)
+            thinking = unparsed_thinking(prompt, offer, answer is not None, codec)
         return ValidRequest(
             prompts=[
                 ValidPrompt(

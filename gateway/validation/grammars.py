@@ -95,25 +95,10 @@ def reply_grammar(
             source = calls_grammar(
                 offer, (answer.field, answer.source) if answer else None, special
             )
-        if (
-            source
-            and thinking
-            and (thinking.is_parsed or _may_call_in(thinking, offer, answer, special))
-        ):
+        # A grammar that knew nothing of unparsed thinking would take an opener in it for a call.
+        if source and thinking and (thinking.is_parsed or (offer and offer.style.opener)):
             is_terminal = answer is not None and answer.field in ("regex", "choice") and not offer
             source = after_thinking(source, is_terminal, thinking, special)
     if source is None:
         return None
     return Grammar(answer.field if answer and not offer else tools_field, f"start: {source}")
-
-
-def _may_call_in(
-    thinking: Thinking, offer: ToolOffer | None, answer: Grammar | None, special: SpecialTokens
-) -> bool:
-    """Returns whether a grammar that knew nothing of unparsed thinking could begin a call in it.
-
-    No other grammar may change without the parser: a format or a forced call is the whole reply.
-    """
-    markers = thinking.style.opener + thinking.style.closer
-    is_text = special.split(markers) == [markers]
-    return bool(offer and offer.style.opener and is_text and not (offer.required or answer))

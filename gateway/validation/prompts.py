@@ -82,7 +82,7 @@ class PromptChecker:
             if style := codec.thinking_style(is_parsed=True):
                 thinking = parsed_thinking(style, prompt, whole.text or "", thinking_budget)
         elif offer:
-            thinking = unparsed_thinking(ids, codec)
+            thinking = unparsed_thinking(ids, offer, answer is not None, codec)
         return ValidPrompt(
             array("I", ids),
             text,

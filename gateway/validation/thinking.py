@@ -6,6 +6,7 @@ from dataclasses import replace
 from gateway.text.codec import TextCodec
 from gateway.thinking import channels
 from gateway.thinking.styles import CHANNELS, Thinking, ThinkingStyle
+from gateway.tools.offer import ToolOffer
 from gateway.validation.parameters import checked, require
 from seedspec.errors import InvalidRequestError
 from seedspec.parameters import Parameters
@@ -54,13 +55,20 @@ def parsed_thinking(style: ThinkingStyle, chat: Chat, text: str, budget: int | N
     return Thinking(style, phase, is_parsed=True, budget=None if phase == "after" else budget)
 
 
-def unparsed_thinking(prompt_ids: Sequence[int], codec: TextCodec) -> Thinking | None:
+def unparsed_thinking(
+    prompt_ids: Sequence[int], offer: ToolOffer, has_format: bool, codec: TextCodec
+) -> Thinking | None:
     """Returns the thinking in which no tool call counts, for a reply that the parser leaves alone.
 
     It follows from the prompt's ids, so that a receipt need not record it.
     """
     style = codec.thinking_style(is_parsed=False)
     if style is None or style == CHANNELS:
+        return None
+    if offer.required or has_format:  # that is the whole reply, whatever the prompt has opened
+        return None
+    markers = style.opener + style.closer
+    if offer.needs_grammar and codec.special.split(markers) != [markers]:  # it masks special tokens
         return None
     tail = b"".join(codec.token_bytes[token] for token in prompt_ids[-_TAIL_TOKENS:])
     phase = style.phase_after(tail.decode(errors="replace"))

@@ -74,6 +74,24 @@ def test_an_earlier_receipt_with_a_call_from_the_thinking_has_its_tokens_proved(
     assert "before a correction, by which a call within the thinking is text" in audit.finding
 
 
+@pytest.mark.parametrize("special", [False, True])
+def test_a_reply_that_cannot_close_the_prompts_thinking_has_its_calls_read(saying, special):
+    """Without the parser, a forced call is the whole reply, and grammars mask special markers."""
+    tokenizer = thinking.tokenizer("<think>", "</think>", special=special)
+    said = call_for("Oslo").replace('"}}', '", "days": 2}}')
+    _, client = saying(WITH_TOOLS, said, thinking.template(opens=True), tokenizer)
+    for fields, parameters in [
+        ({"tool_choice": "required"}, {}),
+        ({"tool_choice": WEATHER}, {}),
+        ({}, {"json_object": True}),
+        *[({"parallel_tool_calls": False}, {})] * special,
+    ]:
+        reply = client.generate(replace(WITH_TOOLS, **fields), return_receipt=True, **parameters)
+        assert (reply.text, cities(reply), reply.finish_reason) == ("", ["Oslo"], "tool_calls")
+        assert json.loads(reply.receipt)["receipt_version"] == 1
+        assert client.replay(reply.receipt).proved
+
+
 def test_a_stop_string_applies_to_the_answer(saying):
     parsed, unparsed = saying(CHAT, "<think>\nthe END\n</think>\n\nHello END world")
     pieces = list(parsed.stream(CHAT, stop="END", seed=1))
