@@ -107,7 +107,7 @@ def _receipt(request: ValidRequest, reply: Completion, model: ModelInfo) -> Rece
         llguidance=LLGUIDANCE_VERSION,
         seed=reply.seed,
         choice=reply.index % request.n,
-        parameters=_parameters(request, prompt, reply.text),
+        parameters=_parameters(request, prompt, reply.text + reply.stop_string),
         prompt_token_ids=list(prompt.token_ids),
         token_ids=list(reply.token_ids),
         logprobs=logprobs if reply.logprobs_mode else None,
@@ -167,7 +167,8 @@ def _later_parameters(request: ValidRequest, prompt: ValidPrompt, text: str) -> 
 def _may_differ_by_thinking(prompt: ValidPrompt, text: str) -> bool:
     """Returns whether the reply may need a grammar that knows of its unparsed thinking.
 
-    Version 1's does not, and has the same masks unless a call is begun there.
+    Version 1's does not, and has the same masks unless a call is begun there. `text` is the
+    reply's, with its stop string.
     """
     opener = prompt.tools.style.opener if prompt.tools else ""
     return bool(prompt.grammar and opener and opener in text)

@@ -92,6 +92,14 @@ def test_a_reply_that_cannot_close_the_prompts_thinking_has_its_calls_read(sayin
         assert client.replay(reply.receipt).proved
 
 
+def test_a_receipt_proves_where_a_stop_string_hides_an_opener_in_the_thinking(saying):
+    _, client = saying(WITH_TOOLS, "<think>Use <tool_call> tags</think>")
+    single = replace(WITH_TOOLS, parallel_tool_calls=False)
+    reply = client.generate(single, stop="<tool_call> t", return_receipt=True)
+    assert reply.text == "<think>Use "
+    assert client.replay(reply.receipt).proved
+
+
 def test_a_stop_string_applies_to_the_answer(saying):
     parsed, unparsed = saying(CHAT, "<think>\nthe END\n</think>\n\nHello END world")
     pieces = list(parsed.stream(CHAT, stop="END", seed=1))
