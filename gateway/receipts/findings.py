@@ -1,5 +1,6 @@
 """Compares a replayed reply with its receipt."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
@@ -79,8 +80,8 @@ def _correction_of_calls(
     """
     if receipt.receipt_version > 1:
         return ""
-    dropped = [call for call in receipt.tool_calls if call not in calls]
-    added = [call for call in calls if call not in receipt.tool_calls]
+    theirs, ours = Counter(receipt.tool_calls), Counter(calls)  # a model may repeat a call
+    dropped, added = theirs - ours, ours - theirs
     if dropped:
         is_text = all(call.name in text and call.arguments in text for call in dropped)
         return _BEFORE_THINKING * (is_text and request.prompts[0].thinking is not None)

@@ -100,6 +100,14 @@ def test_a_receipt_proves_where_a_stop_string_hides_an_opener_in_the_thinking(sa
     assert client.replay(reply.receipt).proved
 
 
+def test_the_correction_is_named_where_a_call_was_considered_and_then_made(saying):
+    call = call_for("Rome")
+    _, client = saying(WITH_TOOLS, f"<think>{call}</think>{call}")
+    receipt = json.loads(client.generate(WITH_TOOLS, return_receipt=True).receipt)
+    earlier = receipt | {"tool_calls": receipt["tool_calls"] * 2, "text": "<think></think>"}
+    assert "by which a call within the thinking is text" in client.replay(earlier).finding
+
+
 def test_a_stop_string_applies_to_the_answer(saying):
     parsed, unparsed = saying(CHAT, "<think>\nthe END\n</think>\n\nHello END world")
     pieces = list(parsed.stream(CHAT, stop="END", seed=1))
