@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import grpc
 
-from gateway.receipts.format import OfferedTools, Receipt, RecordedThinking, parse
+from gateway.receipts.format import OfferedTools, Receipt, parse
 from gateway.replies.reader import ReplyReader
 from gateway.text.codec import LATER_PARTS, TextCodec
 from gateway.thinking import styles as thinking_styles
@@ -127,13 +127,13 @@ def _request_of(
         parameters = _parameters_of(receipt)
         offer = _offer_of(given.tools, codec) if given.tools else None
         _check_seed_scope(receipt)
-        thinking = _thinking_of(given.thinking) if given.thinking else None
         answer = answer_format(parameters)
+        unparsed = unparsed_thinking(prompt, offer, answer is not None, codec) if offer else None
+        thinking = _thinking_of(receipt, unparsed, codec)
         if grammar := reply_grammar(answer, offer, thinking, codec.special, "tools"):
             grammar = replace(grammar, field=f"receipt.parameters.{grammar.field}")
         budget = budget_of(thinking, offer is not None, codec)
-        if offer and not thinking:
-            thinking = unparsed_thinking(prompt, offer, answer is not None, codec)
+        thinking = thinking or unparsed  # the reader heeds it, even if the grammar did not
         return ValidRequest(
             prompts=[
                 ValidPrompt(
@@ -174,11 +174,18 @@ def _check_seed_scope(receipt: Receipt) -> None:
             raise InvalidRequestError("request_seed", "does not give the seed, with this prompt")
 
 
-def _thinking_of(given: RecordedThinking) -> Thinking:
+def _thinking_of(receipt: Receipt, unparsed: Thinking | None, codec: TextCodec) -> Thinking | None:
+    """Returns the recorded thinking, which must be one that the model's replies can have."""
+    if (given := receipt.parameters.thinking) is None:
+        return None
     styles, budget = thinking_styles.STYLES, given.budget
     require(given.style in styles, "thinking.style", f"one of {', '.join(styles)}", given.style)
     require(0 <= (budget or 0) < 2**32, "thinking.budget", "from 0 to 2^32 - 1", budget)
-    return Thinking(styles[given.style], given.phase, given.parsed, budget)
+    thinking = Thinking(styles[given.style], given.phase, given.parsed, budget)
+    may_parse = given.parsed and "reasoning_parser" in receipt.fingerprint_parts
+    if thinking != unparsed and not (may_parse and thinking.style == codec.thinking_style(True)):
+        raise InvalidRequestError("thinking", "is not that of its model, fingerprint and prompt")
+    return thinking
 
 
 def _offer_of(given: OfferedTools, codec: TextCodec) -> ToolOffer:

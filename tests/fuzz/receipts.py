@@ -17,7 +17,7 @@ from seedspec_cli.replay.records import split_records
 from tests.fuzz import inputs
 from tests.support import thinking, tokenizers
 
-_PARTS = {"numerics": "1", "weights": "0"}
+_PARTS = {"numerics": "1", "reasoning_parser": "auto", "weights": "0"}
 MODEL = ModelInfo("toy", 64, 100, fingerprint(_PARTS), _PARTS)
 with tempfile.TemporaryDirectory() as folder:
     tokenizers.save(Path(folder), template=thinking.template())

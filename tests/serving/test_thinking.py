@@ -108,6 +108,27 @@ def test_the_correction_is_named_where_a_call_was_considered_and_then_made(sayin
     assert "by which a call within the thinking is text" in client.replay(earlier).finding
 
 
+def test_a_receipt_cannot_make_a_call_of_one_in_the_thinking(saying):
+    parsed, unparsed = saying(WITH_TOOLS, f"<think>{call_for('Rome')}</think>No")
+    for client, change in [
+        (parsed, {"style": "kimi"}),
+        (unparsed, {"phase": "after"}),
+        (unparsed, {"phase": "after", "parsed": True}),
+    ]:
+        receipt = json.loads(client.generate(WITH_TOOLS, return_receipt=True).receipt)
+        honest = {"style": "think", "phase": "before", "parsed": client is parsed, "budget": None}
+        receipt["parameters"]["thinking"] = honest | change
+        receipt |= {
+            "receipt_version": 2,
+            "reasoning_content": "",
+            "text": "<think></think>No",
+            "tool_calls": [{"name": "weather", "arguments": '{"city": "Rome"}'}],
+            "finish_reason": "tool_calls",
+        }
+        with pytest.raises(InvalidRequestError, match=r"receipt\.parameters\.thinking: "):
+            client.replay(receipt)
+
+
 def test_a_stop_string_applies_to_the_answer(saying):
     parsed, unparsed = saying(CHAT, "<think>\nthe END\n</think>\n\nHello END world")
     pieces = list(parsed.stream(CHAT, stop="END", seed=1))
