@@ -84,13 +84,13 @@ def _check_fingerprint(receipt: Receipt, model: ModelInfo) -> None:
 
 def _passes_a_special_stop(request: ValidRequest, codec: TextCodec) -> bool:
     """Returns whether a recorded reply goes on after a stop string with a special token in it."""
-    if all(codec.special.split(stop) == [stop] for stop in request.stop):
+    if not request.special_stops:
         return False
     reader = ReplyReader(request, 0, codec)
     for token in (request.recorded or ())[:-1]:
         reader.read(token)
         if reader.finish_reason:
-            return any(isinstance(it, int) for it in codec.special.split(reader.stop_string))
+            return reader.stop_string in request.special_stops
     return False
 
 

@@ -41,8 +41,8 @@ class ReplyReader:
 
         placeholders = Placeholders(codec.special, shown)
         self._unmark = placeholders.unmark
-        marked = map(placeholders.mark, request.stop) if request.stops_at_special_tokens else ()
-        self._stop_strings = dict(zip(marked, request.stop, strict=False))
+        special_stops = request.special_stops.items() if request.stops_at_special_tokens else ()
+        self._stop_strings = {placeholders.join(parts): stop for stop, parts in special_stops}
         self._stop_strings.update(zip(request.stop, request.stop, strict=True))
         self._stops = StopMatcher([*self._stop_strings], request.include_stop_str_in_output)
 

@@ -55,7 +55,10 @@ class Placeholders:
 
     def mark(self, text: str) -> str:
         """Returns the text with a placeholder for each special token that it names."""
-        parts = self._special.split(text)
+        return self.join(self._special.split(text))
+
+    def join(self, parts: Iterable[str | int]) -> str:
+        """Returns the same for a text that has been split."""
         return "".join(part if isinstance(part, str) else self._of(part) for part in parts)
 
     def unmark(self, text: str) -> str:

@@ -1,6 +1,6 @@
 """The one validated request type."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -35,6 +35,7 @@ class ValidRequest:
     n: int
     sampling: Sampling  # with the request's seed, and the larger of the two numbers of logprobs
     stop: tuple[str, ...]
+    special_stops: Mapping[str, Sequence[str | int]]  # those that name special tokens, split
     end_token_ids: frozenset[int]
     min_tokens: int
     cache_salt: str

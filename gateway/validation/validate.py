@@ -95,8 +95,10 @@ def check_text_rules(parameters: Parameters, codec: TextCodec, vocab_size: int) 
     """
     words = tuple(parameters.get("bad_words") or ())
     bad_word_ids = check_bad_words(words, codec)
+    stops = check_stops(parameters.get("stop"))
     return {
-        "stop": check_stops(parameters.get("stop")),
+        "stop": stops,
+        "special_stops": {it: parts for it in stops if (parts := codec.special.split(it)) != [it]},
         "answer_format": cast(Parameters, {name: parameters.get(name) for name in FORMATS}),
         "allowed_token_ids": check_allowed_tokens(parameters.get("allowed_token_ids"), vocab_size),
         "bad_words": words,

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -195,3 +196,12 @@ def test_a_call_in_unparsed_thinking_stays_text_as_it_was_written(codecs):
     _, text, calls, ending = read(codec, request_for(codec, False, [CLOCK]), tokens)
     assert (text, ending) == (thought, "tool_calls")
     assert [json.loads(arguments) for _, arguments in calls] == [{"zone": "東京"}]
+
+
+def test_stop_strings_are_searched_for_special_tokens_once_in_a_request(codecs):
+    """With a thousand special tokens that can take a second, and readers are made on the loop."""
+    codec = codecs["before"]
+    request = request_for(codec, False, stop=["b<|start|>"], n=2)
+    tokens = tokens_of(codec, "ab<|start|>c")
+    with mock.patch.object(codec.special, "split", side_effect=AssertionError):
+        assert read(codec, request, tokens)[1] == "a"
