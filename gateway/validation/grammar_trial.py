@@ -49,7 +49,10 @@ def estimate_bytes(compiler: GrammarCompiler, grammar: str) -> Iterator[int]:
 
 def _private_bytes() -> int:
     """Returns the process's resident memory, less that of the files that it has mapped."""
-    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    try:
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    except OSError:  # only Linux has it. Elsewhere, no grammar is held back.
+        return 0
     return (resident - shared) * mmap.PAGESIZE
 
 

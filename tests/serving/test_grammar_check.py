@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from gateway.rounds.grammar_budget import CHEAP_BYTES
 from gateway.validation import grammar_check
 from gateway.validation.grammar_check import GrammarChecker
+from gateway.validation.grammar_trial import estimate_bytes
 from gateway.validation.json_schemas import ANY_OBJECT, json_rule
-from seedspec.model.grammar import GrammarError
+from seedspec.model.grammar import GrammarCompiler, GrammarError
+from seedspec.model.token_bytes import TokenBytes
 from tests.support.grammars import DEAR_REGEX, FEW_WORDS
 from tests.support.services import run
 from tests.support.tokenizers import TOKENIZER
@@ -79,3 +83,9 @@ def test_a_grammar_that_needs_too_much_memory_is_refused(monkeypatch):
         with pytest.raises(GrammarError, match=r"too complex to compile .* 0\.75 GiB"):
             run(asyncio.wait_for(checker.check(hopeless()), 30))
         run(checker.check('start: "after"'))
+
+
+def test_a_system_without_proc_takes_every_grammar_as_cheap():
+    compiler = GrammarCompiler(TokenBytes(TOKENIZER), TOKENIZER.get_vocab_size())
+    with mock.patch.object(Path, "read_text", side_effect=FileNotFoundError):
+        assert set(estimate_bytes(compiler, 'start: "a"')) == {0}
