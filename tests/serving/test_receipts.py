@@ -178,6 +178,7 @@ def test_a_malformed_receipt_is_refused_by_its_field(plain):
     receipt = receipt_of(plain)
     offered = [{"name": '" | x x', "parameters": None, "strict": True}]
     offer = {"style": "bare", "required": True, "several": True, "offered": offered}
+    other_style = changed(receipt, tools={**offer, "style": "x"})
     for spoilt, field in [
         ("[", "receipt"),
         ({**receipt, "receipt_version": 3, "new": 1}, "receipt.receipt_version"),
@@ -196,7 +197,8 @@ def test_a_malformed_receipt_is_refused_by_its_field(plain):
         (changed(receipt, stop=[""]), "receipt.parameters.stop"),
         (changed(receipt, regex="("), "receipt.parameters.regex"),
         (changed(receipt, json_schema="{"), "receipt.parameters.json_schema"),
-        (changed(receipt, tools={**offer, "style": "x"}), "receipt.parameters.tools.style"),
+        (other_style, "receipt.receipt_version"),
+        ({**other_style, "receipt_version": 2}, "receipt.parameters.tools.style"),
         (changed(receipt, tools=offer), "receipt.parameters.tools[0].name"),
         (changed(receipt, beams=2), "receipt.parameters.beams"),
     ]:
