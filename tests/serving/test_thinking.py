@@ -74,6 +74,61 @@ def test_an_earlier_receipt_with_a_call_from_the_thinking_has_its_tokens_proved(
     assert "before a correction, by which a call within the thinking is text" in audit.finding
 
 
+@pytest.mark.parametrize("special", [False, True])
+def test_a_reply_that_cannot_close_the_prompts_thinking_has_its_calls_read(saying, special):
+    """Without the parser, a forced call is the whole reply, and grammars mask special markers."""
+    tokenizer = thinking.tokenizer("<think>", "</think>", special=special)
+    said = call_for("Oslo").replace('"}}', '", "days": 2}}')
+    _, client = saying(WITH_TOOLS, said, thinking.template(opens=True), tokenizer)
+    for fields, parameters in [
+        ({"tool_choice": "required"}, {}),
+        ({"tool_choice": WEATHER}, {}),
+        ({}, {"json_object": True}),
+        *[({"parallel_tool_calls": False}, {})] * special,
+    ]:
+        reply = client.generate(replace(WITH_TOOLS, **fields), return_receipt=True, **parameters)
+        assert (reply.text, cities(reply), reply.finish_reason) == ("", ["Oslo"], "tool_calls")
+        assert json.loads(reply.receipt)["receipt_version"] == 1
+        assert client.replay(reply.receipt).proved
+
+
+def test_a_receipt_proves_where_a_stop_string_hides_an_opener_in_the_thinking(saying):
+    _, client = saying(WITH_TOOLS, "<think>Use <tool_call> tags</think>")
+    single = replace(WITH_TOOLS, parallel_tool_calls=False)
+    reply = client.generate(single, stop="<tool_call> t", return_receipt=True)
+    assert reply.text == "<think>Use "
+    assert client.replay(reply.receipt).proved
+
+
+def test_the_correction_is_named_where_a_call_was_considered_and_then_made(saying):
+    call = call_for("Rome")
+    _, client = saying(WITH_TOOLS, f"<think>{call}</think>{call}")
+    receipt = json.loads(client.generate(WITH_TOOLS, return_receipt=True).receipt)
+    earlier = receipt | {"tool_calls": receipt["tool_calls"] * 2, "text": "<think></think>"}
+    assert "by which a call within the thinking is text" in client.replay(earlier).finding
+
+
+def test_a_receipt_cannot_make_a_call_of_one_in_the_thinking(saying):
+    parsed, unparsed = saying(WITH_TOOLS, f"<think>{call_for('Rome')}</think>No")
+    for client, change in [
+        (parsed, {"style": "kimi"}),
+        (unparsed, {"phase": "after"}),
+        (unparsed, {"phase": "after", "parsed": True}),
+    ]:
+        receipt = json.loads(client.generate(WITH_TOOLS, return_receipt=True).receipt)
+        honest = {"style": "think", "phase": "before", "parsed": client is parsed, "budget": None}
+        receipt["parameters"]["thinking"] = honest | change
+        receipt |= {
+            "receipt_version": 2,
+            "reasoning_content": "",
+            "text": "<think></think>No",
+            "tool_calls": [{"name": "weather", "arguments": '{"city": "Rome"}'}],
+            "finish_reason": "tool_calls",
+        }
+        with pytest.raises(InvalidRequestError, match=r"receipt\.parameters\.thinking: "):
+            client.replay(receipt)
+
+
 def test_a_stop_string_applies_to_the_answer(saying):
     parsed, unparsed = saying(CHAT, "<think>\nthe END\n</think>\n\nHello END world")
     pieces = list(parsed.stream(CHAT, stop="END", seed=1))
