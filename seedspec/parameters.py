@@ -107,7 +107,7 @@ class Parameters(TypedDict, total=False):
         int | None,
         Parameter(
             bounds=(-1, 2**32 - 1),
-            rule="at least 0, or -1 for no limit",
+            rule="at least 0 and below 2^32, or -1 for no limit",
             help="End the thinking after this many tokens.",
         ),
     ]

@@ -35,12 +35,12 @@ class ReplyReader:
         named = offer.style.special_token_ids if offer else frozenset()
 
         def shown(token: int) -> str:
-            return codec.token_bytes[token].decode() * (
-                token in named or not request.skip_special_tokens
-            )
+            is_shown = token in named or not request.skip_special_tokens
+            return codec.token_bytes[token].decode() if is_shown else ""
 
         placeholders = Placeholders(codec.special, shown)
-        self._unmark = placeholders.unmark
+        placeholders.join(sorted(named))  # so that no stop string matches within their names
+        self._unmark, self._special = placeholders.unmark, placeholders.by_token
         special_stops = request.special_stops.items() if request.stops_at_special_tokens else ()
         self._stop_strings = {placeholders.join(parts): stop for stop, parts in special_stops}
         self._stop_strings.update(zip(request.stop, request.stop, strict=True))
@@ -60,7 +60,6 @@ class ReplyReader:
                 self._unparsed = Splitter(opener, closer, thinking.phase, keeps_markers=True)
         self._parser = CallParser(offer, self.calls) if offer and not has_channels else None
 
-        self._special = {token: shown(token) for token in named} | placeholders.by_token
         # A format decides every character of its answer, a first space too.
         is_formatted = any(map(request.answer_format.get, FORMATS))
         self._drops_space = prompt.opens_turn and codec.has_space_prefix and not is_formatted

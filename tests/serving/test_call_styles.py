@@ -39,6 +39,7 @@ def test_calls_are_streamed_forced_proved_and_taken_back(services, tmp_path, nam
     strict = generate(replace(CHAT, tools=[replace(WEATHER, strict=True), CLOCK]))
     required = generate(replace(CHAT, tool_choice="required"))
     assert outline(strict) == outline(required) == outline(reply)
+    assert outline(generate(CHAT, stop=["TOOL_CALLS", "|"])) == outline(reply)
     single = generate(replace(CHAT, parallel_tool_calls=False))
     assert outline(single) == ("", [OSLO], "tool_calls")
     assert strict.token_ids == required.token_ids == reply.token_ids
