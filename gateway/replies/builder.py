@@ -9,7 +9,7 @@ from gateway.replies.reader import ReplyReader
 from gateway.text.codec import TextCodec
 from gateway.validation.request import ValidRequest
 from seedspec.parameters import LogprobsMode
-from seedspec.types import Completion, Origin, TokenLogprobs, TokenOrigin, Usage
+from seedspec.types import Completion, FinishReason, Origin, TokenLogprobs, TokenOrigin, Usage
 from seedspec.workers.messages import Verdict
 
 
@@ -58,6 +58,10 @@ class ReplyBuilder:
     @property
     def num_tokens(self) -> int:
         return self._reader.num_tokens
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._reader.finish_reason
 
     @property
     def first_unscored(self) -> int | None:

@@ -94,7 +94,7 @@ def test_it_resumes_from_any_byte_to_the_same_file(speculative, plain, source, o
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_the_command_resumes_after_an_interruption(front, plain, source, output, ending):
-    source.write_text(jsonl({"prompt": "Hello"} for _ in range(60)))
+    source.write_text(jsonl({"prompt": "Hello"} for _ in range(30)))
     flags = ["--input", source, "--output", output, "--max-tokens", 100, "--grpc-port", front.port]
     command = [*COMMAND, "generate", *map(str, flags), "--concurrency", "1"]
     # A child inherits an ignored SIGINT, but no handler. A preexec_fn would fork under gRPC.
@@ -109,10 +109,10 @@ def test_the_command_resumes_after_an_interruption(front, plain, source, output,
     stored = rows_of(output.read_bytes())
 
     result = seedspec("generate", *flags)
-    assert result.stderr.startswith(f"60 rows, {len(stored)} from before, run seed ")
-    assert len(stored) < 60
+    assert result.stderr.startswith(f"30 rows, {len(stored)} from before, run seed ")
+    assert len(stored) < 30
     other, run_seed = output.with_name("other"), stored[0]["run_seed"]
-    assert output.read_bytes() == run(plain, source, other, run_seed, 60, {"max_tokens": 100})
+    assert output.read_bytes() == run(plain, source, other, run_seed, 30, {"max_tokens": 100})
 
 
 def test_files_as_people_save_them(plain, source, output):

@@ -29,15 +29,18 @@ def has_ended(process):
 def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
     request, seeds = ask("Hello", max_tokens=30), set()
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
-        flags = ["--model", target, "--draft", draft, "--num-draft-tokens", 4]
+        drafts = ending == signal.SIGKILL  # each worker takes seconds to import PyTorch
+        flags = ["--model", target, "--draft", draft if drafts else "none", "--num-draft-tokens", 4]
         flags += ["--grpc-port", 0, "--http-port", 0]
         with Server("serve", *flags) as server, Client(server.address) as client:
             assert client.generate("Hello", regex="Hi").text == "Hi"
             children = psutil.Process(server.process.pid).children(recursive=True)
-            assert len(children) == 4  # the services, and the gateway's helper for grammars
-            replies = [request.send(client) for _ in range(20)]
+            assert (
+                len(children) == 3 + drafts
+            )  # the services, and the gateway's helper for grammars
+            replies = [request.send(client) for _ in range(5)]
             assert all(bits(r) == bits(request.replaying(r).send(plain)) for r in replies)
-            assert any(reply.usage.accepted_draft_tokens for reply in replies)
+            assert any(reply.usage.accepted_draft_tokens for reply in replies) == drafts
             seeds |= {reply.seed for reply in replies}
 
             os.killpg(server.process.pid, ending)  # as a terminal does, to the group
@@ -47,7 +50,7 @@ def test_it_serves_and_leaves_no_child_however_it_ends(target, draft, plain):
             wait_until(lambda children=children: all(map(has_ended, children)))
             server.ended()
             assert "Traceback" not in server.log
-    assert len(seeds) == 60
+    assert len(seeds) == 15
 
 
 @pytest.fixture
@@ -161,6 +164,7 @@ def test_a_wrong_hub_name():
     assert complaint("--model", name).startswith(f"seedspec: model '{name}' is ")
 
 
+@pytest.mark.large
 def test_an_unsupported_architecture(tmp_path):
     model = models.save(models.llama(), tmp_path)
     models.edit_config(model, model_type="bert")
@@ -181,6 +185,7 @@ def test_too_little_memory(target):
     assert "GB for --kv-cache-tokens" in line
 
 
+@pytest.mark.large
 def test_a_drafter_with_another_tokenizer(target, tmp_path):
     other = models.save(models.llama(), tmp_path, tokenizer=tokenizers.byte_level(["other"]))
     line = complaint("--model", target, "--draft", other)

@@ -8,6 +8,7 @@ from benchmarks import gpu
 from tests.support.models import LLAMA
 
 
+@pytest.mark.large
 @pytest.mark.gpu_less
 def test_the_benchmark_runs(device, capsys):
     target = {**LLAMA, "model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 6}

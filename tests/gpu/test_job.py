@@ -51,6 +51,7 @@ def test_the_waves_are_as_alone_with_drafts_accepted_and_rejected(run):
     assert seeded["accepted"] > 0 < seeded["rejected"]
 
 
+@pytest.mark.large
 def test_seedspec_check_passes_on_the_chat_route(run):
     report = run.part("check")["report"]
     assert [server["route"] for server in report["servers"]] == ["chat"]
@@ -58,6 +59,7 @@ def test_seedspec_check_passes_on_the_chat_route(run):
     assert check["summary"] == "2 replies have the same tokens and logprobs"
 
 
+@pytest.mark.large
 def test_speed_is_given_beside_the_floor(run):
     record = run.part("speed")
     plain, fixed, _ = rows = record["rows"]

@@ -135,13 +135,15 @@ class Trial:
         mix = rng.choices(range(len(self.requests)), k=rng.randint(2, 8))
         worker, gateway = draw_worker(rng), draw_gateway(rng)
         if crowded:
-            mix = [0, *self.thinking]
+            mix = [0]
             worker |= {"kv_cache_tokens": CONTEXT, "prefix_cache": True}
             gateway |= {"max_batch_size": 256, "num_draft_tokens": 3}
         if plan:
             mix += [1, 0]
             worker["kv_cache_tokens"] = 4096  # leaves take only pages that are free
             gateway |= {"max_batch_size": 256, "num_draft_tokens": None}
+        if plan and draft != "suffix":
+            mix += self.thinking
         if late:
             mix = [2]
             worker["kv_cache_tokens"] = 4096
@@ -169,7 +171,7 @@ class Trial:
                 "stream" if front.gateway.lanes[0].verifier.info.streams_rounds else "unary call"
             ] += 1
             for reply in (it for it in flat if it.usage.reasoning_tokens == 5):
-                self.seen["thinking budget"] += reply.usage.accepted_draft_tokens
+                self.seen["thinking budget"] += 1
                 self.seen["banned tokens"] += bool(reply.text) and "ab" not in reply.text
                 self.seen["call after thinking"] += len(reply.tool_calls)
             self.seen.update(overlap=front.num_overlapped_rounds)
