@@ -3,7 +3,8 @@
 import pytest
 
 from tests.apis.scripts import ANSWER, QUESTION, THOUGHT, weather_model
-from tests.clients.harness import SMOLLM2, serving
+from tests.clients.harness import SMOLLM2, recipe, serving
+from tests.support.http import CHAT, Http
 
 KEY = "sesame"
 
@@ -178,3 +179,14 @@ def test_anthropics_error_classes(sdks, weather):
         ["NotFoundError", "not_found_error", "model"],
         ["BadRequestError", "invalid_request_error", "max_tokens"],
     ]
+
+
+def test_the_recipes(sdks, smollm2):
+    def printed(heading):
+        return sdks.run("python", "-c", recipe(heading, smollm2)).strip()
+
+    messages = [{"role": "user", "content": "Name a planet."}]
+    (choice,) = Http(smollm2).post(CHAT, messages=messages, seed=7, max_tokens=40)["choices"]
+    said = choice["message"]["content"].strip()
+    assert printed("The Responses API") == printed("Anthropic's SDK") == said
+    assert "rain" in printed("The Agents SDK").lower()
