@@ -103,7 +103,9 @@ install: $(VENV)/installed  ## Set up .venv, and rebuild the kernels if they cha
 $(VENV)/installed: pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing the dependencies and compiling the kernels. The first time takes minutes."
-	$(PIP) --quiet --editable '.[dev]'
+	$(PIP) --quiet --no-compile --editable '.[dev]'
+	@# pip would use one core. Like pip, this passes over a file that is for another Python.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $(VENV)/dependencies $(VENV)/runnable $@
 
 $(VENV)/fuzzable: $(VENV)/installed

@@ -108,6 +108,7 @@ def test_flags_come_from_the_environment_and_dead_children_are_restarted(hub, ta
         client.close()
 
 
+@pytest.mark.large
 def test_suffix_lookup_with_an_int8_target(endless):
     flags = ["--model", endless, "--draft", "suffix", "--quantize", "int8", "--no-prefix-cache"]
     flags += ["--num-draft-tokens", 2, "--grpc-port", 0, "--http-port", 0]

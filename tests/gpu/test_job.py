@@ -42,6 +42,7 @@ def run(tmp_path_factory):
             yield started
 
 
+@pytest.mark.large
 def test_the_waves_are_as_alone_with_drafts_accepted_and_rejected(run):
     record = run.part("waves")
     assert "Triton attention" in record["fingerprint"]["kernels"]

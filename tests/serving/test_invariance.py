@@ -20,7 +20,7 @@ from seedspec import Chat, Tool
 from seedspec.workers.processors import Processors
 from seedspec_engine.backends.reference import exact
 from tests.support import models, thinking, tools
-from tests.support.combinations import diagonal
+from tests.support.combinations import case, diagonal
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.drawn import CONTEXT, Many, draw_request, draw_worker
 from tests.support.families import SAMPLES
@@ -301,7 +301,7 @@ def test_the_others_keep_the_promise_however_they_are_served(pairs, backend, fam
 
 
 @pytest.mark.parametrize("capability", ATEN_CAPABILITIES)
-@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("backend", [case("native", is_usual=False), "reference"])
 def test_pytorchs_instruction_set_changes_nothing(pairs, backend, capability):
     """ATen reads its variable once, so this verifier is a process of its own."""
     pair = pairs("llama-bf16")

@@ -20,12 +20,12 @@ WEATHER = Tool(
 )
 CHAT = Chat(
     [
-        {"role": "system", "content": "Use the tools. Think briefly."},
-        {"role": "user", "content": "How warm is it in Oslo?"},
+        {"role": "system", "content": "Think before you act."},
+        {"role": "user", "content": "I fly to the capital of Norway today. Do I need a coat?"},
     ],
     tools=[WEATHER],
 )
-ASKED = {"seed": 1, "temperature": 0.6, "thinking_token_budget": 96, "max_tokens": 200}
+ASKED = {"seed": 1, "temperature": 0.6, "thinking_token_budget": 96, "max_tokens": 250}
 
 
 def loop(client, salt):

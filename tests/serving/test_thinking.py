@@ -10,6 +10,7 @@ import pytest
 
 from seedspec import Chat, Completion, InvalidRequestError, RequestError
 from tests.support import models, thinking, tokenizers
+from tests.support.combinations import case
 from tests.support.services import Services, ask, bits, draft_counts, together
 from tests.support.thinking import CHANNELS_TEMPLATE, PARSED
 from tests.support.tokenizers import EOS, ids
@@ -259,7 +260,7 @@ def test_the_answer_follows_the_budget(random_model):
     [
         ({"json_schema": {"enum": [[1], "a"]}}, r'\[1\]|"a"'),
         ({"regex": r"\n?[<a]b"}, r"\n?[<a]b"),
-        ({"choice": ["\n\nyes", "no"]}, r"\n\nyes|no"),
+        case({"choice": ["\n\nyes", "no"]}, r"\n\nyes|no", is_usual=False),
         ({"grammar": 'root ::= "x" [0-9]'}, r"x\d"),
     ],
 )
