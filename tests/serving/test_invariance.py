@@ -112,13 +112,10 @@ class Trial:
             self.references = [[*map(bits, each.send(client))] for each in self.requests]
 
     def run(self, num_rounds):
-        assert self.differences(crowded=True, draft=self.pair.draft) == []
-        for draft in ("suffix", self.pair.draft):
-            accepted, plan = self.seen["accepted"], DraftPlan(8, 0.1, overlapped=draft != "suffix")
-            assert self.differences(draft=draft, plan=plan) == []
-            assert self.seen["accepted"] > accepted
+        self.preempt_and_take_leaves()
+        self.bring_about("accepted", draft="suffix", plan=DraftPlan(8, 0.1, overlapped=False))
         with self._late_text():
-            assert self.differences(draft=self.pair.draft, late=True) == []
+            self.bring_about("shared piece", "round after a stop", draft=self.pair.draft, late=True)
         self._contend_for_pages()
         for _ in range(num_rounds):
             assert self.differences() == []
@@ -128,6 +125,24 @@ class Trial:
             *("thinking budget", "banned tokens", "call after thinking"),
             *("claim", "priority", *["pages given back"] * self.has_window),
         }
+
+    def preempt_and_take_leaves(self):
+        draft, plan = self.pair.draft, DraftPlan(8, 0.1, overlapped=True)
+        self.bring_about("accepted", "rejected", "preempted", "cached", crowded=True, draft=draft)
+        thinks = ("thinking budget", "banned tokens", "call after thinking")
+        self.bring_about("accepted", "leaf", "overlap", *thinks, draft=draft, plan=plan)
+
+    def bring_about(self, *events, **how):
+        """Serves in one way until each event has happened, since some depend on how requests meet.
+
+        Every try must give the references.
+        """
+        before = self.seen.copy()
+        for _ in range(5):
+            assert self.differences(**how) == []
+            if not (missing := set(events) - set(self.seen - before)):
+                return
+        pytest.fail(f"these never happened: {missing}")
 
     def differences(self, verifier=None, crowded=False, draft=None, plan=None, late=False):
         """Serves a drawn mix in a drawn way. Describes each reply that is not its reference."""
@@ -287,11 +302,7 @@ OTHERS = [*(("native", family) for family in OTHER_FAMILIES), ("reference", "gpt
 @pytest.mark.parametrize(("backend", "family"), OTHERS)
 def test_the_others_keep_the_promise_when_preempted_and_with_leaves(pairs, backend, family):
     """The ways of serving that change what a backend is asked to compute."""
-    trial = Trial(pairs(family), backend, seed=family, num_requests=4)
-    assert trial.differences(crowded=True, draft=trial.pair.draft) == []
-    assert trial.differences(draft=trial.pair.draft, plan=DraftPlan(8, 0.1, overlapped=True)) == []
-    assert {"accepted", "rejected", "preempted", "cached", "leaf"} <= set(+trial.seen)
-    assert {"thinking budget", "banned tokens", "call after thinking"} <= set(+trial.seen)
+    Trial(pairs(family), backend, seed=family, num_requests=4).preempt_and_take_leaves()
 
 
 @pytest.mark.large
