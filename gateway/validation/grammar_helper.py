@@ -30,17 +30,14 @@ def main(cpu_seconds: float, memory_gib: float) -> None:
     """
     tokenizer = Tokenizer.from_str(json.loads(sys.stdin.readline()))
     compiler = GrammarCompiler(TokenBytes(tokenizer), max(tokenizer.get_vocab().values()) + 1)
-    estimate = memoryview(mmap.mmap(-1, 8)).cast(
-        "q"
-    )  # shared, so it outlives a child that is ended
+    estimate = memoryview(mmap.mmap(-1, 8)).cast("q")  # shared, so it outlives an ended child
     for line in sys.stdin:
         estimate[0] = _NOT_COMPILED
         if not (child := os.fork()):
             _limit(cpu_seconds, int(memory_gib * 2**30))
             grammar = json.loads(line)
-            problem = compiler.submit(
-                grammar, partial(_try, compiler, grammar, estimate)
-            ).exception()
+            trial = partial(_try, compiler, grammar, estimate)
+            problem = compiler.submit(grammar, trial).exception()
             signal.setitimer(signal.ITIMER_PROF, 0)
             if estimate[0] == _NOT_COMPILED:
                 print(json.dumps(str(problem)), flush=True)

@@ -92,9 +92,8 @@ def reply_grammar(
         source = in_channels(source, offer, thinking, special)
     else:
         if offer:
-            source = calls_grammar(
-                offer, (answer.field, answer.source) if answer else None, special
-            )
+            beside = (answer.field, answer.source) if answer else None
+            source = calls_grammar(offer, beside, special)
         # A grammar that knew nothing of unparsed thinking would take an opener in it for a call.
         if source and thinking and (thinking.is_parsed or (offer and offer.style.opener)):
             is_terminal = answer is not None and answer.field in ("regex", "choice") and not offer
