@@ -23,6 +23,7 @@ from seedspec.model.grammar import MATCHERS_PER_REPLY, GrammarError
 CPU_SECONDS = 5  # not wall time, so that load makes no difference to what is refused
 MEMORY_GIB = 2  # with the vocabulary, and half a GiB of stack
 _QUICK_CPU_SECONDS = 0.2  # most grammars take a few milliseconds
+TRIAL_CPU_SECONDS = 0.25  # for the estimate of its memory. Most take a tenth of that.
 _HELPERS_PER_POOL = 2
 _NUM_REMEMBERED = 256
 
@@ -159,7 +160,7 @@ class _HelperPool:
         return None
 
     def _start_helper(self) -> Helper:
-        limits = map(str, (self._cpu_seconds, MEMORY_GIB))
+        limits = map(str, (self._cpu_seconds, MEMORY_GIB, TRIAL_CPU_SECONDS))
         return subprocess.Popen(
             [sys.executable, "-P", "-m", grammar_helper.__name__, *limits],
             stdin=subprocess.PIPE,

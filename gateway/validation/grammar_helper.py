@@ -21,10 +21,9 @@ from seedspec.model.token_bytes import TokenBytes
 TOO_COMPLEX = "too complex"
 
 _NOT_COMPILED = -1
-_TRIAL_CPU_SECONDS = 0.25  # most grammars take a tenth of that
 
 
-def main(cpu_seconds: float, memory_gib: float) -> None:
+def main(cpu_seconds: float, memory_gib: float, trial_seconds: float) -> None:
     """Reads a tokenizer, and answers each grammar after it with a line: its problem or the bytes
     that a matcher takes, as JSON, or `TOO_COMPLEX`.
     """
@@ -36,7 +35,7 @@ def main(cpu_seconds: float, memory_gib: float) -> None:
         if not (child := os.fork()):
             _limit(cpu_seconds, int(memory_gib * 2**30))
             grammar = json.loads(line)
-            trial = partial(_try, compiler, grammar, estimate)
+            trial = partial(_try, compiler, grammar, estimate, trial_seconds)
             problem = compiler.submit(grammar, trial).exception()
             signal.setitimer(signal.ITIMER_PROF, 0)
             if estimate[0] == _NOT_COMPILED:
@@ -51,11 +50,11 @@ def main(cpu_seconds: float, memory_gib: float) -> None:
             sys.exit(1)
 
 
-def _try(compiler: GrammarCompiler, grammar: str, estimate: memoryview) -> None:
-    """Compiles a grammar, and then improves the estimate for as long as it is let."""
+def _try(compiler: GrammarCompiler, grammar: str, estimate: memoryview, seconds: float) -> None:
+    """Compiles a grammar, and then improves the estimate for so many seconds of CPU time."""
     for num_bytes in estimate_bytes(compiler, grammar):
         if estimate[0] == _NOT_COMPILED:
-            signal.setitimer(signal.ITIMER_PROF, _TRIAL_CPU_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
         estimate[0] = max(num_bytes, 0)
 
 

@@ -67,13 +67,15 @@ def test_a_grammar_that_many_send_is_checked_once(checker, monkeypatch, grammar,
     assert len(asked) == 1
 
 
-def test_what_a_reply_will_take_is_found_wherever_the_dear_part_lies(checker):
+def test_what_a_reply_will_take_is_found_wherever_the_dear_part_lies(monkeypatch):
+    monkeypatch.setattr(grammar_check, "TRIAL_CPU_SECONDS", 3600)  # so no machine is too slow
     words = FEW_WORDS["items"]
     late = {"type": "object", "properties": {"first": {"type": "string"}, "then": words}}
     endless = r'start: /(.|\n)*/ "</think>" rest' + "\nrest: "
-    for dear in (json_rule({**late, "required": ["first", "then"]}), f"/{DEAR_REGEX}/"):
-        assert run(checker.check(endless + dear)) > CHEAP_BYTES
-    assert run(checker.check(endless + json_rule(ANY_OBJECT))) < CHEAP_BYTES / 2
+    with contextlib.closing(GrammarChecker(TOKENIZER)) as checker:
+        for dear in (json_rule({**late, "required": ["first", "then"]}), f"/{DEAR_REGEX}/"):
+            assert run(checker.check(endless + dear)) > CHEAP_BYTES / 2
+        assert run(checker.check(endless + json_rule(ANY_OBJECT))) < CHEAP_BYTES / 4
 
 
 def test_a_grammar_that_needs_too_much_memory_is_refused(monkeypatch):

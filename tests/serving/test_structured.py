@@ -249,8 +249,9 @@ def test_a_worker_that_is_compiling_stalls_no_other_stream(services, target, pla
 
 @pytest.mark.parametrize("acceptance", ["coupled", "ratio"])
 def test_dear_replies_take_turns_in_the_workers_and_cheap_ones_pass(
-    services, target, draft, acceptance
+    services, target, draft, acceptance, monkeypatch
 ):
+    monkeypatch.setattr("gateway.validation.grammar_check.TRIAL_CPU_SECONDS", 3600)
     verifier, drafter, held = services.verifier(target), services.drafter(draft), []
     front = services.gateway(target, verifier, drafter, acceptance=acceptance, max_grammar_bytes=1)
     dear = [ask("Hi", seed=seed, json_schema=FEW_WORDS, max_tokens=9) for seed in range(4)]
