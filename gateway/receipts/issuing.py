@@ -39,9 +39,8 @@ def check_size(request: ValidRequest) -> None:
     """
     size = 0
     for prompt in request.prompts:
-        size += request.n * len(
-            _parameters(request, prompt, "").model_dump_json(exclude_unset=True)
-        )
+        recorded = _parameters(request, prompt, "").model_dump(exclude_unset=True)
+        size += request.n * len(json.dumps(recorded))  # escaped to ASCII, as a receipt is
         if size > MAX_BYTES:
             problem = f"the receipts of so many replies would take over {MAX_BYTES} bytes"
             raise InvalidRequestError("n", problem)

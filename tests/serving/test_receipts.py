@@ -263,3 +263,11 @@ def test_a_reply_that_cannot_be_logged_fails(services, target, tmp_path):
     for wrong, cause in [(tmp_path, "not a regular file"), (Path("/no/such/file"), "No such file")]:
         with pytest.raises(StartupError, match=cause):
             services.serve(target, settings={"receipts": wrong})
+
+
+def test_receipts_are_sized_as_they_are_written(plain):
+    """Each of these characters takes 12 bytes there."""
+    with pytest.raises(InvalidRequestError, match="n: the receipts of so many replies"):
+        plain.generate_many(
+            ["Hi"], n=128, stop=["😀" * 1024] * 64, max_tokens=0, return_receipt=True
+        )
