@@ -73,8 +73,11 @@ def test_what_a_reply_will_take_is_found_wherever_the_dear_part_lies(monkeypatch
     late = {"type": "object", "properties": {"first": {"type": "string"}, "then": words}}
     endless = r'start: /(.|\n)*/ "</think>" rest' + "\nrest: "
     with contextlib.closing(GrammarChecker(TOKENIZER)) as checker:
-        for dear in (json_rule({**late, "required": ["first", "then"]}), f"/{DEAR_REGEX}/"):
-            assert run(checker.check(endless + dear)) > CHEAP_BYTES / 2
+        for dear in (
+            json_rule({**late, "required": ["first", "then"]}),
+            f"/{DEAR_REGEX}/ /{DEAR_REGEX}!/",
+        ):
+            assert run(checker.check(endless + dear)) > CHEAP_BYTES
         assert run(checker.check(endless + json_rule(ANY_OBJECT))) < CHEAP_BYTES / 4
 
 
