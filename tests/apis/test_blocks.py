@@ -13,9 +13,7 @@ from gateway.fronts.http.messages_api.requests import MESSAGES
 from gateway.fronts.http.responses_api.requests import RESPONSES
 from gateway.fronts.http.routes import Accepted
 from gateway.replies.builder import ReplyBuilder
-from gateway.text.codec import TextCodec
 from seedspec import Completion, ModelInfo
-from seedspec.model.files import ModelFiles
 from seedspec.types import TokenLogprobs
 from seedspec.workers.messages import Verdict
 from tests.apis.streams import message_from, response_from
@@ -42,10 +40,7 @@ _WHEN = {"created_at": 0, "completed_at": 0}
 @pytest.fixture(scope="module")
 def codecs(tmp_path_factory):
     def codec(template):
-        folder = tmp_path_factory.mktemp("text")
-        tokenizers.save(folder, thinking.channels_tokenizer(), template)
-        (folder / "config.json").write_text("{}")
-        return TextCodec(ModelFiles.locate(str(folder)))
+        return thinking.codec(tmp_path_factory.mktemp("text"), template)
 
     return {"think": codec(thinking.template()), "channels": codec(thinking.CHANNELS_TEMPLATE)}
 

@@ -11,11 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.replies.reader import ReplyReader
-from gateway.text.codec import TextCodec
 from seedspec import Chat, ModelInfo
-from seedspec.model.files import ModelFiles
 from seedspec_engine.thinking import ThinkingCounter
-from tests.support import thinking, tokenizers
+from tests.support import thinking
 from tests.support.tokenizers import EOS
 from tests.support.tools import CLOCK
 from tests.support.validating import validate
@@ -51,10 +49,7 @@ class AnyBytes:
 @pytest.fixture(scope="module")
 def codecs(tmp_path_factory):
     def codec(template):
-        folder = tmp_path_factory.mktemp("text")
-        tokenizers.save(folder, thinking.channels_tokenizer(), template)
-        (folder / "config.json").write_text("{}")
-        made = TextCodec(ModelFiles.locate(str(folder)))
+        made = thinking.codec(tmp_path_factory.mktemp("text"), template)
         made.token_bytes = AnyBytes(made.token_bytes)
         return made
 

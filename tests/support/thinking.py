@@ -4,6 +4,8 @@ from tokenizers import AddedToken
 
 from gateway.config import ReplySettings
 from gateway.text.chat_template import ChatTemplate
+from gateway.text.codec import TextCodec
+from seedspec.model.files import ModelFiles
 from tests.support import models, tokenizers
 
 PARSED = {"replies": ReplySettings(parses_reasoning=True)}  # as a gateway's `settings`
@@ -51,6 +53,13 @@ def tokenizer(*markers, special=False):
 
 def channels_tokenizer():
     return tokenizer("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", special=True)
+
+
+def codec(folder, template):
+    """The text side of a model with the template, and with gpt-oss's special tokens."""
+    tokenizers.save(folder, channels_tokenizer(), template)
+    (folder / "config.json").write_text("{}")
+    return TextCodec(ModelFiles.locate(str(folder)))
 
 
 def saying(folder, chat, reply, template, tokenizer=tokenizers.TOKENIZER, context=256):
