@@ -12,14 +12,15 @@ from itertools import cycle, islice
 import typer
 
 from gateway.config import ReplySettings
+from gateway.policies.policy import Policy
 from gateway.replies.builder import ReplyBuilder
 from gateway.text.codec import TextCodec
 from gateway.validation.defaults import Defaults
-from gateway.validation.prompts import PromptChecker
 from gateway.validation.validate import validate
 from seedspec import Chat, ModelInfo, Tool
 from seedspec.model.files import ModelFiles
 from seedspec.workers.messages import Verdict
+from seedspec.workers.policies import Source
 
 _PROSE = "If x < 3, then the sum is 42, so I should check the other case first. "
 _CALL = '<tool_call>\n{"name": "write", "arguments": {"text": "'
@@ -35,9 +36,9 @@ CASES = {
 def microseconds_a_token(codec: TextCodec, case: tuple[bool, bool, str], length: int) -> float:
     parses, has_tools, start = case
     model = ModelInfo("", 2 * length + 1000, codec.tokenizer.get_vocab_size(), "", {})
-    checker = PromptChecker(codec, model, Defaults(ReplySettings(parses), {}))
+    policy = Policy(model, codec, Defaults(ReplySettings(parses), {}), Source())
     chat = Chat([{"role": "user", "content": "Hi"}], tools=[Tool("write")] * has_tools)
-    builder = ReplyBuilder(validate([chat], {}, checker), 0, codec, "")
+    builder = ReplyBuilder(validate([chat], {}, policy), 0, codec, "")
     opening, prose = (codec.encode(it, add_special_tokens=False) for it in (start, _PROSE))
     builder.add([(Verdict(opening), ())])
     rounds = [[(Verdict([token]), ())] for token in islice(cycle(prose), length)]

@@ -8,6 +8,7 @@ import grpc
 from draft_service.model_drafter import ModelDrafter
 from draft_service.speculator_drafter import SpeculatorDrafter
 from draft_service.suffix_drafter import SuffixDrafter
+from draft_service.updating import DraftUpdater
 from draft_service.without_kv import DrafterWithoutKv
 from seedspec.errors import StartupError
 from seedspec.model.files import ModelFiles
@@ -15,6 +16,7 @@ from seedspec.v1 import draft_pb2 as pb
 from seedspec.v1 import draft_pb2_grpc
 from seedspec.workers.messages import Draft, ProposeEntry, Refusal
 from seedspec.workers.packed import draft as packed
+from seedspec.workers.policies import Source
 from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.interface import Rollout, Segment
 from seedspec_engine.engine import Engine
@@ -28,8 +30,10 @@ KV_MEMORY_SHARE = 0.15
 
 
 class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
-    def __init__(self, worker: Worker, drafter: ModelDrafter | DrafterWithoutKv) -> None:
-        self._worker = worker
+    def __init__(
+        self, worker: Worker, drafter: ModelDrafter | DrafterWithoutKv, updater: DraftUpdater
+    ) -> None:
+        self._worker, self._updater = worker, updater
         self._propose = traced("draft", drafter.propose, _describe)
 
     def Handshake(
@@ -59,6 +63,19 @@ class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
                 response = packed.pack_response(outcomes, self._worker.load())
             yield response
 
+    def UpdateDraft(
+        self, request: pb.UpdateDraftRequest, context: grpc.ServicerContext
+    ) -> pb.UpdateDraftResponse:
+        with self._worker.updating(context, span="load_base"):
+            source = self._updater.update(Source.decode(request.source), request.draft_version)
+        return pb.UpdateDraftResponse(source=source.encode())
+
+    def ResetPrefixCache(
+        self, request: pb.DraftServiceResetPrefixCacheRequest, context: grpc.ServicerContext
+    ) -> pb.DraftServiceResetPrefixCacheResponse:
+        self._worker.reset_prefix_cache(context)
+        return pb.DraftServiceResetPrefixCacheResponse()
+
 
 def _describe(entry: ProposeEntry, draft: Draft) -> dict[str, int]:
     return {"seedspec.tokens.drafted": len(draft.tokens)}
@@ -87,6 +104,7 @@ async def serve(
 ) -> None:
     """Runs until it has drained, or is cancelled. `on_ready` gets the bound address."""
     worker = Worker(engine, at, pb.DESCRIPTOR.services_by_name["DraftService"].full_name)
-    servicer = DraftServicer(worker, ModelDrafter(engine) if isinstance(engine, Engine) else engine)
+    drafter = ModelDrafter(engine) if isinstance(engine, Engine) else engine
+    servicer = DraftServicer(worker, drafter, DraftUpdater(worker, engine, at.access))
     draft_pb2_grpc.add_DraftServiceServicer_to_server(servicer, worker.listener.server)
     await worker.serve(on_ready)

@@ -35,8 +35,8 @@ class SpeculatorDrafter(DrafterWithoutKv):
 
     def __init__(self, speculator: LoadedSpeculator) -> None:
         shape = speculator.shape
-        super().__init__(speculator.name, shape.vocab_size)
-        self._backend = speculator.backend
+        super().__init__(speculator.config.model, shape.vocab_size)
+        self.speculator = speculator
         self.info = replace(
             self.info,
             fingerprint_parts=speculator.fingerprint_parts,
@@ -82,7 +82,7 @@ class SpeculatorDrafter(DrafterWithoutKv):
         if not jobs:
             return []
         start = time.perf_counter()
-        picks = self._backend.speculate(
+        picks = self.speculator.backend.speculate(
             [job.anchor for job in jobs], max(job.length for job in jobs)
         )
         self.model_seconds += time.perf_counter() - start

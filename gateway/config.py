@@ -7,6 +7,7 @@ from pathlib import Path
 from seedspec.errors import StartupError
 from seedspec.parameters import LogprobsMode, SeedScope
 from seedspec.tls import Tls
+from seedspec.transport.update_access import UpdateAccess
 from seedspec.workers.sampling import Acceptance
 
 CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 128, 2048
@@ -116,6 +117,12 @@ class GatewayConfig:
     receipts: Path | None = None
     ignores_priority: bool = False
     replies: ReplySettings = ReplySettings()
+    access: UpdateAccess = field(default_factory=UpdateAccess)
+    policies_file: Path | None = None
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
 
     @property
     def propose_timeout_seconds(self) -> float:

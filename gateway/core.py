@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 from weakref import WeakSet
 
@@ -16,9 +17,13 @@ from gateway.config import GatewayConfig
 from gateway.deadlines import movable_deadline
 from gateway.fleet.compatibility import Compatibility
 from gateway.fleet.membership import RECONNECT_SECONDS, Fleet
-from gateway.fronts.api_keys import ApiKeys
 from gateway.observing.metrics import Metrics
 from gateway.observing.requests import RequestWatch
+from gateway.policies.catalog import Catalog
+from gateway.policies.holds import Hold, Holds
+from gateway.policies.keeper import Keeper
+from gateway.policies.serving import Serving
+from gateway.policies.updates import Updates
 from gateway.receipts.audit import read_replay
 from gateway.receipts.findings import compare
 from gateway.receipts.format import Receipt
@@ -32,7 +37,6 @@ from gateway.rounds.sequence import Sequence
 from gateway.text.codec import TextCodec
 from gateway.validation.defaults import Defaults
 from gateway.validation.grammar_check import GrammarChecker
-from gateway.validation.prompts import PromptChecker
 from gateway.validation.request import DecodedPrompt, ValidRequest
 from gateway.validation.sizes import check_json_size
 from gateway.validation.threads import ValidationThreads
@@ -40,7 +44,8 @@ from gateway.validation.validate import validate
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.model.grammar import GrammarError
 from seedspec.parameters import Parameters
-from seedspec.types import Audit, ModelInfo
+from seedspec.transport.api_keys import ApiKeys
+from seedspec.types import Audit
 
 logger = logging.getLogger(__name__)
 
@@ -53,20 +58,25 @@ class Gateway:
     """Serves requests for both fronts.
 
     A front calls `receive`, and within that `validate` and then `generate`, or else `replay`.
+    Within `administering` it may use `updates`.
     """
 
     def __init__(self, config: GatewayConfig, codec: TextCodec) -> None:
         config.draft.check(has_drafter=bool(config.drafters))
-        self.config, self.codec = config, codec
-        self.keys = ApiKeys(config.api_keys)
+        self.config, admin_key = config, config.access.admin_key
+        self.keys = ApiKeys(
+            [*config.api_keys, admin_key] if config.api_keys and admin_key else config.api_keys
+        )
         self.admission = Admission(config.requests)
         self.metrics = Metrics()
-        self._name = config.served_model_name or config.model
-        self.defaults = defaults = Defaults(config.replies, codec.generation_config)
-        _describe_flags(defaults, codec)
-        self._workers = Compatibility(codec, self._name, config.draft, defaults.fingerprint_parts)
-        self._fleet = Fleet(config, self._workers, self.metrics)
-        self._router = self._fleet.router
+        _describe_flags(Defaults(config.replies, codec.generation_config), codec)
+        workers, holds = Compatibility(codec, config.draft), Holds()
+        self._fleet = fleet = Fleet(config, workers, holds, self.metrics)
+        self._router, self._holds = fleet.router, holds
+        self._hold_of: dict[RequestWatch, Hold] = {}
+        self._keeper = keeper = Keeper(config, codec, workers, fleet, holds)
+        self._serving = Serving(config, keeper, fleet, holds)
+        self.updates = Updates(config, keeper, self._serving, fleet, holds, self.metrics)
         self._grammars = GrammarChecker(codec.tokenizer)
         self._receipts = ReceiptLog(config.receipts) if config.receipts else None
         self._threads = ValidationThreads()
@@ -75,6 +85,7 @@ class Gateway:
         self.metrics.queue_depth.set_function(
             lambda: len(self._router.stranded) + sum(it.scheduler.num_waiting for it in self.lanes)
         )
+        self.metrics.watch_policies(lambda: keeper.record, lambda: holds.is_paused)
 
     @property
     def lanes(self) -> list[Lane]:
@@ -95,7 +106,12 @@ class Gateway:
             return "no verifier is connected"
         if role := self._fleet.stalled_role:
             return f"a round has stalled on every {role}"
-        return self._receipts.problem if self._receipts else ""
+        return self._serving.why_not_ready or (self._receipts.problem if self._receipts else "")
+
+    @property
+    def warnings(self) -> list[str]:
+        """The current policies that a verifier is missing, even if others serve them."""
+        return self._serving.warnings
 
     @property
     def is_idle(self) -> bool:
@@ -104,15 +120,28 @@ class Gateway:
         return self.admission.is_idle and not is_owing and not any(self._router)
 
     @property
-    def model(self) -> ModelInfo:
-        if self._workers.model is None:
-            absent = "drafter" if self._router.has_open_lane else "verifier"
-            raise RequestError(grpc.StatusCode.UNAVAILABLE, f"no {absent} has connected yet")
-        return self._workers.model
+    def catalog(self) -> Catalog:
+        """The policies as this gateway last heard of them. It raises RequestError if it has not."""
+        return self._serving.catalog
 
-    @property
-    def prompts(self) -> PromptChecker:
-        return PromptChecker(self.codec, self.model, self.defaults)
+    async def latest_catalog(self) -> Catalog:
+        """Returns the policies, after any update that another gateway has finished."""
+        await self._keeper.catch_up()
+        return self.catalog
+
+    @contextlib.contextmanager
+    def administering(self, headers: Mapping[str, str]) -> Iterator[None]:
+        """Lasts as long as a call to `updates`. Without an admin key, an ordinary one is needed."""
+        if not self.config.access.admin_key:
+            self.keys.check(headers)
+        self.config.access.check(headers)
+        with self.admission.in_progress(), self.admission.holding(1, 0):
+            yield
+
+    def drain(self) -> None:
+        """Takes no more requests, and lets those that a pause keeps finish."""
+        self.admission.draining = True
+        self.updates.resume()
 
     async def off_loop(self, work: Callable[[], T], num_bytes: int) -> T:
         """Runs the parsing or tokenising of a request of so many bytes on another thread."""
@@ -125,9 +154,10 @@ class Gateway:
     ) -> Iterator[RequestWatch]:
         """Lasts as long as the request. Without a key, one leaves no mark but the refusal."""
         self.keys.check(headers)
-        record_prompts = self.config.record_prompts
-        watch = RequestWatch(request_id, headers, self._name, self.metrics, record_prompts)
+        name, record_prompts = self.config.served_name, self.config.record_prompts
+        watch = RequestWatch(request_id, headers, name, self.metrics, record_prompts)
         watch.name_operation(operation)
+        self._hold_of[watch] = Hold()
         try:
             with self.admission.in_progress():
                 yield watch
@@ -139,6 +169,8 @@ class Gateway:
         except BaseException as error:
             watch.end("INTERNAL" if isinstance(error, Exception) else "CANCELLED")
             raise
+        finally:
+            self._holds.release(self._hold_of.pop(watch))
         watch.end("")
 
     async def validate(
@@ -152,8 +184,9 @@ class Gateway:
         That takes a while, so it runs on another thread, and what `decode` gave is freed there.
         """
 
-        def check() -> ValidRequest:
-            request = validate(*decode(), self.prompts)
+        def check(catalog: Catalog) -> ValidRequest:
+            prompts, parameters = decode()
+            request = validate(prompts, parameters, catalog.named(parameters.get("model")))
             if self._receipts or request.return_receipt:
                 check_size(request)
             return replace(request, priority=0) if self.config.ignores_priority else request
@@ -161,10 +194,10 @@ class Gateway:
         if self._receipts and (problem := self._receipts.problem):
             raise RequestError(grpc.StatusCode.UNAVAILABLE, problem)
         with self.admission.holding(1, 0):
-            request = await self._threads.run(check, num_bytes)
-            request = await self._check_masks(request)
-        watch.describe(request, self.model.fingerprint)
-        return request
+            catalog = await self._serving.bind(self._hold_of[watch])
+            return await self._accept(
+                watch, await self._threads.run(partial(check, catalog), num_bytes)
+            )
 
     @contextlib.asynccontextmanager
     async def generate(
@@ -176,17 +209,26 @@ class Gateway:
         """
         sequences = WeakSet[Sequence]()  # one that has finished is freed
         limits, log = self.config.requests, self._receipts if request.recorded is None else None
+        hold = self._hold_of[watch]
+
+        def on_settled() -> None:
+            leave_queue()
+            self._holds.release(hold)  # a client that reads slowly holds up no update
+
         with (
-            self.admission.generating(request) as on_settled,
+            self.admission.generating(request) as leave_queue,
             self.admission.output.share() as share,
         ):
             async with movable_deadline() as deadline:
+                if hold.error:
+                    raise hold.error
                 outbox = Outbox(request, is_whole, limits, share, deadline, on_settled)
+                hold.on_abort = outbox.fail
                 try:
                     await self._start(watch, request, outbox, sequences)
                     pieces = outbox.pieces()
                     if log or request.return_receipt:
-                        pieces = with_receipts(pieces, request, self.model, log, share, is_whole)
+                        pieces = with_receipts(pieces, request, log, share, is_whole)
                     yield Delivery(pieces, outbox, self._turn)
                 finally:
                     for sequence in sequences:
@@ -200,27 +242,29 @@ class Gateway:
         `decode` gives the receipt and the cache salt.
         """
 
-        def read() -> tuple[Receipt, ValidRequest]:
+        def read(catalog: Catalog) -> tuple[Receipt, ValidRequest]:
             text, cache_salt = decode()
             check_json_size([text], "receipt")
-            return read_replay(text, cache_salt, self.model, self.codec)
+            return read_replay(text, cache_salt, catalog)
 
         with self.admission.holding(1, 0):
-            receipt, request = await self._threads.run(read, num_bytes)
-            request = await self._check_masks(request)
-        watch.describe(request, self.model.fingerprint)
+            catalog = await self._serving.bind(self._hold_of[watch])
+            receipt, request = await self._threads.run(partial(read, catalog), num_bytes)
+            request = await self._accept(watch, request)
         async with self.generate(watch, request, is_whole=False) as delivery:
-            return await compare(receipt, request, delivery.pieces, self.codec)
+            return await compare(receipt, request, delivery.pieces, request.policy.codec)
 
     async def connect(self) -> None:
         """Waits until it is ready. Raises StartupError if a worker that answers is a wrong one."""
         await self._fleet.connect()
+        await self._serving.connect()
 
     async def run(self, report_health: Callable[[], Awaitable[None]]) -> None:
         """Runs until it is cancelled. A crash in any part ends the whole."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._fleet.run())
+                for part in (self._fleet, self._serving, self.updates):
+                    tasks.create_task(part.run())
                 tasks.create_task(self._watch_health(report_health))
                 if self._receipts:
                     tasks.create_task(_watch_receipts(self._receipts))
@@ -230,15 +274,16 @@ class Gateway:
     async def aclose(self) -> None:
         self._grammars.close()
         self._threads.close()
+        await self._keeper.aclose()
         await self._fleet.aclose()
 
     async def _start(
         self, watch: RequestWatch, request: ValidRequest, outbox: Outbox, started: WeakSet[Sequence]
     ) -> None:
         """Hands a sequence for each reply to the router, and adds it to `started`."""
-        leader = None
+        leader, policy = None, request.policy
         for index in range(request.num_replies):
-            reply = ReplyBuilder(request, index, self.codec, self.model.fingerprint)
+            reply = ReplyBuilder(request, index, policy.codec, policy.model.fingerprint)
             sequence = Sequence(request, index, reply, outbox, watch.watch_reply())
             if index % request.n:
                 sequence.leader = leader
@@ -247,6 +292,13 @@ class Gateway:
             started.add(sequence)
             self._router.place([sequence])
             await asyncio.sleep(0)  # hashing thousands of prompts must not hold up rounds
+
+    async def _accept(self, watch: RequestWatch, request: ValidRequest) -> ValidRequest:
+        """Has a request hold only its own policy from now on, and checks its masks."""
+        self._holds.take(self._hold_of[watch], request.policy.digests)
+        request = await self._check_masks(request)
+        watch.describe(request)
+        return request
 
     async def _check_masks(self, request: ValidRequest) -> ValidRequest:
         """Returns the request with what its grammars cost. Refuses one whose grammars don't
@@ -286,7 +338,8 @@ class Gateway:
             if self._fleet.can_serve:
                 last_served = time.monotonic()
             elif time.monotonic() - last_served >= self.config.workers.wait_seconds:
-                _fail(router.stranded, "the verifier is gone")
+                unkept = [it for it in router.stranded if not self._holds.is_kept(it.policy)]
+                _fail(unkept, "the verifier is gone")
                 if self._fleet.lacks_drafter and not any(it.info for it in self._fleet.drafters):
                     _fail(list(router), "the drafter is gone, and --acceptance ratio needs it")
 

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, aclosing
 
 from gateway.config import Ports
 from gateway.core import Gateway
+from gateway.fronts import grpc_admin
 from gateway.fronts.grpc import SERVICE_NAME, GenerationServicer
 from gateway.fronts.grpc_reading import MOST_WAITING, MessageReader
 from gateway.fronts.http import server as http
@@ -34,12 +35,13 @@ async def serve(
     listener = Listener(
         ports.host,
         ports.grpc,
-        SERVICE_NAME,
+        [SERVICE_NAME, grpc_admin.SERVICE_NAME],
         ports.tls,
         allowed,
         [MessageReader(limits.send_seconds)],
     )
     GenerationServicer(gateway).add_to(listener.server)
+    grpc_admin.AdminServicer(gateway).add_to(listener.server)
 
     async def report_health() -> None:
         await listener.set_serving(gateway.ready)
@@ -52,7 +54,7 @@ async def serve(
 
     async def end() -> None:
         await drain.requested.wait()
-        gateway.admission.draining = True
+        gateway.drain()
         await report_health()
         await drain.wait_until(lambda: gateway.is_idle)
 

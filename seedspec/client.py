@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from typing import Any, Self, TypeVar, Unpack
 
 import grpc
+from google.protobuf.message import Message
 
+from seedspec.admin import Admin, AsyncAdmin, method_for
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.parameters import Parameters
 from seedspec.tls import Tls
@@ -18,6 +20,7 @@ from seedspec.transport.otel_settings import configured_propagator
 from seedspec.transport.rpc import keepalive, open_async_channel, open_channel
 from seedspec.types import Audit, Completion, ModelInfo, Prompt
 from seedspec.v1 import generation_pb2 as pb
+from seedspec.v1.admin_pb2_grpc import AdminServiceStub
 from seedspec.v1.generation_pb2_grpc import GenerationServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -64,20 +67,27 @@ def _request_errors(address: str) -> Iterator[None]:
         raise RequestError(code, details) from None
 
 
-class Client:
+class Client(Admin):
     """A connection to a gateway, which threads may share.
 
     A prompt is text, a list of token ids, or a list of chat messages. A failed call raises
-    RequestError. `timeout` is in seconds, and covers the whole reply.
+    RequestError. `timeout` is in seconds, and covers the whole reply. Updates send `admin_key`, or
+    without one `api_key`.
     """
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+        admin_key: str | None = None,
     ) -> None:
         self.address = address
-        self._api_key = api_key
+        self._api_key, self._admin_key = api_key or admin_key, admin_key or api_key
         self._channel = open_channel(address, tls, _OPTIONS)
         self._stub = GenerationServiceStub(self._channel)
+        self._admin_stub = AdminServiceStub(self._channel)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
@@ -134,11 +144,16 @@ class Client:
         return api_messages.decode_audit(response)
 
     def model(self, *, timeout: float | None = None) -> ModelInfo:
+        """Returns the base."""
+        return self.models(timeout=timeout)[0]
+
+    def models(self, *, timeout: float | None = None) -> list[ModelInfo]:
+        """Returns the base, and then each adapter."""
         with _request_errors(self.address):
             response = self._stub.GetModel(
                 pb.GetModelRequest(), timeout=timeout, metadata=_metadata(self._api_key)
             )
-        return api_messages.decode_model(response.model)
+        return list(map(api_messages.decode_model, [response.model, *response.adapters]))
 
     def close(self) -> None:
         self._channel.close()
@@ -149,17 +164,28 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _administer(self, request: Message, timeout: float | None) -> Any:
+        call = getattr(self._admin_stub, method_for(request))
+        with _request_errors(self.address):
+            return call(request, timeout=timeout, metadata=_metadata(self._admin_key))
 
-class AsyncClient:
+
+class AsyncClient(AsyncAdmin):
     """`Client`, for asyncio. Create it in the event loop that will use it."""
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+        admin_key: str | None = None,
     ) -> None:
         self.address = address
-        self._api_key = api_key
+        self._api_key, self._admin_key = api_key or admin_key, admin_key or api_key
         self._channel = open_async_channel(address, tls, _OPTIONS)
         self._stub = GenerationServiceStub(self._channel)
+        self._admin_stub = AdminServiceStub(self._channel)
 
     async def generate(
         self,
@@ -218,11 +244,14 @@ class AsyncClient:
         return api_messages.decode_audit(response)
 
     async def model(self, *, timeout: float | None = None) -> ModelInfo:
+        return (await self.models(timeout=timeout))[0]
+
+    async def models(self, *, timeout: float | None = None) -> list[ModelInfo]:
         with _request_errors(self.address):
             response = await self._stub.GetModel(
                 pb.GetModelRequest(), timeout=timeout, metadata=_metadata(self._api_key)
             )
-        return api_messages.decode_model(response.model)
+        return list(map(api_messages.decode_model, [response.model, *response.adapters]))
 
     async def close(self) -> None:
         await self._channel.close()
@@ -232,3 +261,8 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _administer(self, request: Message, timeout: float | None) -> Any:
+        call = getattr(self._admin_stub, method_for(request))
+        with _request_errors(self.address):
+            return await call(request, timeout=timeout, metadata=_metadata(self._admin_key))

@@ -51,8 +51,10 @@ class ContextLengthError(InvalidRequestError):
 
 
 class UnknownModelError(RequestError):
-    def __init__(self, asked: str, served: str) -> None:
+    def __init__(self, asked: str, served: str, num_adapters: int = 0) -> None:
         message = f"model: {one_line(asked, 100)!r} is not served here; {served!r} is"
+        if num_adapters:
+            message += ", and the adapters that /v1/models lists"
         super().__init__(grpc.StatusCode.NOT_FOUND, message)
 
 

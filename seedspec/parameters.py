@@ -63,6 +63,7 @@ _PLAIN, _TRANSLATED = Parameter(), Parameter(has_own_http_form=True)
 class Parameters(TypedDict, total=False):
     """How to sample, and when to stop. None is the same as leaving a parameter out."""
 
+    model: Annotated[str | None, _TRANSLATED]  # an adapter's name, or the base's
     seed: Annotated[int | None, Parameter(bounds=(-(2**63), 2**63 - 1))]
     seed_scope: Annotated[SeedScope | None, Parameter("request")]
     max_tokens: Annotated[

@@ -11,6 +11,7 @@ from seedspec.parameters import Parameters as Parameters
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 Origin: TypeAlias = Literal["plain", "draft", "correction", "bonus"]
+PauseMode: TypeAlias = Literal["keep", "wait", "abort"]
 ToolMode: TypeAlias = Literal["auto", "none", "required"]
 
 
@@ -172,3 +173,5 @@ class ModelInfo:
     fingerprint: str
     fingerprint_parts: Mapping[str, str]
     revision: str = ""  # the hub commit; empty for a model in a folder
+    parent: str = ""  # an adapter's base
+    weight_version: str = ""  # the label that the base's update gave it

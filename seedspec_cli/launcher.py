@@ -46,7 +46,8 @@ class Child:
 
     def start(self) -> None:
         flags = dict(self._flags)
-        keys = flags.pop("api_key", None)  # anyone on the machine can read a command line
+        # Anyone on the machine can read a command line.
+        keys, admin_key = flags.pop("api_key", None), flags.pop("admin_key", None)
         self.restart_at = None
         self.ready_at: float | None = None
         arguments = [
@@ -63,6 +64,8 @@ class Child:
         }
         if isinstance(keys, list):
             environment["SEEDSPEC_API_KEY"] = " ".join(keys)
+        if admin_key:
+            environment["SEEDSPEC_ADMIN_KEY"] = str(admin_key)
         self.connection, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(

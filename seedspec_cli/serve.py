@@ -4,18 +4,21 @@ import contextlib
 import inspect
 import logging
 import shutil
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 from gateway.config import BatchLimits, DraftSettings, ReplySettings, RequestLimits, WorkerSettings
-from gateway.fronts.api_keys import ApiKeys
 from gateway.receipts.log import ReceiptLog
 from seedspec.errors import StartupError
+from seedspec.transport.api_keys import ApiKeys
 from seedspec.transport.drain import DEFAULT_DRAIN_SECONDS
+from seedspec.transport.update_access import UpdateAccess
 from seedspec.workers.sampling import Acceptance
 from seedspec_cli import options as opt
 from seedspec_cli import services
 from seedspec_cli.launcher import Child, Launcher, StopRequested
-from seedspec_cli.options import limits, replies, rounds, workers
+from seedspec_cli.options import limits, replies, rounds, updates, workers
 from seedspec_cli.running import set_up
 
 logger = logging.getLogger(__name__)
@@ -75,6 +78,11 @@ def serve(
     clamp_max_tokens: replies.ClampMaxTokens = False,
     gpu_memory_utilization: workers.GpuMemoryUtilization = None,
     tool_call_parser: replies.ToolCallParser = None,
+    allow_updates: updates.AllowUpdates = None,
+    admin_key: updates.AdminKey = None,
+    lora_modules: updates.LoraModules = None,
+    update_in_place: updates.UpdateInPlace = False,
+    policies: updates.Policies = None,
 ) -> None:
     """Run the gateway, the draft service and the verifier, and restart any that crashes.
 
@@ -90,6 +98,8 @@ def serve(
     workers.verifier_pool_fraction(gpu_memory_fraction, gpu_memory_utilization)
     opt.front_tls(tls_cert, tls_key)
     ApiKeys(api_key or ())
+    UpdateAccess.of_flags(allow_updates, admin_key, host)
+    updates.parse_lora_modules(lora_modules)
     if receipts:
         ReceiptLog(receipts)
     # Children get commits, so that all load the same one, after a restart too.
@@ -110,7 +120,11 @@ def serve(
         names = inspect.signature(command).parameters
         return {name: value for name, value in given.items() if name in names} | own
 
-    with contextlib.suppress(StopRequested), Launcher() as launcher:
+    with contextlib.suppress(StopRequested), contextlib.ExitStack() as stack:
+        if allow_updates and not policies:  # they then outlive the loss of all three at once
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="seedspec-"))
+            given["policies"] = Path(folder, "policies.json")
+        launcher = stack.enter_context(Launcher())
         launcher.stop_on_signals(drain_seconds)
         worker, drafter = {"host": opt.DEFAULT_HOST, "port": 0}, None
         if draft:

@@ -14,9 +14,10 @@ from gateway.config import (
 )
 from seedspec.transport.drain import DEFAULT_DRAIN_SECONDS, Drain
 from seedspec.transport.rpc import is_loopback
+from seedspec.transport.update_access import UpdateAccess
 from seedspec.workers.sampling import Acceptance
 from seedspec_cli import options as opt
-from seedspec_cli.options import limits, replies, rounds, workers
+from seedspec_cli.options import limits, replies, rounds, updates, workers
 from seedspec_cli.running import run, set_up
 
 logger = logging.getLogger(__name__)
@@ -68,9 +69,13 @@ def gateway(
     logprobs_mode: replies.DefaultLogprobsMode = "raw",
     seed_scope: replies.DefaultSeedScope = "request",
     clamp_max_tokens: replies.ClampMaxTokens = False,
+    allow_updates: updates.AllowUpdates = None,
+    admin_key: updates.AdminKey = None,
+    policies: updates.Policies = None,
 ) -> None:
     """Run the gateway. It reads the model's tokenizer, and not its weights."""
     set_up("gateway", log_format, host, grpc_port, http_port)
+    access = UpdateAccess.of_flags(allow_updates, admin_key, host)
     from seedspec.transport.tracing import exporting, use_configured_propagators
 
     use_configured_propagators()
@@ -116,6 +121,8 @@ def gateway(
         replies=replies.reply_settings(
             reasoning_parser, generation_config, logprobs_mode, seed_scope, clamp_max_tokens
         ),
+        access=access,
+        policies_file=policies,
     )
     files = ModelFiles.locate(model, revision)
     codec = TextCodec(files, replies.read_chat_template(chat_template))
@@ -154,9 +161,13 @@ def draft(
     log_format: opt.LogFormat = opt.LogStyle.text,
     *,
     gpu_memory_limit: workers.GpuMemoryLimit = None,
+    allow_updates: updates.AllowUpdates = None,
+    admin_key: updates.AdminKey = None,
+    update_in_place: updates.UpdateInPlace = False,
 ) -> None:
     """Run a draft service."""
     set_up("draft", log_format, host, port)
+    access = UpdateAccess.of_flags(allow_updates, admin_key, host)
     tls = opt.worker_tls(worker_cert, worker_key, worker_ca)
     from draft_service import server
     from seedspec.transport.tracing import exporting
@@ -176,10 +187,11 @@ def draft(
         device=device,
         gpu_memory_fraction=gpu_memory_fraction or workers.DRAFT_GPU_MEMORY_FRACTION,
         gpu_memory_utilization=gpu_memory_limit,
+        update_in_place=update_in_place,
     )
     with exporting("draft"):
         engine = server.load(config)
-        at = Endpoint(host, port, tls, Drain(drain_seconds), round_timeout)
+        at = Endpoint(host, port, tls, Drain(drain_seconds), round_timeout, access)
         share = held_share() if gpu_memory_limit else 0.0
         run(lambda ready: server.serve(engine, at, ready), at.drain, context.obj, share)
 
@@ -206,9 +218,15 @@ def verify(
     log_format: opt.LogFormat = opt.LogStyle.text,
     *,
     gpu_memory_utilization: workers.GpuMemoryUtilization = None,
+    allow_updates: updates.AllowUpdates = None,
+    admin_key: updates.AdminKey = None,
+    lora_modules: updates.LoraModules = None,
+    update_in_place: updates.UpdateInPlace = False,
 ) -> None:
     """Run a verifier."""
     set_up("verify", log_format, host, port)
+    access = UpdateAccess.of_flags(allow_updates, admin_key, host)
+    adapters = updates.parse_lora_modules(lora_modules)
     pool_fraction = workers.verifier_pool_fraction(gpu_memory_fraction, gpu_memory_utilization)
     tls = opt.worker_tls(worker_cert, worker_key, worker_ca)
     from seedspec.transport.tracing import exporting
@@ -228,8 +246,10 @@ def verify(
         device=device,
         gpu_memory_fraction=pool_fraction,
         gpu_memory_utilization=gpu_memory_utilization,
+        lora_modules=adapters,
+        update_in_place=update_in_place,
     )
     with exporting("verifier"):
         engine = load_engine(config, server.KV_MEMORY_SHARE)
-        at = Endpoint(host, port, tls, Drain(drain_seconds), round_timeout)
+        at = Endpoint(host, port, tls, Drain(drain_seconds), round_timeout, access)
         run(lambda ready: server.serve(engine, at, ready), at.drain, context.obj)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from seedspec.workers.paging import Paging, first_page_seen
+from seedspec.workers.policies import STARTING_POLICY, PolicyId
 from seedspec_engine.pages import PageAllocator
 
 
@@ -13,10 +14,13 @@ class BlockTable:
     number, so that backends need no telling, but the page may by now be another sequence's.
     """
 
-    __slots__ = ("_allocator", "_paging", "floor", "pages")
+    __slots__ = ("_allocator", "_paging", "floor", "pages", "policy")
 
-    def __init__(self, paging: Paging, allocator: PageAllocator) -> None:
+    def __init__(
+        self, paging: Paging, allocator: PageAllocator, policy: PolicyId = STARTING_POLICY
+    ) -> None:
         self._paging, self._allocator = paging, allocator
+        self.policy = policy  # it shares pages with no other's
         self.pages: list[int] = []  # for each page's worth of tokens, one for each group
         self.floor = 0
 
@@ -53,14 +57,14 @@ class BlockTable:
         """Offers each group's page `index` to other sequences."""
         groups = self._paging.num_groups
         for group in range(groups):
-            self._allocator.publish(self.pages[index * groups + group], (key, group))
+            self._allocator.publish(self.pages[index * groups + group], (key, group, self.policy))
 
     def adopt(self, keys: Sequence[bytes]) -> None:
         """Fills an empty table with published pages: those that a row after them all can see."""
         self.floor = len(keys) * self._paging.page_size
         firsts, share = self._firsts(self.floor), self._allocator.share
         self.pages += [
-            share((key, group)) if index >= first else 0
+            share((key, group, self.policy)) if index >= first else 0
             for index, key in enumerate(keys)
             for group, first in enumerate(firsts)
         ]

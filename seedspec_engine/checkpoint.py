@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property, reduce
 
@@ -20,6 +20,8 @@ from seedspec_engine.tensor_file import CHANGED, StoredTensor, TensorFile
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# Of each type: as integers, its positive infinity and NaNs are the values from this one up.
+_INFINITIES = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000}
 _BACKLOG_SHARE = 0.05  # of the weights: how much may stay in memory only to be hashed
 # A stack of experts and its biases are asked for once for each expert, so the last two tensors are
 # kept. A large matrix is not, since it is asked for once.
@@ -37,8 +39,14 @@ class Checkpoint:
     bytes that are served, whatever happens to the files.
     """
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(
+        self, files: ModelFiles, filename: str | None = None, only_finite: bool = False
+    ) -> None:
+        """`filename` is the one to read in place of the model's. With `only_finite`, reading a
+        tensor that holds a NaN or an infinity raises.
+        """
         self.name, self._files = files.name, files
+        self._filename, self._only_finite = filename, only_finite
         self._hashes: dict[str, list[Future[str]]] = {}  # one for each time that it was copied
         self._backlog: dict[Future[str], int] = {}  # unfinished hashes, and their bytes
         self._recent: dict[str, torch.Tensor] = {}
@@ -47,7 +55,9 @@ class Checkpoint:
 
     @cached_property
     def _stored(self) -> dict[str, StoredTensor]:
-        filenames = self._files.weight_files()
+        if self._filename:
+            self._files.require([self._filename])
+        filenames = [self._filename] if self._filename else self._files.weight_files()
         stored = self._open(filenames)
         has_both = filenames == [UNSHARDED] and self._files.has(SHARD_INDEX)
         if has_both and (difference := self._difference_from_shards(stored)):
@@ -63,7 +73,7 @@ class Checkpoint:
         """The narrowest type that holds every matrix exactly, so that none is rounded."""
         matrices = [name for name, stored in self._stored.items() if len(stored.shape) == 2]
         if not matrices:
-            raise StartupError(f"model {self.name!r} has no weight matrices")
+            raise StartupError(f"{self._files.title} has no weight matrices")
         return reduce(torch.promote_types, map(self._dtype_of, matrices))
 
     @cached_property
@@ -74,17 +84,23 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._stored[name].shape
+
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """Returns a vector in fp32, a matrix in `self.dtype`, or a stack of matrices as stored.
 
         The caller must not write to it.
         """
         if name not in self._stored:
-            raise StartupError(f"model {self.name!r} lacks the tensor {name}")
+            raise StartupError(f"{self._files.title} lacks the tensor {name}")
         stored = self._stored[name]
         if stored.shape != shape:
             raise StartupError(
-                f"tensor {name} of model {self.name!r} has the shape {list(stored.shape)}, "
+                f"tensor {name} of {self._files.title} has the shape {list(stored.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
         if (tensor := self._recent.get(name)) is None:
@@ -117,7 +133,7 @@ class Checkpoint:
         self._recent.clear()
         self._hashers.shutdown()
         self._readers.shutdown()
-        for stored in self._stored.values():
+        for stored in vars(self).get("_stored", {}).values():  # they may never have been opened
             stored.file.close()
 
     def _open(self, filenames: Iterable[str]) -> dict[str, StoredTensor]:
@@ -133,6 +149,11 @@ class Checkpoint:
             for finished in wait(self._backlog, return_when=FIRST_COMPLETED).done:
                 del self._backlog[finished]
         data = self._bytes_of(stored)
+        if self._only_finite and not _is_finite(data, stored.dtype):
+            raise StartupError(
+                f"tensor {one_line(name)} of {self._files.title} is not finite: it holds a NaN or "
+                "an infinity"
+            )
         content = self._hashers.submit(lambda: hashlib.sha256(data.data).hexdigest())
         self._backlog[content] = data.nbytes
         self._hashes.setdefault(name, []).append(content)
@@ -165,7 +186,14 @@ class Checkpoint:
         dtype = self._stored[name].dtype
         if dtype not in _DTYPES:
             raise StartupError(
-                f"tensor {one_line(name)} of model {self.name!r} is {one_line(dtype)}; "
+                f"tensor {one_line(name)} of {self._files.title} is {one_line(dtype)}; "
                 f"seedspec runs {', '.join(_DTYPES)} weights"
             )
         return _DTYPES[dtype]
+
+
+def _is_finite(data: NDArray[np.uint8], dtype: str) -> bool:
+    """Looks at the values as integers, which takes two quick passes and no memory."""
+    size, infinity = _DTYPES[dtype].itemsize, _INFINITIES[dtype]
+    positive, negative = (int(data.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
+    return positive < infinity and negative < infinity + (1 << 8 * size - 1)

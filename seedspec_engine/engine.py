@@ -1,43 +1,81 @@
-"""A loaded model with its cache of sequences: what a worker is built on."""
+"""Loaded weights with their cache of sequences: what a worker is built on."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
 
+from seedspec.model.files import ModelFiles
+from seedspec.model.token_bytes import TokenBytes
+from seedspec.model.vocabulary import Vocabulary
 from seedspec.workers.messages import WorkerInfo
-from seedspec_engine.backends.interface import Backend, Pick, Rollout, Segment, SegmentOutput
+from seedspec_engine.backends.interface import (
+    Backend,
+    Pick,
+    Platform,
+    Rollout,
+    Segment,
+    SegmentOutput,
+)
+from seedspec_engine.config import EngineConfig
+from seedspec_engine.models.model import Model
+from seedspec_engine.policies.residents import Residents
 from seedspec_engine.sequences import CachedSequence, SequenceCache
+
+_Work = TypeVar("_Work")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What an engine was started with. Any base or adapter that it loads later must suit this."""
+
+    config: EngineConfig
+    files: ModelFiles
+    vocabulary: Vocabulary
+    platform: Platform
+    model: Model  # it holds no weights
+    num_pages: int
+
+    @cached_property
+    def tokens_digest(self) -> str:
+        return TokenBytes(self.vocabulary.tokenizer).digest(self.vocabulary.size)
 
 
 @dataclass
 class Engine:
-    """Runs the model on sequences that have room, and notes what they then hold.
+    """Runs sequences that have room, each on its policy, and notes what they then hold.
 
     It is not thread-safe: a worker makes one call at a time.
     """
 
     info: WorkerInfo
-    backend: Backend
+    origin: Origin
+    residents: Residents
     cache: SequenceCache
     warm_pages: int  # free pages that keep their memory, to save faulting it in again
     model_seconds: float = 0.0
+
+    @property
+    def backend(self) -> Backend:
+        """That of the latest base."""
+        return [*self.residents.bases.values()][-1].backend
 
     def extend(
         self, steps: Sequence[tuple[CachedSequence, Segment]], *, hidden_states: bool = False
     ) -> list[SegmentOutput]:
         """Runs one step of the model."""
-        start = time.perf_counter()
-        outputs = self.backend.step([segment for _, segment in steps], hidden_states=hidden_states)
-        self.model_seconds += time.perf_counter() - start
+        outputs = self._by_base(
+            steps, lambda backend, segments: backend.step(segments, hidden_states=hidden_states)
+        )
         for sequence, segment in steps:
             self.cache.note_written(sequence, segment.tokens)
         return outputs
 
     def roll_out(self, steps: Sequence[tuple[CachedSequence, Rollout]]) -> list[list[Pick]]:
         """Runs the model on its own picks. Each sequence then holds all of them but the last."""
-        start = time.perf_counter()
-        outputs = self.backend.roll_out([rollout for _, rollout in steps])
-        self.model_seconds += time.perf_counter() - start
+        outputs = self._by_base(steps, lambda backend, rollouts: backend.roll_out(rollouts))
         for (sequence, rollout), picks in zip(steps, outputs, strict=True):
             fed_back = [pick.token for pick in picks[:-1]]
             self.cache.note_written(sequence, [*rollout.segment.tokens, *fed_back])
@@ -45,4 +83,29 @@ class Engine:
 
     def return_spare_memory(self) -> None:
         if pages := self.cache.pages.cool(keep=self.warm_pages):
-            self.backend.discard_pages(pages)
+            for base in self.residents.bases.copy().values():
+                base.backend.discard_pages(pages)
+
+    def resize_pool(self, num_pages: int) -> None:
+        """Takes a pool of another size, for the next backend that is loaded."""
+        self.cache.resize(num_pages)
+        self.info = replace(self.info, num_pages=num_pages)
+
+    def _by_base(
+        self,
+        steps: Sequence[tuple[CachedSequence, _Work]],
+        run: Callable[[Backend, list[_Work]], list[_Result]],
+    ) -> list[_Result]:
+        """Makes one pass for each base that the sequences use. Returns the results in order."""
+        start, backends = time.perf_counter(), [_backend_of(sequence) for sequence, _ in steps]
+        batches: dict[Backend, list[_Work]] = {backend: [] for backend in backends}
+        for backend, (_, work) in zip(backends, steps, strict=True):
+            batches[backend].append(work)
+        results = {backend: iter(run(backend, batch)) for backend, batch in batches.items()}
+        self.model_seconds += time.perf_counter() - start
+        return [next(results[backend]) for backend in backends]
+
+
+def _backend_of(sequence: CachedSequence) -> Backend:
+    assert sequence.policy
+    return sequence.policy.backend

@@ -3,10 +3,12 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-GroupKey: TypeAlias = tuple[bytes, int]  # a `page_key`, and a group of layers
+from seedspec.workers.policies import PolicyId
+
+GroupKey: TypeAlias = tuple[bytes, int, PolicyId]  # a `page_key`, a group of layers, and whose
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -49,6 +51,11 @@ class PageAllocator:
     def num_kept(self) -> int:
         return len(self._kept)
 
+    @property
+    def num_backed(self) -> int:
+        """The pages that have memory behind them."""
+        return self._untouched - len(self._cold)
+
     def allocate(self, count: int) -> list[int]:
         if count > self.num_free:
             raise ValueError(f"{count} pages were asked for, and {self.num_free} are free")
@@ -69,6 +76,15 @@ class PageAllocator:
     def publish(self, page: int, key: GroupKey) -> None:
         if self._by_key.setdefault(key, page) == page:
             self._key_of[page] = key
+
+    def unpublish(self, condition: Callable[[PolicyId], bool]) -> None:
+        """Withdraws the pages of the policies that meet a condition. Their holders keep them."""
+        for key in [key for key in self._by_key if condition(key[2])]:
+            page = self._by_key.pop(key)
+            del self._key_of[page]
+            if page in self._kept:
+                del self._kept[page]
+                self._warm.append(page)
 
     def is_published(self, key: GroupKey) -> bool:
         return key in self._by_key

@@ -5,12 +5,13 @@ The gateway owns the truth. Anything here may be dropped, at the cost of a prefi
 
 import math
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from seedspec.model.grammar import GrammarCompiler
 from seedspec.workers.messages import Refusal, RefusalReason, SequenceSetup, SequenceUpdate
 from seedspec.workers.paging import Paging, first_page_seen
+from seedspec.workers.policies import STARTING_POLICY, PolicyId
 from seedspec.workers.sampling import Sampling
 from seedspec.workers.token_log import TokenLog
 from seedspec_engine.backends.interface import LeafRow, Masks, PickContext, Segment, Slot
@@ -18,6 +19,7 @@ from seedspec_engine.block_table import BlockTable
 from seedspec_engine.entry_checks import problem_with
 from seedspec_engine.masking import Masker
 from seedspec_engine.pages import PageAllocator, page_key, root_key
+from seedspec_engine.policies.residents import LoadedPolicy
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class CachedSequence:
     setup: SequenceSetup
     masker: Masker
     table: BlockTable
+    policy: LoadedPolicy | None = None  # None in a drafter that has no keys and values
     tokens: TokenLog = field(default_factory=TokenLog)  # those whose keys and values are stored
     page_keys: list[bytes] = field(default_factory=list)  # of its first pages, which are published
     num_committed: int = 0  # the tokens after these are drafts
@@ -42,11 +45,11 @@ class CachedSequence:
 
         It refers to what is long, and copies none of it.
         """
-        held = self.tokens
+        held, pages = self.tokens, self.table.pages
         context = PickContext(held, self.setup.prompt_length)
-        return Segment(
-            tokens, len(held), self.table.pages, num_picks, sampling, context, (), self.slot
-        )
+        segment = Segment(tokens, len(held), pages, num_picks, sampling, context, (), self.slot)
+        segment.adapter = self.policy and self.policy.adapter
+        return segment
 
     def masks_after(
         self,
@@ -92,8 +95,13 @@ class CacheLimits:
 
 
 class SequenceCache:
-    def __init__(self, limits: CacheLimits, grammars: GrammarCompiler | None) -> None:
-        self._grammars = grammars
+    def __init__(
+        self,
+        limits: CacheLimits,
+        grammars: GrammarCompiler | None,
+        find_policy: Callable[[PolicyId], LoadedPolicy | Refusal] | None = None,
+    ) -> None:
+        self._grammars, self._find_policy = grammars, find_policy
         self.limits = limits
         self._paging = Paging(limits.page_size, limits.group_windows)
         self._slides = any(limits.group_windows)
@@ -173,6 +181,17 @@ class SequenceCache:
             if sequence := self._sequences.pop(sequence_id, None):
                 self.truncate(sequence, 0)
 
+    def forget(self, condition: Callable[[PolicyId], bool]) -> None:
+        """Drops the sequences and the published pages of the policies that meet a condition."""
+        self.release([key for key, held in self._sequences.items() if condition(held.table.policy)])
+        self.pages.unpublish(condition)
+
+    def resize(self, num_pages: int) -> None:
+        """Drops all that it holds, and takes a pool of another size."""
+        self.release([*self._sequences])
+        self.limits = replace(self.limits, num_pages=num_pages)
+        self.pages = PageAllocator(num_pages * self._paging.num_groups)
+
     def renew(self, sequence_ids: Iterable[str]) -> None:
         now = time.monotonic()
         for sequence_id in sequence_ids:
@@ -188,9 +207,13 @@ class SequenceCache:
         sequence, setup = self._sequences.get(update.sequence_id), update.setup
         if setup and update.offset == 0 and not (sequence and sequence.setup == setup):
             self.release([update.sequence_id])
+            policy = self._find_policy(setup.policy) if self._find_policy else None
+            if isinstance(policy, Refusal):
+                return policy
             masker = Masker(setup.constraints, self.limits.vocab_size, self._grammars)
-            table = BlockTable(self._paging, self.pages)
-            sequence = self._sequences[update.sequence_id] = CachedSequence(setup, masker, table)
+            table = BlockTable(self._paging, self.pages, policy.id if policy else STARTING_POLICY)
+            sequence = CachedSequence(setup, masker, table, policy)
+            self._sequences[update.sequence_id] = sequence
         if (
             sequence is None
             or update.offset > len(sequence.tokens)
@@ -241,23 +264,24 @@ class SequenceCache:
         """Gives an empty sequence the longest published prefix of `tokens`. Returns its length."""
         if not self.limits.prefix_cache:
             return 0
-        sequence.page_keys += self._published_prefix(sequence.last_key, tokens)
+        sequence.page_keys += self._published_prefix(sequence, tokens)
         sequence.table.adopt(sequence.page_keys)
         sequence.tokens.extend(tokens[: len(sequence.page_keys) * self.limits.page_size])
         return len(sequence.tokens)
 
-    def _published_prefix(self, key: bytes, tokens: Sequence[int]) -> list[bytes]:
+    def _published_prefix(self, sequence: CachedSequence, tokens: Sequence[int]) -> list[bytes]:
         """Returns the keys of the longest prefix whose next row would find each page that it sees.
 
         A page that is missing from a group with a window spoils only the prefixes that end within
         a window of it.
         """
         size, keys, longest = self.limits.page_size, list[bytes](), 0
+        key, policy = sequence.last_key, sequence.table.policy
         gaps: dict[int, int] = {}  # by window: the index of the last page that is missing
         for index, end in enumerate(range(size, len(tokens) + 1, size)):
             keys.append(key := page_key(key, tokens[end - size : end]))
             for group, window in enumerate(self._paging.group_windows):
-                if not self.pages.is_published((key, group)):
+                if not self.pages.is_published((key, group, policy)):
                     gaps[window] = index
             if 0 in gaps:
                 break

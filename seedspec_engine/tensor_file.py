@@ -39,7 +39,7 @@ class TensorFile:
     def __init__(self, files: ModelFiles, filename: str) -> None:
         self._files, self._filename = files, filename
         try:
-            self._descriptor = os.open(files.folder / filename, os.O_RDONLY)
+            self._descriptor = os.open(files.path_of(filename), os.O_RDONLY)
         except OSError as error:
             raise self.unreadable(error) from error
         self.close = weakref.finalize(self, os.close, self._descriptor)

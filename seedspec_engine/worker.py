@@ -5,18 +5,20 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 import torch
 
-from seedspec.errors import SeedspecError, one_line
+from seedspec.errors import RequestError, SeedspecError, StartupError, one_line
 from seedspec.tls import Tls
 from seedspec.transport.drain import Drain, first_of
 from seedspec.transport.listeners import ThreadedListener
 from seedspec.transport.threads import DeepStackExecutor
+from seedspec.transport.tracing import context_of, tracer
+from seedspec.transport.update_access import UpdateAccess
 from seedspec.v1 import worker_pb2
 from seedspec.workers.messages import Refusal, WorkerInfo
 from seedspec.workers.packed.arrays import PackingError
@@ -64,6 +66,7 @@ class Endpoint:
     tls: Tls | None = None
     drain: Drain = field(default_factory=Drain)
     round_seconds: float = 300.0  # the worker ends if a round takes longer
+    access: UpdateAccess = field(default_factory=UpdateAccess)
 
 
 class Worker:
@@ -75,10 +78,11 @@ class Worker:
     handshakes take no turn, so they are answered during one.
     """
 
-    def __init__(self, engine: Servable, at: Endpoint, service_name: str) -> None:
+    def __init__(self, engine: Servable, at: Endpoint, *service_names: str) -> None:
         self._engine, self._drain, self._round_seconds = engine, at.drain, at.round_seconds
+        self._access = at.access
         self._threads = DeepStackExecutor(_MOST_THREADS, "engine")
-        self.listener = ThreadedListener(at.host, at.port, service_name, at.tls, self._threads)
+        self.listener = ThreadedListener(at.host, at.port, service_names, at.tls, self._threads)
         self._turn = threading.Lock()
         self._stalls = StallWatch()
         self._answered_at = time.monotonic()
@@ -86,7 +90,9 @@ class Worker:
         self._broken: asyncio.Future[None] = self._loop.create_future()
 
     def info(self) -> worker_pb2.WorkerInfo:
-        return self._engine.info.encode(self.load())
+        info = self._engine.info.encode(self.load())
+        info.allows_updates = self._access.root is not None
+        return info
 
     def load(self) -> worker_pb2.WorkerLoad:
         cache = self._engine.cache
@@ -122,6 +128,45 @@ class Worker:
                 context.abort(grpc.StatusCode.ABORTED, cause)
             finally:
                 self._answered_at = time.monotonic()
+
+    def between_rounds(self) -> AbstractContextManager[object]:
+        """Holds the engine, for a change that no round may see half made."""
+        return self._turn
+
+    @contextmanager
+    def updating(
+        self, context: grpc.ServicerContext, needs_key: bool = True, span: str = ""
+    ) -> Iterator[None]:
+        """Lasts for a call that --allow-updates turns on. A failure ends it with its cause."""
+        pairs: Any = context.invocation_metadata()
+        headers = {name: value for name, value in pairs if isinstance(value, str)}
+        try:
+            if needs_key:
+                self._access.check(headers)
+            self._access.check_allowed()
+            with tracer.start_span(span, context_of(headers)) if span else nullcontext():
+                yield
+        except RequestError as error:
+            context.abort(error.code, str(error))
+        except StartupError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, one_line(error, 1000))
+        except Exception as error:
+            logger.exception("an update failed")
+            context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {one_line(error)}")
+
+    @contextmanager
+    def ending_on_failure(self, cause: str) -> Iterator[None]:
+        """Ends the worker if what it guards fails, so that a new one can take its place."""
+        try:
+            yield
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self._break, f"{cause}: {one_line(error)}")
+            raise
+
+    def reset_prefix_cache(self, context: grpc.ServicerContext) -> None:
+        with self.updating(context), self._turn:
+            self._engine.cache.pages.unpublish(lambda _: True)
+            self._engine.return_spare_memory()
 
     def run(
         self, work: Callable[[Sequence[_E]], list[_Outcome | Refusal]], entries: Sequence[_E]

@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 
 import grpc
 
+from seedspec.v1 import policy_pb2, policy_pb2_grpc, verify_pb2_grpc
 from seedspec.v1 import verify_pb2 as pb
-from seedspec.v1 import verify_pb2_grpc
 from seedspec.workers.claims import NO_CLAIM, Claim, Claims
 from seedspec.workers.messages import Refusal, Verdict, VerifyEntry
 from seedspec.workers.packed import verify as packed
 from seedspec_engine.engine import Engine
+from seedspec_engine.policies.reloading import Reloader
 from seedspec_engine.spans import traced
 from seedspec_engine.worker import Endpoint, Worker
+from verify_service.policies import PolicyStore
+from verify_service.policy_server import PolicyServicer
 from verify_service.verifier import Verifier
 
 # Of the memory that the weights leave, what the KV pool may grow to unless it is given a size.
@@ -20,15 +24,17 @@ KV_MEMORY_SHARE = 0.6
 
 
 class VerifyServicer(verify_pb2_grpc.VerifyServiceServicer):
-    def __init__(self, worker: Worker, verifier: Verifier) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, verifier: Verifier, store: PolicyStore) -> None:
+        self._worker, self._store = worker, store
         self._verify = traced("verify", verifier.verify, _describe)
         self._claims = Claims()
 
     def Handshake(
         self, request: pb.VerifyServiceHandshakeRequest, context: grpc.ServicerContext
     ) -> pb.VerifyServiceHandshakeResponse:
-        return pb.VerifyServiceHandshakeResponse(info=self._worker.info())
+        info = self._worker.info()
+        info.policies.CopyFrom(self._store.policies.encode())
+        return pb.VerifyServiceHandshakeResponse(info=info)
 
     def Verify(self, request: pb.VerifyRequest, context: grpc.ServicerContext) -> pb.VerifyResponse:
         heard_at = time.monotonic()
@@ -71,7 +77,16 @@ def _describe(entry: VerifyEntry, verdict: Verdict) -> dict[str, int]:
 
 async def serve(engine: Engine, at: Endpoint, on_ready: Callable[[str], None]) -> None:
     """Runs until it has drained, or is cancelled. `on_ready` gets the bound address."""
-    worker = Worker(engine, at, pb.DESCRIPTOR.services_by_name["VerifyService"].full_name)
-    servicer = VerifyServicer(worker, Verifier(engine))
-    verify_pb2_grpc.add_VerifyServiceServicer_to_server(servicer, worker.listener.server)
-    await worker.serve(on_ready)
+    files = pb.DESCRIPTOR, policy_pb2.DESCRIPTOR
+    names = [service.full_name for file in files for service in file.services_by_name.values()]
+    worker = Worker(engine, at, *names)
+    reloader, server = (
+        Reloader(engine, at.access.root, worker.between_rounds),
+        worker.listener.server,
+    )
+    with closing(PolicyStore(engine, reloader, at.access)) as store:
+        rounds = VerifyServicer(worker, Verifier(engine), store)
+        policies = PolicyServicer(worker, engine, store)
+        verify_pb2_grpc.add_VerifyServiceServicer_to_server(rounds, server)
+        policy_pb2_grpc.add_PolicyServiceServicer_to_server(policies, server)
+        await worker.serve(on_ready)

@@ -1,15 +1,15 @@
 """Which workers may serve together. A mismatch raises StartupError, naming both sides."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from gateway.config import DraftSettings
 from gateway.text.codec import TextCodec
 from seedspec.errors import StartupError
-from seedspec.model.fingerprint import differing_parts, digest, fingerprint
+from seedspec.model.fingerprint import differing_parts, digest
 from seedspec.model.vocabulary import ADDED_TOKENS
-from seedspec.types import ModelInfo
 from seedspec.workers.messages import WorkerInfo
+from seedspec.workers.policies import CHECKPOINT_PARTS
 from seedspec.workers.sampling import Acceptance
 
 logger = logging.getLogger(__name__)
@@ -22,21 +22,17 @@ class Compatibility:
     first drafter. Drafters are checked only once a verifier has passed.
     """
 
-    def __init__(
-        self,
-        codec: TextCodec,
-        served_name: str,
-        draft: DraftSettings,
-        flag_parts: Mapping[str, str],
-    ) -> None:
-        """`flag_parts` are what the gateway's flags add to the fingerprint."""
-        self._codec = codec
-        self._own_parts = {**codec.fingerprint_parts, **flag_parts}
-        self._served_name = served_name
-        self._draft = draft
-        self._verifier: WorkerInfo | None = None
+    def __init__(self, codec: TextCodec, draft: DraftSettings) -> None:
+        self._codec, self._draft = codec, draft
         self._drafter: WorkerInfo | None = None
-        self.model: ModelInfo | None = None
+        self.verifier: WorkerInfo | None = None  # the first
+        self.drafting_parts: dict[str, str] = {}  # what the ratio rule adds to the fingerprint
+        self.is_updated = False  # which checkpoint a verifier started with then no longer matters
+
+    @property
+    def is_settled(self) -> bool:
+        is_coupled = self._draft.acceptance is Acceptance.coupled
+        return self.verifier is not None and (is_coupled or bool(self.drafting_parts))
 
     def check_verifier(self, worker: str, info: WorkerInfo) -> None:
         self._check_tokenizer(worker, info)
@@ -47,20 +43,21 @@ class Compatibility:
                 "gateway does; give both the same file, and upgrade both together"
             )
         ours = self._codec.revision
-        if not self._verifier and ours and info.revision not in ("", ours):
+        if not self.verifier and ours and info.revision not in ("", ours):
             logger.warning(
                 "%s has the commit %r, and this gateway's tokenizer and template are from %s; "
                 "give both the same --revision",
                 *(worker, info.revision, ours),
             )
-        self._verifier = self._verifier or info
-        _check_replica(worker, info, self._verifier)
-        _check_context(worker, info, self._verifier, "give each the same --max-model-len")
-        if self._draft.acceptance is Acceptance.coupled:
-            self._settle(self._verifier, {})
+        self.verifier = self.verifier or info
+        is_updated = self.is_updated or any(
+            it.served_policies.base.path for it in (info, self.verifier)
+        )
+        _check_replica(worker, info, self.verifier, CHECKPOINT_PARTS if is_updated else ())
+        _check_context(worker, info, self.verifier, "give each the same --max-model-len")
 
     def check_drafter(self, worker: str, info: WorkerInfo) -> None:
-        target = self._verifier
+        target = self.verifier
         assert target is not None
         if info.tokenizer_hash:
             self._check_tokenizer(worker, info)
@@ -79,19 +76,11 @@ class Compatibility:
         _check_context(worker, info, target, "the ratio rule needs a lower --max-model-len")
         self._drafter = self._drafter or info
         _check_replica(worker, info, self._drafter)
-        parts = {
+        self.drafting_parts = {
             "acceptance": Acceptance.ratio.value,
             "drafter": digest(dict(info.fingerprint_parts)),
             "draft_length": str(self._draft.fixed_length),
         }
-        self._settle(target, parts)
-
-    def _settle(self, target: WorkerInfo, drafting: dict[str, str]) -> None:
-        parts = {**target.fingerprint_parts, **self._own_parts, **drafting}
-        self.model = ModelInfo(
-            *(self._served_name, target.context_length, target.vocab_size),
-            *(fingerprint(parts), parts, target.revision),
-        )
 
     def _check_tokenizer(self, worker: str, info: WorkerInfo) -> None:
         if info.tokenizer_hash != self._codec.vocabulary.hash:
@@ -101,8 +90,11 @@ class Compatibility:
             )
 
 
-def _check_replica(worker: str, info: WorkerInfo, first: WorkerInfo) -> None:
-    if differing := differing_parts(info.fingerprint_parts, first.fingerprint_parts):
+def _check_replica(
+    worker: str, info: WorkerInfo, first: WorkerInfo, ignored: Collection[str] = ()
+) -> None:
+    differing = differing_parts(info.fingerprint_parts, first.fingerprint_parts)
+    if differing := [name for name in differing if name not in ignored]:
         remedy = ""
         if first.revision and info.revision != first.revision:
             remedy = f"; pin it to the revision that is being served, {first.revision}"

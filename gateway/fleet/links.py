@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import grpc
 
@@ -16,7 +16,7 @@ from gateway.config import WorkerSettings
 from gateway.fleet import answers
 from gateway.fleet.discovery import Target
 from gateway.fleet.streams import RoundStreams
-from seedspec.errors import SeedspecError, StartupError, one_line
+from seedspec.errors import InvalidRequestError, RequestError, SeedspecError, StartupError, one_line
 from seedspec.transport.rpc import keepalive, open_async_channel
 from seedspec.v1 import draft_pb2, draft_pb2_grpc, verify_pb2, verify_pb2_grpc, worker_pb2
 from seedspec.workers.claims import NO_CLAIM, Claim
@@ -34,12 +34,15 @@ from seedspec.workers.packed import draft as packed_draft
 from seedspec.workers.packed import verify as packed_verify
 from seedspec.workers.packed.arrays import PackingError
 from seedspec.workers.paging import Paging
+from seedspec.workers.policies import Source
 from seedspec.workers.stalls import StallWatch
 
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _VerifyRequest = TypeVar("_VerifyRequest", verify_pb2.VerifyRequest, verify_pb2.VerifyRoundsRequest)
+
+Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
 HEARTBEAT_SECONDS = 1.0  # an idle worker is sent empty calls, so that health tells the truth
 _HANDSHAKE_SECONDS = 2.0
@@ -48,6 +51,11 @@ _CALLS_OWN_FAULT = {
     grpc.StatusCode.ABORTED,
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+_UNANSWERED = {
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.UNAVAILABLE,
 }
 
 
@@ -59,6 +67,10 @@ class WorkerError(SeedspecError):
         self.retryable = code not in _CALLS_OWN_FAULT
         self.would_recur = not self.retryable  # on the same worker
         self.timed_out = code == grpc.StatusCode.DEADLINE_EXCEEDED
+
+    @staticmethod
+    def of_replaced() -> "WorkerError":
+        return WorkerError(grpc.StatusCode.FAILED_PRECONDITION, "the worker has been replaced")
 
 
 class MalformedAnswerError(WorkerError):
@@ -89,6 +101,8 @@ class WorkerLink(ABC):
         self.num_sequences = 0  # for all of its gateways
         self.draining = False
         self.called_at = 0.0
+        self.num_connections = 0
+        self.is_unheard = False  # something is at its address, and has never answered
         self._check = check
         self._complaint: str | None = None  # the last that was logged
         self._released: list[str] = []
@@ -103,7 +117,7 @@ class WorkerLink(ABC):
         ]
         if settings.tls:
             options.append(("grpc.ssl_target_name_override", target.host))
-        self._channel = open_async_channel(target.address, settings.tls, options)
+        self.channel = open_async_channel(target.address, settings.tls, options)
         self._rounds: RoundStreams[Any, Any] = RoundStreams(self._open_stream)
 
     @property
@@ -112,8 +126,13 @@ class WorkerLink(ABC):
         return self.info is not None and not self.draining
 
     async def connect(self) -> WorkerInfo:
-        with self._call():
-            reply = await self._handshake()
+        try:
+            with self._call():
+                reply = await self._handshake()
+        except WorkerError as error:
+            self.is_unheard |= error.timed_out and not self.num_connections
+            raise
+        self.is_unheard = False
         info = WorkerInfo.decode(reply)
         answers.check_info(self.name, info)
         self._check(self.name, info)
@@ -123,6 +142,7 @@ class WorkerLink(ABC):
         self._rounds.close()  # they may lead to the worker that was here before
         self.paging = info.paging
         self.info, self._complaint, self._is_stuck = info, None, False
+        self.num_connections += 1
         logger.info("connected to %s", self.name)
         return info
 
@@ -160,7 +180,32 @@ class WorkerLink(ABC):
         while self._num_calls:  # noqa: ASYNC110 - it is rare, and each call has a deadline
             await asyncio.sleep(0.01)
         self._rounds.close()
-        await self._channel.close()
+        await self.channel.close()
+
+    @contextmanager
+    def admin_call(self) -> Iterator[None]:
+        """Lasts for a call that --allow-updates turns on, which leaves the link up if it fails.
+
+        It raises RequestError if the worker refuses, and WorkerError if it does not answer.
+        """
+        try:
+            yield
+        except grpc.aio.UsageError as error:  # the link has been closed
+            raise WorkerError(grpc.StatusCode.UNAVAILABLE, error) from error
+        except grpc.aio.AioRpcError as error:
+            code, cause = error.code(), one_line(error.details(), 1000)
+            if code in _UNANSWERED:
+                raise WorkerError(code, cause) from error
+            if code == grpc.StatusCode.INVALID_ARGUMENT:
+                raise InvalidRequestError("path", cause) from error
+            if code != grpc.StatusCode.INTERNAL:
+                code = grpc.StatusCode.FAILED_PRECONDITION
+            raise RequestError(code, f"{self.name} answered: {cause}") from error
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            raise WorkerError(grpc.StatusCode.CANCELLED, "the link was closed") from None
 
     @abstractmethod
     def _open_stream(self) -> "grpc.aio.StreamStreamCall[Any, Any]": ...
@@ -208,10 +253,17 @@ class WorkerLink(ABC):
 class VerifierLink(WorkerLink):
     role = "verifier"
     others = NO_CLAIM  # what other gateways claim
+    resident: frozenset[str] = frozenset()  # the digests of the bases and adapters that it has
+
+    async def connect(self) -> WorkerInfo:
+        info = await super().connect()
+        # One that allows updates is asked what it has, when it is told what to keep.
+        self.resident = frozenset(() if info.allows_updates else info.served_policies.digests)
+        return info
 
     @cached_property
     def _stub(self) -> "verify_pb2_grpc.VerifyServiceAsyncStub":
-        return verify_pb2_grpc.VerifyServiceStub(self._channel)
+        return verify_pb2_grpc.VerifyServiceStub(self.channel)
 
     def _open_stream(self) -> "grpc.aio.StreamStreamCall[Any, Any]":
         return self._stub.VerifyRounds()
@@ -265,13 +317,13 @@ class VerifierLink(WorkerLink):
             self._note((await self._stub.Verify(request, timeout=timeout)).load)
 
     def _with_claim(self, request: _VerifyRequest, claim: Claim) -> _VerifyRequest:
-        request.gateway_id = self._gateway_id
+        request.gateway_id = self.gateway_id
         if encoded := claim.encode():
             request.claim.CopyFrom(encoded)
         return request
 
     @cached_property
-    def _gateway_id(self) -> str:
+    def gateway_id(self) -> str:
         return uuid.uuid4().hex
 
 
@@ -280,7 +332,7 @@ class DrafterLink(WorkerLink):
 
     @cached_property
     def _stub(self) -> "draft_pb2_grpc.DraftServiceAsyncStub":
-        return draft_pb2_grpc.DraftServiceStub(self._channel)
+        return draft_pb2_grpc.DraftServiceStub(self.channel)
 
     def _open_stream(self) -> "grpc.aio.StreamStreamCall[Any, Any]":
         return self._stub.ProposeRounds()
@@ -302,6 +354,21 @@ class DrafterLink(WorkerLink):
             if problem := answers.problem_with_draft(outcome, entry):
                 outcomes[index] = Refusal(RefusalReason.FAILED, problem)
         return outcomes
+
+    async def update(self, source: Source, version: int, metadata: Metadata) -> Source:
+        """Gives it new weights. It is then another worker, so the link is down until it has
+        shaken hands again.
+        """
+        request = draft_pb2.UpdateDraftRequest(source=source.encode(), draft_version=version)
+        with self.admin_call():
+            answer = await self._stub.UpdateDraft(request, metadata=metadata)
+        self.info = None
+        return Source.decode(answer.source)
+
+    async def reset_prefix_cache(self, metadata: Metadata) -> None:
+        request = draft_pb2.DraftServiceResetPrefixCacheRequest()
+        with self.admin_call():
+            await self._stub.ResetPrefixCache(request, metadata=metadata)
 
     async def _handshake(self) -> worker_pb2.WorkerInfo:
         request = draft_pb2.DraftServiceHandshakeRequest()

@@ -18,8 +18,10 @@ from gateway.fleet.links import (
 )
 from gateway.fleet.router import Router
 from gateway.observing.metrics import Metrics
+from gateway.policies.holds import Holds
 from gateway.replies.writer import Writer
 from gateway.rounds.lane import Lane
+from gateway.rounds.sequence import Sequence
 from seedspec.workers.sampling import Acceptance
 
 logger = logging.getLogger(__name__)
@@ -29,8 +31,10 @@ _RESOLVE_SECONDS = 2.0
 
 
 class Fleet:
-    def __init__(self, config: GatewayConfig, workers: Compatibility, metrics: Metrics) -> None:
-        self.router = Router()
+    def __init__(
+        self, config: GatewayConfig, workers: Compatibility, holds: Holds, metrics: Metrics
+    ) -> None:
+        self.router = Router(holds.is_kept)
         self.drafters: list[DrafterLink] = []  # every lane reads this one list
         self._config, self._workers, self._metrics = config, workers, metrics
         self._verifier_names = Discovery("--verifier", config.verifiers)
@@ -145,18 +149,20 @@ class Fleet:
             try:
                 while True:
                     await lane.run_round()
-                    if verifier.draining and self.router.has_open_lane:
-                        self._fail_over(lane)
+                    if lane.awaits_review:
+                        self.router.review_lane(lane)
+                    if verifier.draining:
+                        self._fail_over(lane, lambda it: bool(self.router.lanes_for(it.policy)))
             except WorkerError:
                 self._fail_over(lane)
                 await asyncio.sleep(RECONNECT_SECONDS)  # it may pass each handshake, and no round
 
-    def _fail_over(self, lane: Lane) -> None:
+    def _fail_over(self, lane: Lane, moves: Callable[[Sequence], bool] = lambda _: True) -> None:
         for sequence in lane.scheduler.running:
-            if not sequence.ended:
+            if not sequence.ended and moves(sequence):
                 self._metrics.failovers.inc()
                 sequence.watch.note("failover", {"seedspec.worker": lane.verifier.target.address})
-        self.router.place(lane.scheduler.take_all())
+        self.router.place(lane.scheduler.take_if(moves))
 
     async def _keep_drafter(self, link: DrafterLink) -> None:
         while True:

@@ -1,9 +1,10 @@
-"""Which lane runs each sequence. Any will give the same reply, so it may move at any time."""
+"""Which lane runs each sequence. Any that has its policy gives the same reply, so it may move."""
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from gateway.policies.policy import Policy
 from gateway.rounds.lane import Lane
 from gateway.rounds.sequence import Sequence
 
@@ -32,9 +33,13 @@ class _Prefixes:
 
 
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, is_kept: Callable[[Policy], bool]) -> None:
+        """`is_kept` says whether a pause stops a policy's replies."""
         self.lanes: list[Lane] = []
-        self.stranded: list[Sequence] = []  # they wait for a verifier
+        self.stranded: list[
+            Sequence
+        ] = []  # they wait for a verifier with their policy, or a resume
+        self._is_kept = is_kept
         self._prefixes: dict[Lane, _Prefixes] = {}
 
     def __iter__(self) -> Iterator[Sequence]:
@@ -46,17 +51,28 @@ class Router:
     def has_open_lane(self) -> bool:
         return any(lane.verifier.is_open for lane in self.lanes)
 
+    @property
+    def runs_kept(self) -> bool:
+        """Whether a lane still has a sequence that a pause should have stopped."""
+        return any(self._is_kept(it.policy) for lane in self.lanes for it in lane.scheduler)
+
+    def may_run(self, lane: Lane, policy: Policy) -> bool:
+        return policy.digests <= lane.verifier.resident and not self._is_kept(policy)
+
+    def lanes_for(self, policy: Policy) -> list[Lane]:
+        """Returns the lanes that should be given a policy's sequences."""
+        lanes = [it for it in self.lanes if it.verifier.is_open and self.may_run(it, policy)]
+        lanes = [lane for lane in lanes if not lane.verifier.stalls.has_stalled] or lanes
+        return [lane for lane in lanes if lane.shunned_until <= time.monotonic()] or lanes
+
     def place(self, sequences: Iterable[Sequence]) -> None:
         """Gives each sequence to the lane where it should cost least: by the streams there, less
         the prefill that it saves.
         """
-        lanes = [lane for lane in self.lanes if lane.verifier.is_open]
-        lanes = [lane for lane in lanes if not lane.verifier.stalls.has_stalled] or lanes
-        lanes = [lane for lane in lanes if lane.shunned_until <= time.monotonic()] or lanes
         for sequence in sequences:
             if sequence.ended:
                 continue
-            if not lanes:
+            if not (lanes := self.lanes_for(sequence.policy)):
                 self.stranded.append(sequence)
                 continue
             keys = _keys_of(sequence)
@@ -75,6 +91,18 @@ class Router:
             queued += lane.scheduler.take_waiting()
         self.place(sorted(queued, key=lambda sequence: sequence.arrived_at))
 
+    def review(self) -> None:
+        """Acts on a change in where policies may run. A lane does its part between rounds."""
+        stranded, self.stranded = self.stranded, []
+        self.place(sorted(stranded, key=lambda sequence: sequence.arrived_at))
+        for lane in self.lanes:
+            lane.ask_for_review()
+
+    def review_lane(self, lane: Lane) -> None:
+        """Takes from a lane the sequences that it may no longer run."""
+        lane.awaits_review = False
+        self.place(lane.scheduler.take_if(lambda it: not self.may_run(lane, it.policy)))
+
     def remove(self, lane: Lane) -> None:
         self.lanes.remove(lane)
         self._prefixes.pop(lane, None)
@@ -89,4 +117,5 @@ class Router:
 
 def _keys_of(sequence: Sequence) -> list[int]:
     ends = range(_PREFIX_STEP, len(sequence.tokens) + 1, _PREFIX_STEP)
-    return [hash((sequence.cache_salt, sequence.tokens.prefix_hash(end))) for end in ends]
+    scope = sequence.cache_salt, sequence.policy.id
+    return [hash((scope, sequence.tokens.prefix_hash(end))) for end in ends]

@@ -28,7 +28,7 @@ from seedspec.v1 import generation_pb2 as pb
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
-_Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
+Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 _Message = TypeVar("_Message", bound=Message)
 _LOGPROBS_A_PART = 16
 
@@ -55,16 +55,16 @@ class GenerationServicer:
             [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
         )
 
-    async def _generate(self, data: bytes, context: _Context) -> None:
+    async def _generate(self, data: bytes, context: Context) -> None:
         with self._gateway.admission.output.share() as unsent:
-            async with _status_codes(context), self._running(data, context, True) as delivery:
+            async with status_codes(context), self._running(data, context, True) as delivery:
                 parts = _whole_response(await delivery.whole())
                 response = await _gather(delivery.in_turns(parts), unsent)
             await context.write(response)
 
-    async def _generate_stream(self, data: bytes, context: _Context) -> None:
+    async def _generate_stream(self, data: bytes, context: Context) -> None:
         with self._gateway.admission.output.share() as unsent:
-            async with _status_codes(context), self._running(data, context, False) as delivery:
+            async with status_codes(context), self._running(data, context, False) as delivery:
                 async for piece in delivery.pieces:
                     if is_long(piece):
                         parts = delivery.in_turns(_long_piece(piece))
@@ -75,30 +75,31 @@ class GenerationServicer:
                         response = pb.GenerateStreamResponse(completion=completion)
                         await context.write(response.SerializeToString())
 
-    async def _replay(self, data: bytes, context: _Context) -> bytes:
+    async def _replay(self, data: bytes, context: Context) -> bytes:
         def decode() -> tuple[str, str]:
-            request = _parse(pb.ReplayRequest, data)
+            request = parse(pb.ReplayRequest, data)
             return request.receipt, request.cache_salt
 
-        async with _status_codes(context), self._receiving("replay", data, context) as watch:
+        async with status_codes(context), self._receiving("replay", data, context) as watch:
             audit = await self._gateway.replay(watch, decode, len(data))
         return api_messages.encode_audit(audit).SerializeToString()
 
-    async def _get_model(self, _: bytes, context: _Context) -> bytes:
-        async with _status_codes(context):
-            self._gateway.keys.check(_headers(context))
-            model = api_messages.encode_model(self._gateway.model)
-        return pb.GetModelResponse(model=model).SerializeToString()
+    async def _get_model(self, _: bytes, context: Context) -> bytes:
+        async with status_codes(context):
+            self._gateway.keys.check(headers_of(context))
+            catalog = await self._gateway.latest_catalog()
+        base, *adapters = map(api_messages.encode_model, catalog.models)
+        return pb.GetModelResponse(model=base, adapters=adapters).SerializeToString()
 
     @asynccontextmanager
     async def _receiving(
-        self, operation: str, data: bytes, context: _Context
+        self, operation: str, data: bytes, context: Context
     ) -> AsyncIterator[RequestWatch]:
         request_id = new_request_id("req")
         context.set_trailing_metadata([(ID_HEADER, request_id)])
         await context.send_initial_metadata([(ID_HEADER, request_id)])
         with (
-            self._gateway.receive(request_id, operation, _headers(context)) as watch,
+            self._gateway.receive(request_id, operation, headers_of(context)) as watch,
             self._gateway.admission.input.share() as share,
         ):
             share.require(len(data))
@@ -106,32 +107,32 @@ class GenerationServicer:
 
     @asynccontextmanager
     async def _running(
-        self, data: bytes, context: _Context, is_whole: bool
+        self, data: bytes, context: Context, is_whole: bool
     ) -> AsyncIterator[Delivery]:
         gateway = self._gateway
         kind = pb.GenerateRequest if is_whole else pb.GenerateStreamRequest
         async with self._receiving("text_completion", data, context) as watch:
             valid = await gateway.validate(
-                watch, lambda: _decode(_parse(kind, data), watch), len(data)
+                watch, lambda: _decode(parse(kind, data), watch), len(data)
             )
             async with gateway.generate(watch, valid, is_whole) as delivery:
                 yield delivery
 
 
 @asynccontextmanager
-async def _status_codes(context: _Context) -> AsyncIterator[None]:
+async def status_codes(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:
         await context.abort(error.code, str(error))
 
 
-def _headers(context: _Context) -> dict[str, str]:
+def headers_of(context: Context) -> dict[str, str]:
     pairs: Any = context.invocation_metadata() or ()
     return {name: value for name, value in pairs if isinstance(value, str)}
 
 
-def _parse(kind: type[_Message], data: bytes) -> _Message:
+def parse(kind: type[_Message], data: bytes) -> _Message:
     try:
         return kind.FromString(data)
     except DecodeError:

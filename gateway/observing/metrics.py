@@ -15,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gateway.fleet.links import WorkerLink
+from seedspec.workers.policies import Policies
 
 _GEN_AI = ["gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model"]
 _SECONDS = [0.01 * 2**power for power in range(17)]
@@ -51,12 +52,33 @@ class Metrics:
             registry=registry,
         )
         self.queue_depth = Gauge("seedspec_queue_depth", "Replies yet to run.", registry=registry)
+        self.update_duration = Histogram(
+            "seedspec_update_duration_seconds",
+            "Updates, pauses and resets, from their start to their end.",
+            ["kind", "error_type"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
 
     def note_draft(self, num_drafted: int, num_accepted: int) -> None:
         self._drafts.outcomes[min(num_accepted + 1, num_drafted), num_accepted] += 1
 
     def watch_workers(self, links: Callable[[], Iterable[WorkerLink]]) -> None:
         self.registry.register(_Workers(links))
+
+    def watch_policies(
+        self, record: Callable[[], Policies | None], is_paused: Callable[[], bool]
+    ) -> None:
+        def gauge(name: str, text: str, read: Callable[[], float]) -> None:
+            Gauge(f"seedspec_{name}", text, registry=self.registry).set_function(read)
+
+        gauge("paused", "1 while it is paused.", is_paused)
+        gauge("adapters", "That have a name.", lambda: len(it.adapters) if (it := record()) else 0)
+        gauge(
+            "policies_timestamp_seconds",
+            "When the current policies were made, or 0 if no update has made them.",
+            lambda: it.version / 1e9 if (it := record()) else 0,
+        )
 
 
 class _Drafts(Collector):

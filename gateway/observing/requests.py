@@ -60,8 +60,11 @@ class RequestWatch:
         self.span.update_name(f"{operation} {self._model}")
         self.span.set_attribute("gen_ai.operation.name", operation)
 
-    def describe(self, request: ValidRequest, fingerprint: str) -> None:
-        sampling = request.sampling
+    def describe(self, request: ValidRequest) -> None:
+        sampling, model = request.sampling, request.policy.model
+        if model.parent:  # it is in no metric's labels, as a trainer makes a name for each step
+            self._fields["adapter"] = model.name
+            self.span.set_attribute("gen_ai.response.model", model.name)
         self._fields["seed"] = sampling.seed
         if request.seed_scope != "request":
             self._fields["seed_scope"] = request.seed_scope
@@ -73,7 +76,7 @@ class RequestWatch:
                 "gen_ai.request.temperature": sampling.temperature,
                 "gen_ai.request.max_tokens": max(each.max_tokens for each in request.prompts),
                 "gen_ai.request.choice.count": request.n,
-                "seedspec.fingerprint": fingerprint,
+                "seedspec.fingerprint": model.fingerprint,
             }
         )
         if self._record_prompts:

@@ -5,6 +5,8 @@ from typing import Any, cast
 
 import grpc
 
+from gateway.policies.catalog import Catalog
+from gateway.policies.policy import Policy
 from gateway.receipts.format import OfferedTools, Receipt, parse
 from gateway.replies.reader import ReplyReader
 from gateway.text.codec import LATER_PARTS, TextCodec
@@ -32,14 +34,13 @@ from seedspec.model.fingerprint import differing_parts, fingerprint
 from seedspec.model.vocabulary import ADDED_TOKENS
 from seedspec.parameters import MAX_N, Parameters
 from seedspec.transport.strict_json import parse_object
-from seedspec.types import ModelInfo, Tool
+from seedspec.types import Tool
+from seedspec.workers.policies import ADAPTER_PART
 
 _MOST_PARTS_SHOWN = 12
 
 
-def read_replay(
-    text: str, cache_salt: str, model: ModelInfo, codec: TextCodec
-) -> tuple[Receipt, ValidRequest]:
+def read_replay(text: str, cache_salt: str, catalog: Catalog) -> tuple[Receipt, ValidRequest]:
     """Returns the receipt, and the request that replays it, or raises RequestError.
 
     A receipt is anyone's to write, so it is checked as a request is.
@@ -47,8 +48,8 @@ def read_replay(
     data, salt = parse_object(text, "receipt"), check_salt(cache_salt)
     try:
         receipt = parse(data)
-        _check_fingerprint(receipt, model)
-        request = _request_of(receipt, salt, model, codec)
+        policy = _policy_of(receipt, catalog)
+        request, model, codec = _request_of(receipt, salt, policy), policy.model, policy.codec
         if ADDED_TOKENS in model.fingerprint_parts.keys() - receipt.fingerprint_parts.keys():
             limit = codec.vocabulary.base_size
             request = replace(request, sampling=replace(request.sampling, vocab_limit=limit))
@@ -59,11 +60,13 @@ def read_replay(
         raise InvalidRequestError(f"receipt.{error.field}", error.problem) from error
 
 
-def _check_fingerprint(receipt: Receipt, model: ModelInfo) -> None:
+def _policy_of(receipt: Receipt, catalog: Catalog) -> Policy:
+    """Returns the current policy that has the receipt's fingerprint, or says which one it needs."""
     theirs = receipt.fingerprint_parts
+    policy = catalog.with_adapter(theirs.get(ADAPTER_PART)) or catalog.base
     ours = {
         name: value
-        for name, value in model.fingerprint_parts.items()
+        for name, value in policy.model.fingerprint_parts.items()
         if name in theirs or name not in (*LATER_PARTS, *FLAG_PARTS)
     }
     if fingerprint(theirs) != receipt.fingerprint:
@@ -79,7 +82,19 @@ def _check_fingerprint(receipt: Receipt, model: ModelInfo) -> None:
             f"and {ours.get(name, 'absent')} here"
             for name in names[:_MOST_PARTS_SHOWN]
         ]
+        if "weights" in names or ADAPTER_PART in names:
+            differences.append(f"it needs the policy with {_describe_policy(receipt)}")
         raise _refusal(f"it has another fingerprint: {'; '.join(differences)}")
+    return policy
+
+
+def _describe_policy(receipt: Receipt) -> str:
+    parts, name = receipt.fingerprint_parts, one_line(receipt.model, 100)
+    weights = f"the weights {one_line(parts.get('weights'), 60)}"
+    if ADAPTER_PART not in parts:
+        return f"{weights} and no adapter, which was served as {name!r}"
+    adapter = one_line(parts[ADAPTER_PART], 60)
+    return f"{weights} and the adapter {adapter}, which was served as {name!r}"
 
 
 def _passes_a_special_stop(request: ValidRequest, codec: TextCodec) -> bool:
@@ -94,9 +109,8 @@ def _passes_a_special_stop(request: ValidRequest, codec: TextCodec) -> bool:
     return False
 
 
-def _request_of(
-    receipt: Receipt, cache_salt: str, model: ModelInfo, codec: TextCodec
-) -> ValidRequest:
+def _request_of(receipt: Receipt, cache_salt: str, policy: Policy) -> ValidRequest:
+    model, codec = policy.model, policy.codec
     given, prompt, recorded = receipt.parameters, receipt.prompt_token_ids, receipt.token_ids
     require(0 <= receipt.choice < MAX_N, "choice", f"from 0 to {MAX_N - 1}", receipt.choice)
     require(-(2**63) <= receipt.seed < 2**63, "seed", "an int64", receipt.seed)
@@ -135,6 +149,7 @@ def _request_of(
         budget = budget_of(thinking, offer is not None, codec)
         thinking = thinking or unparsed  # the reader heeds it, even if the grammar did not
         return ValidRequest(
+            policy=policy,
             prompts=[
                 ValidPrompt(
                     prompt, None, max_tokens, receipt.seed, offer, grammar, thinking, budget

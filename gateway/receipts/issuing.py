@@ -26,7 +26,7 @@ from gateway.validation.request import ValidPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError
 from seedspec.model.grammar import LLGUIDANCE_VERSION
 from seedspec.parameters import SAMPLED, Parameter, to_float32
-from seedspec.types import Completion, ModelInfo
+from seedspec.types import Completion
 from seedspec.workers.sampling import Sampling
 
 MAX_BYTES = 32 << 20  # of the parameters in one request's receipts
@@ -49,7 +49,6 @@ def check_size(request: ValidRequest) -> None:
 async def with_receipts(
     pieces: AsyncIterator[Completion],
     request: ValidRequest,
-    model: ModelInfo,
     log: ReceiptLog | None,
     share: Share,
     is_whole: bool,
@@ -61,7 +60,7 @@ async def with_receipts(
     """
 
     def issue(reply: Completion) -> str:
-        line = _receipt(request, reply, model).to_line()
+        line = _receipt(request, reply).to_line()
         if log:
             log.append(line)
         return line
@@ -92,9 +91,9 @@ def _recorded_part(piece: Completion) -> Completion:
     )
 
 
-def _receipt(request: ValidRequest, reply: Completion, model: ModelInfo) -> Receipt:
+def _receipt(request: ValidRequest, reply: Completion) -> Receipt:
     assert reply.finish_reason
-    prompt = request.prompt_of(reply.index)
+    prompt, model = request.prompt_of(reply.index), request.policy.model
     logprobs = [value for each in arrays_in(reply.logprobs) for value in each.values]
     is_parsed = prompt.thinking is not None and prompt.thinking.is_parsed
     receipt = Receipt(

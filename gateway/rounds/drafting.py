@@ -108,7 +108,7 @@ class Drafting:
             placement.draft, cached = NO_DRAFT, placement.num_cached_tokens
             unseen = len(sequence.tokens) - cached
             if count := budget.grant(cached, unseen, sequence.setup_size):
-                update = sequence.update(cached, count)
+                update = sequence.update(cached, count, sequence.draft_setup)
                 entry = self._ask(sequence, update, plan) if count == unseen else None
                 batches.setdefault(placement.link, {})[sequence] = entry or ProposeEntry(update, 0)
         await self._call_all(batches)
@@ -131,7 +131,7 @@ class Drafting:
                 continue
             cached = placement.num_cached_tokens
             if count := budget.grant(cached, len(sequence.tokens) - cached, sequence.setup_size):
-                entry = ProposeEntry(sequence.update(cached, count), 0)
+                entry = ProposeEntry(sequence.update(cached, count, sequence.draft_setup), 0)
                 batches.setdefault(placement.link, {})[sequence] = entry
         return partial(self._call_all, batches) if batches else None
 

@@ -51,6 +51,7 @@ class Lane:
         self.scheduler = Scheduler(config.batch, self._release, lookahead)
         self.scheduler.on_preempt = self._note_preemption
         self.num_overlapped_rounds = 0
+        self.awaits_review = False  # some of its sequences may have to leave it
         self.shunned_until = 0.0  # till then it gets no sequence that another lane can take
         self._shun_seconds = _FIRST_SHUN_SECONDS
         self._writer, self._metrics = writer, metrics
@@ -67,6 +68,11 @@ class Lane:
         sequence.watch.enter("queue")
         self.scheduler.add(sequence)
         self._arrived.set()
+
+    def ask_for_review(self) -> None:
+        if self.scheduler:
+            self.awaits_review = True
+            self._arrived.set()
 
     def observe_verifier(self) -> None:
         """Tells the scheduler what the verifier has just said of its pages."""
@@ -234,7 +240,7 @@ def _entry(work: Work[Sequence], draft: Draft, wants_hidden_state: bool) -> Veri
     sequence, start = work.sequence, work.sequence.num_cached_tokens
     tokens = sequence.recorded(work.num_recorded) if sequence.is_replay else draft.tokens
     return VerifyEntry(
-        sequence.update(start, work.num_tokens),
+        sequence.update(start, work.num_tokens, sequence.setup),
         tokens and tokens[: max(sequence.tokens_left - 1, 0)],  # nothing follows the last
         not work.samples,
         () if sequence.num_generated else sequence.reply.unscored(start, start + work.num_tokens),

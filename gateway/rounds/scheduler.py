@@ -113,10 +113,10 @@ class Scheduler(Generic[S]):
         """
         return self._remove_waiting(lambda _: True)
 
-    def take_all(self) -> list[S]:
-        """Removes and returns all the sequences, oldest first."""
-        taken = list(self)
-        self.remove_if(lambda _: True)
+    def take_if(self, condition: Callable[[S], bool]) -> list[S]:
+        """Removes and returns the sequences that meet a condition, oldest first."""
+        taken = list(filter(condition, self))
+        self.remove_if({*taken}.__contains__)
         return taken
 
     def note_no_room(self) -> None:

@@ -3,13 +3,16 @@
 import time
 import uuid
 from collections import abc
+from dataclasses import replace
+from functools import cached_property
 
 from gateway.observing.requests import ReplyWatch
 from gateway.replies.builder import ReplyBuilder
 from gateway.replies.outbox import Outbox
 from gateway.validation.request import ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError, one_line
-from seedspec.workers.messages import SequenceUpdate, Verdict
+from seedspec.workers.messages import SequenceSetup, SequenceUpdate, Verdict
+from seedspec.workers.policies import STARTING_POLICY
 from seedspec.workers.token_log import TokenLog
 
 RETRY_SECONDS = 0.01  # for pages that other gateways hold, or a grammar that is being compiled
@@ -43,6 +46,7 @@ class Sequence:
         self.leader: Sequence | None = None  # an older one, whose prompt's pages it will share
         self.num_lost_rounds = 0  # since its last token
         self.watch = watch
+        self.policy = request.policy
         self.priority = request.priority
         self.arrived_at = time.monotonic()
         self.cache_salt = request.cache_salt
@@ -55,6 +59,12 @@ class Sequence:
         self.grammar_bytes = self._prompt.grammar.reply_bytes if self._prompt.grammar else 0
         self._outbox = self.request_key = outbox
         self._parked_until = 0.0
+
+    @cached_property
+    def draft_setup(self) -> SequenceSetup:
+        """Its setup for a drafter, which drafts for every policy with the weights that it has."""
+        sampling = replace(self.setup.sampling, with_support=False)
+        return replace(self.setup, sampling=sampling, policy=STARTING_POLICY)
 
     @property
     def ended(self) -> bool:
@@ -84,7 +94,7 @@ class Sequence:
     def recorded(self, count: int) -> tuple[int, ...]:
         return self._recorded[self.num_generated : self.num_generated + count]
 
-    def update(self, offset: int, count: int) -> SequenceUpdate:
+    def update(self, offset: int, count: int, setup: SequenceSetup) -> SequenceUpdate:
         """Returns the update with the next `count` tokens, for a worker that holds `offset`."""
         tokens = self.tokens
         update = SequenceUpdate(
@@ -95,7 +105,7 @@ class Sequence:
             # A cached row gives no logits, which the last one must, and any that scores the prompt.
             first_needed = self.reply.first_unscored
             update.reusable = tokens[: -1 if first_needed is None else first_needed]
-            update.setup = self.setup
+            update.setup = setup
         return update
 
     def commit(self, verdict: Verdict, draft: abc.Sequence[int]) -> None:

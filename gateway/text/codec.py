@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from gateway.text.chat_template import ChatTemplate
@@ -29,6 +30,7 @@ class TextCodec:
     def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
         """`chat_template` is the source of one to use in place of the model's."""
         self.model, self.revision = files.name, files.revision
+        self._files, self._chat_template = files, chat_template
         self.vocabulary = Vocabulary.load(files)
         self.tokenizer = self.vocabulary.tokenizer
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))  # in characters
@@ -71,6 +73,11 @@ class TextCodec:
         }
         if used := {it: defaults[it] for it in defaults if it in "".join(sources.values())}:
             self.fingerprint_parts[_DEFAULT_TOKENS] = digest(used)
+
+    def with_texts(self, path: str, texts: Mapping[str, str]) -> "TextCodec":
+        """Returns the codec of an updated base, given the files that its folder has."""
+        files = ModelFiles(path, Path(path), None).with_texts(texts, self._files)
+        return TextCodec(files, self._chat_template)
 
     def template_for(self, chat: Chat) -> ChatTemplate:
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"

@@ -3,10 +3,9 @@
 from array import array
 from dataclasses import dataclass
 
-from gateway.text.codec import TextCodec
+from gateway.policies.policy import Policy
 from gateway.tools.offer import ToolOffer
 from gateway.validation.chats import check_chat
-from gateway.validation.defaults import Defaults
 from gateway.validation.grammars import Grammar, reply_grammar
 from gateway.validation.parameters import check_token_ids, checked, require
 from gateway.validation.request import DecodedPrompt, ValidPrompt
@@ -15,7 +14,7 @@ from gateway.validation.sizes import check_text_size
 from gateway.validation.thinking import budget_of, parsed_thinking, unparsed_thinking, with_effort
 from seedspec.errors import ContextLengthError, InvalidRequestError
 from seedspec.parameters import Parameters
-from seedspec.types import Chat, ModelInfo
+from seedspec.types import Chat
 
 
 @dataclass(frozen=True)
@@ -26,13 +25,11 @@ class TokenisedPrompt:
     tools: ToolOffer | None = None
 
 
-@dataclass(frozen=True)
 class PromptChecker:
-    """Checks prompts for one model, on one server. It raises InvalidRequestError."""
+    """Checks prompts for one policy, on one server. It raises InvalidRequestError."""
 
-    codec: TextCodec
-    model: ModelInfo
-    defaults: Defaults
+    def __init__(self, policy: Policy) -> None:
+        self.codec, self.model, self.defaults = policy.codec, policy.model, policy.defaults
 
     def tokenise(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from gateway.policies.policy import Policy
 from gateway.thinking.styles import Thinking
 from gateway.tools.offer import ToolOffer
 from gateway.validation.grammars import Grammar
@@ -31,6 +32,7 @@ class ValidPrompt:
 
 @dataclass(frozen=True)
 class ValidRequest:
+    policy: Policy
     prompts: Sequence[ValidPrompt]
     n: int
     sampling: Sampling  # with the request's seed, and the larger of the two numbers of logprobs
@@ -85,4 +87,5 @@ class ValidRequest:
             replace(self.sampling, seed=prompt.seed, choice=choice),
             self.constraints_of(prompt),
             self.cache_salt,
+            self.policy.id,
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+from gateway.policies.policy import Policy
 from gateway.text.codec import TextCodec
 from gateway.validation.grammars import FORMATS, answer_format, check_grammar_size
 from gateway.validation.parameters import (
@@ -30,14 +31,14 @@ MAX_GRAMMARS_BYTES = 16 << 20  # of the different grammars in a request
 
 
 def validate(
-    prompts: Sequence[DecodedPrompt], parameters: Parameters, checker: PromptChecker
+    prompts: Sequence[DecodedPrompt], parameters: Parameters, policy: Policy
 ) -> ValidRequest:
     """Checks a request, and renders and tokenises its prompts. Grammars are yet to be compiled.
 
     It raises InvalidRequestError, which names the field.
     """
-    codec, vocab_size, defaults = checker.codec, checker.model.vocab_size, checker.defaults
-    parameters = defaults.fill(parameters)
+    codec, vocab_size, defaults = policy.codec, policy.model.vocab_size, policy.defaults
+    checker, parameters = PromptChecker(policy), defaults.fill(parameters)
     n = checked(parameters, "n")
     rule = f"1 to {MAX_REPLIES // n} prompts where n is {n}"
     require(0 < len(prompts) * n <= MAX_REPLIES, "prompts", rule, len(prompts))
@@ -53,6 +54,7 @@ def validate(
     if prompt_logprobs is None and parameters.get("echo"):
         prompt_logprobs = logprobs
     request = ValidRequest(
+        policy=policy,
         n=n,
         sampling=sampling,
         end_token_ids=stop_token_ids.union(t for t in eos_token_ids if t < vocab_size),

@@ -1,5 +1,6 @@
 """The bytes that each token stands for."""
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -67,6 +68,11 @@ class TokenBytes:
     def is_special(self, token_id: int) -> bool:
         """Returns whether a token is special, and so adds nothing to a reply's text."""
         return token_id in self._special
+
+    def digest(self, size: int) -> str:
+        """Returns a digest of what the first `size` ids stand for, and of which are special."""
+        pieces = [(self[token], self.is_special(token)) for token in range(size)]
+        return hashlib.sha256(repr(pieces).encode()).hexdigest()
 
     def __getitem__(self, token_id: int) -> bytes:
         if token_id not in self._known:

@@ -18,6 +18,7 @@ from seedspec.types import (
     Message,
     ModelInfo,
     Origin,
+    PauseMode,
     Prompt,
     TokenLogprobs,
     TokenOrigin,
@@ -28,8 +29,8 @@ from seedspec.types import (
     TopLogprob,
     Usage,
 )
+from seedspec.v1 import admin_pb2, logprobs_pb2, prompt_pb2
 from seedspec.v1 import generation_pb2 as pb
-from seedspec.v1 import logprobs_pb2, prompt_pb2
 
 _FINISH_REASONS: dict[FinishReason | None, pb.FinishReason.ValueType] = {
     None: pb.FINISH_REASON_UNSPECIFIED,
@@ -52,6 +53,11 @@ _ORIGINS: dict[Origin, pb.Origin.ValueType] = {
     "draft": pb.ORIGIN_DRAFT,
     "correction": pb.ORIGIN_CORRECTION,
     "bonus": pb.ORIGIN_BONUS,
+}
+_PAUSE_MODES: dict[PauseMode, admin_pb2.PauseMode.ValueType] = {
+    "keep": admin_pb2.PAUSE_MODE_KEEP,
+    "wait": admin_pb2.PAUSE_MODE_WAIT,
+    "abort": admin_pb2.PAUSE_MODE_ABORT,
 }
 _TOOL_MODES: dict[ToolMode, prompt_pb2.ToolMode.ValueType] = {
     "auto": prompt_pb2.TOOL_MODE_AUTO,
@@ -326,4 +332,16 @@ def decode_model(model: pb.Model) -> ModelInfo:
         fingerprint=model.fingerprint,
         fingerprint_parts=dict(sorted(model.fingerprint_parts.items())),
         revision=model.revision,
+        parent=model.parent,
+        weight_version=model.weight_version,
     )
+
+
+def encode_pause_mode(mode: PauseMode) -> admin_pb2.PauseMode.ValueType:
+    with _naming("mode"):
+        return _number_of(_PAUSE_MODES, mode)
+
+
+def decode_pause_mode(number: int) -> PauseMode:
+    with _naming("mode"):
+        return _name_of(_PAUSE_MODES, number or admin_pb2.PAUSE_MODE_KEEP)

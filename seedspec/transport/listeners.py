@@ -1,4 +1,4 @@
-"""A gRPC server's port, with health and reflection. Add one service to `server`, then run it."""
+"""A gRPC server's port, with health and reflection. Add its services to `server`, then run it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -56,7 +56,7 @@ class Listener:
         self,
         host: str,
         port: int,
-        service_name: str,
+        service_names: Sequence[str],
         tls: Tls | None,
         limits: ClientLimits,
         interceptors: Sequence[grpc.aio.ServerInterceptor],
@@ -67,13 +67,13 @@ class Listener:
             options=limits.options(),
             maximum_concurrent_rpcs=limits.max_calls,
         )
-        self.address = _listen(self.server, host, port, service_name, tls)
-        self._service_name = service_name
+        self.address = _listen(self.server, host, port, service_names, tls)
+        self._service_names = service_names
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
 
     async def set_serving(self, serving: bool) -> None:
-        for name in ("", self._service_name):
+        for name in ("", *self._service_names):
             await self._health.set(name, _STATUSES[serving])
 
     @asynccontextmanager
@@ -91,19 +91,24 @@ class ThreadedListener:
     """A gRPC server whose handlers run on `threads`."""
 
     def __init__(
-        self, host: str, port: int, service_name: str, tls: Tls | None, threads: ThreadPoolExecutor
+        self,
+        host: str,
+        port: int,
+        service_names: Sequence[str],
+        tls: Tls | None,
+        threads: ThreadPoolExecutor,
     ) -> None:
         check_port(host, port)
         self.server = grpc.server(
             threads, options=[*_options(MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES), *_PINGS]
         )
-        self.address = _listen(self.server, host, port, service_name, tls)
-        self._service_name = service_name
+        self.address = _listen(self.server, host, port, service_names, tls)
+        self._service_names = service_names
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
 
     def set_serving(self, serving: bool) -> None:
-        for name in ("", self._service_name):
+        for name in ("", *self._service_names):
             self._health.set(name, _STATUSES[serving])
 
     @asynccontextmanager
@@ -131,7 +136,11 @@ def _options(max_request_bytes: int, max_response_bytes: int) -> list[Option]:
 
 
 def _listen(
-    server: grpc.Server | grpc.aio.Server, host: str, port: int, service_name: str, tls: Tls | None
+    server: grpc.Server | grpc.aio.Server,
+    host: str,
+    port: int,
+    service_names: Sequence[str],
+    tls: Tls | None,
 ) -> str:
     """Binds the port, turns reflection on, and returns the address."""
     try:
@@ -141,6 +150,6 @@ def _listen(
             bound = server.add_insecure_port(join_address(host, port))
     except RuntimeError as error:
         raise StartupError(f"cannot listen on {join_address(host, port)}") from error
-    names = [service_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    names = [*service_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     return join_address(host, bound)

@@ -20,6 +20,92 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class UpdateDraftRequest(_message.Message):
+    """Asks a drafter to take new weights."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    DRAFT_VERSION_FIELD_NUMBER: _builtins.int
+    draft_version: _builtins.int
+    """The call is refused with ABORTED unless this is later than the drafter's `draft_version`."""
+    @_builtins.property
+    def source(self) -> _worker_pb2.Source:
+        """The folder. Any digest that is given must be the folder's."""
+
+    def __init__(
+        self,
+        *,
+        source: _worker_pb2.Source | None = ...,
+        draft_version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_version", b"draft_version", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateDraftRequest: _TypeAlias = UpdateDraftRequest  # noqa: Y015
+
+@_typing.final
+class UpdateDraftResponse(_message.Message):
+    """It has taken them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def source(self) -> _worker_pb2.Source:
+        """With its digest."""
+
+    def __init__(
+        self,
+        *,
+        source: _worker_pb2.Source | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateDraftResponse: _TypeAlias = UpdateDraftResponse  # noqa: Y015
+
+@_typing.final
+class DraftServiceResetPrefixCacheRequest(_message.Message):
+    """Asks for the prefix cache to be emptied."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DraftServiceResetPrefixCacheRequest: _TypeAlias = DraftServiceResetPrefixCacheRequest  # noqa: Y015
+
+@_typing.final
+class DraftServiceResetPrefixCacheResponse(_message.Message):
+    """It has been."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DraftServiceResetPrefixCacheResponse: _TypeAlias = DraftServiceResetPrefixCacheResponse  # noqa: Y015
+
+@_typing.final
 class DraftServiceHandshakeRequest(_message.Message):
     """Asks a drafter what it is."""
 

@@ -51,6 +51,16 @@ class DraftServiceStub:
                 request_serializer=seedspec_dot_v1_dot_draft__pb2.ProposeRoundsRequest.SerializeToString,
                 response_deserializer=seedspec_dot_v1_dot_draft__pb2.ProposeRoundsResponse.FromString,
                 _registered_method=True)
+        self.UpdateDraft = channel.unary_unary(
+                '/seedspec.v1.DraftService/UpdateDraft',
+                request_serializer=seedspec_dot_v1_dot_draft__pb2.UpdateDraftRequest.SerializeToString,
+                response_deserializer=seedspec_dot_v1_dot_draft__pb2.UpdateDraftResponse.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/seedspec.v1.DraftService/ResetPrefixCache',
+                request_serializer=seedspec_dot_v1_dot_draft__pb2.DraftServiceResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=seedspec_dot_v1_dot_draft__pb2.DraftServiceResetPrefixCacheResponse.FromString,
+                _registered_method=True)
 
 
 class DraftServiceServicer:
@@ -80,6 +90,20 @@ class DraftServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateDraft(self, request, context):
+        """Takes new weights, and drops every sequence. It is guarded as policy.proto's calls are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """Forgets every published page. It is guarded likewise.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DraftServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -97,6 +121,16 @@ def add_DraftServiceServicer_to_server(servicer, server):
                     servicer.ProposeRounds,
                     request_deserializer=seedspec_dot_v1_dot_draft__pb2.ProposeRoundsRequest.FromString,
                     response_serializer=seedspec_dot_v1_dot_draft__pb2.ProposeRoundsResponse.SerializeToString,
+            ),
+            'UpdateDraft': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateDraft,
+                    request_deserializer=seedspec_dot_v1_dot_draft__pb2.UpdateDraftRequest.FromString,
+                    response_serializer=seedspec_dot_v1_dot_draft__pb2.UpdateDraftResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=seedspec_dot_v1_dot_draft__pb2.DraftServiceResetPrefixCacheRequest.FromString,
+                    response_serializer=seedspec_dot_v1_dot_draft__pb2.DraftServiceResetPrefixCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -182,6 +216,60 @@ class DraftService:
             '/seedspec.v1.DraftService/ProposeRounds',
             seedspec_dot_v1_dot_draft__pb2.ProposeRoundsRequest.SerializeToString,
             seedspec_dot_v1_dot_draft__pb2.ProposeRoundsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateDraft(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedspec.v1.DraftService/UpdateDraft',
+            seedspec_dot_v1_dot_draft__pb2.UpdateDraftRequest.SerializeToString,
+            seedspec_dot_v1_dot_draft__pb2.UpdateDraftResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/seedspec.v1.DraftService/ResetPrefixCache',
+            seedspec_dot_v1_dot_draft__pb2.DraftServiceResetPrefixCacheRequest.SerializeToString,
+            seedspec_dot_v1_dot_draft__pb2.DraftServiceResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,10 @@ class DraftServiceStub:
     """Propose, again and again on one stream, as arrays. Each request gets one response. It is
     optional: see WorkerInfo.streams_rounds.
     """
+    UpdateDraft: _grpc.UnaryUnaryMultiCallable[_draft_pb2.UpdateDraftRequest, _draft_pb2.UpdateDraftResponse]
+    """Takes new weights, and drops every sequence. It is guarded as policy.proto's calls are."""
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_draft_pb2.DraftServiceResetPrefixCacheRequest, _draft_pb2.DraftServiceResetPrefixCacheResponse]
+    """Forgets every published page. It is guarded likewise."""
 
 @_typing.type_check_only
 class DraftServiceAsyncStub(DraftServiceStub):
@@ -59,6 +63,10 @@ class DraftServiceAsyncStub(DraftServiceStub):
     """Propose, again and again on one stream, as arrays. Each request gets one response. It is
     optional: see WorkerInfo.streams_rounds.
     """
+    UpdateDraft: _aio.UnaryUnaryMultiCallable[_draft_pb2.UpdateDraftRequest, _draft_pb2.UpdateDraftResponse]  # type: ignore[assignment]
+    """Takes new weights, and drops every sequence. It is guarded as policy.proto's calls are."""
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_draft_pb2.DraftServiceResetPrefixCacheRequest, _draft_pb2.DraftServiceResetPrefixCacheResponse]  # type: ignore[assignment]
+    """Forgets every published page. It is guarded likewise."""
 
 class DraftServiceServicer(metaclass=_abc_1.ABCMeta):
     """Guesses the target's next tokens. Under the coupled rule guesses affect speed only, so the
@@ -90,5 +98,21 @@ class DraftServiceServicer(metaclass=_abc_1.ABCMeta):
         """Propose, again and again on one stream, as arrays. Each request gets one response. It is
         optional: see WorkerInfo.streams_rounds.
         """
+
+    @_abc_1.abstractmethod
+    def UpdateDraft(
+        self,
+        request: _draft_pb2.UpdateDraftRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_draft_pb2.UpdateDraftResponse, _abc.Awaitable[_draft_pb2.UpdateDraftResponse]]:
+        """Takes new weights, and drops every sequence. It is guarded as policy.proto's calls are."""
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _draft_pb2.DraftServiceResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_draft_pb2.DraftServiceResetPrefixCacheResponse, _abc.Awaitable[_draft_pb2.DraftServiceResetPrefixCacheResponse]]:
+        """Forgets every published page. It is guarded likewise."""
 
 def add_DraftServiceServicer_to_server(servicer: DraftServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -32,7 +32,8 @@ class GenerationServiceStub:
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter, or that
+    the request's policy can't be loaded. ABORTED means that a pause or an update was asked to end it.
     """
 
     def __init__(self, channel):
@@ -70,7 +71,8 @@ class GenerationServiceServicer:
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter, or that
+    the request's policy can't be loaded. ABORTED means that a pause or an update was asked to end it.
     """
 
     def Generate(self, request, context):
@@ -140,7 +142,8 @@ class GenerationService:
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter, or that
+    the request's policy can't be loaded. ABORTED means that a pause or an update was asked to end it.
     """
 
     @staticmethod

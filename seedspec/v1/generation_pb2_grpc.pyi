@@ -33,7 +33,8 @@ class GenerationServiceStub:
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter, or that
+    the request's policy can't be loaded. ABORTED means that a pause or an update was asked to end it.
     """
 
     @_typing.overload
@@ -59,7 +60,8 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter, or that
+    the request's policy can't be loaded. ABORTED means that a pause or an update was asked to end it.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -81,7 +83,8 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
     and its seed, bit for bit.
 
     A bad request gets INVALID_ARGUMENT, with a message that starts with the field's name.
-    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter.
+    UNAVAILABLE means that no verifier can be reached, or under the ratio rule no drafter, or that
+    the request's policy can't be loaded. ABORTED means that a pause or an update was asked to end it.
     """
 
     @_abc_1.abstractmethod

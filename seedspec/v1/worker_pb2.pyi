@@ -41,7 +41,9 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     REFUSAL_REASON_FAILED: _RefusalReason.ValueType  # 3
     """The entry is malformed, or the model gave no usable logits. A retry won't help."""
     REFUSAL_REASON_NOT_READY: _RefusalReason.ValueType  # 4
-    """The sequence's grammar is being compiled, beside the rounds. Send the entry again soon."""
+    """The sequence's grammar is being compiled, beside the rounds, or its policy is not loaded. Send
+    the entry again soon.
+    """
     REFUSAL_REASON_GRAMMAR: _RefusalReason.ValueType  # 5
     """The sequence's grammar allows no token here, or has outgrown llguidance's limits."""
     REFUSAL_REASON_PREFIX_HELD: _RefusalReason.ValueType  # 6
@@ -59,7 +61,9 @@ REFUSAL_REASON_NO_ROOM: RefusalReason.ValueType  # 2
 REFUSAL_REASON_FAILED: RefusalReason.ValueType  # 3
 """The entry is malformed, or the model gave no usable logits. A retry won't help."""
 REFUSAL_REASON_NOT_READY: RefusalReason.ValueType  # 4
-"""The sequence's grammar is being compiled, beside the rounds. Send the entry again soon."""
+"""The sequence's grammar is being compiled, beside the rounds, or its policy is not loaded. Send
+the entry again soon.
+"""
 REFUSAL_REASON_GRAMMAR: RefusalReason.ValueType  # 5
 """The sequence's grammar allows no token here, or has outgrown llguidance's limits."""
 REFUSAL_REASON_PREFIX_HELD: RefusalReason.ValueType  # 6
@@ -112,6 +116,9 @@ class WorkerInfo(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     GROUP_WINDOWS_FIELD_NUMBER: _builtins.int
     APPLIES_TOKEN_RULES_FIELD_NUMBER: _builtins.int
+    ALLOWS_UPDATES_FIELD_NUMBER: _builtins.int
+    POLICIES_FIELD_NUMBER: _builtins.int
+    DRAFT_VERSION_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """New at each start. Calls carry it, and a worker answers another's with FAILED_PRECONDITION,
     so that a replaced worker is never used unchecked.
@@ -148,6 +155,10 @@ class WorkerInfo(_message.Message):
     """Whether it applies a SequenceSetup's allowed_token_ids, bad_words and thinking_budget. A
     verifier that does not is given no request that has them.
     """
+    allows_updates: _builtins.bool
+    """Whether it was started with --allow-updates."""
+    draft_version: _builtins.int
+    """A drafter's: the `draft_version` of its weights. It has a new `worker_id` after each update."""
     @_builtins.property
     def fingerprint_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The worker's share of the fingerprint."""
@@ -165,6 +176,10 @@ class WorkerInfo(_message.Message):
         """Its layers are in groups of one size. This is each group's sliding window, or 0 for none. A
         group gives back its share of the pages that are behind its window. Empty means no window.
         """
+
+    @_builtins.property
+    def policies(self) -> Global___Policies:
+        """A verifier's current policies. Its other fields describe the model that it started with."""
 
     def __init__(
         self,
@@ -189,14 +204,142 @@ class WorkerInfo(_message.Message):
         revision: _builtins.str = ...,
         group_windows: _abc.Iterable[_builtins.int] | None = ...,
         applies_token_rules: _builtins.bool = ...,
+        allows_updates: _builtins.bool = ...,
+        policies: Global___Policies | None = ...,
+        draft_version: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "seat", b"seat"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "policies", b"policies", "seat", b"seat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applies_token_rules", b"applies_token_rules", "context_length", b"context_length", "embedding_rows", b"embedding_rows", "expert_share", b"expert_share", "fingerprint_parts", b"fingerprint_parts", "group_windows", b"group_windows", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "revision", b"revision", "routed_share", b"routed_share", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allows_updates", b"allows_updates", "applies_token_rules", b"applies_token_rules", "context_length", b"context_length", "draft_version", b"draft_version", "embedding_rows", b"embedding_rows", "expert_share", b"expert_share", "fingerprint_parts", b"fingerprint_parts", "group_windows", b"group_windows", "hidden_size", b"hidden_size", "load", b"load", "max_draft_tokens", b"max_draft_tokens", "model", b"model", "num_pages", b"num_pages", "page_size", b"page_size", "policies", b"policies", "revision", b"revision", "routed_share", b"routed_share", "seat", b"seat", "streams_rounds", b"streams_rounds", "tokenizer_hash", b"tokenizer_hash", "vocab_size", b"vocab_size", "wants_hidden_state", b"wants_hidden_state", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class Source(_message.Message):
+    """A base or an adapter: which it is, and where it was read from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FingerprintPartsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_PARTS_FIELD_NUMBER: _builtins.int
+    FILES_DIGEST_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Of all that was read. No other bytes are ever served under it."""
+    path: _builtins.str
+    """Its folder, with links resolved. Empty for the model that the verifier started with."""
+    files_digest: _builtins.str
+    """Of a base's tokenizer, template and configs. Empty where `path` is."""
+    @_builtins.property
+    def fingerprint_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """A base's share of the fingerprint."""
+
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        path: _builtins.str = ...,
+        fingerprint_parts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        files_digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "files_digest", b"files_digest", "fingerprint_parts", b"fingerprint_parts", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Source: _TypeAlias = Source  # noqa: Y015
+
+@_typing.final
+class Policies(_message.Message):
+    """The current policies: a base, alone or with any one of some adapters."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Source: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Source | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    DRAFT_VERSION_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    """0 at the start. Each update has a higher one, and the highest that any process knows holds."""
+    weight_version: _builtins.str
+    """The trainer's own label for the base."""
+    draft_version: _builtins.int
+    """The `version` that did that."""
+    @_builtins.property
+    def base(self) -> Global___Source:
+        """The checkpoint."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.MessageMap[_builtins.str, Global___Source]:
+        """By the name that a request gives as its model."""
+
+    @_builtins.property
+    def draft(self) -> Global___Source:
+        """The drafters' weights, if they have been updated."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        base: Global___Source | None = ...,
+        adapters: _abc.Mapping[_builtins.str, Global___Source] | None = ...,
+        weight_version: _builtins.str = ...,
+        draft: Global___Source | None = ...,
+        draft_version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "draft", b"draft"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "base", b"base", "draft", b"draft", "draft_version", b"draft_version", "version", b"version", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Policies: _TypeAlias = Policies  # noqa: Y015
 
 @_typing.final
 class Seat(_message.Message):
@@ -443,6 +586,9 @@ class SequenceSetup(_message.Message):
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    WITH_SUPPORT_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of the sequence's tokens are its prompt."""
     seed: _builtins.int
@@ -477,6 +623,14 @@ class SequenceSetup(_message.Message):
     """If not 0, picks take the vocabulary to end here. It is for replaying a receipt from before
     tokenizer_config.json's added tokens were read. Those are all from CPUs, so a GPU ignores it.
     """
+    base: _builtins.str
+    """The digest of its base. Empty for a drafter, and otherwise the one that the verifier started
+    with, which is refused once it has been updated.
+    """
+    adapter: _builtins.str
+    """The digest of its adapter, if it has one."""
+    with_support: _builtins.bool
+    """Each pick comes with the tokens that it could have been."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """By token id."""
@@ -523,10 +677,13 @@ class SequenceSetup(_message.Message):
         allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         bad_words: Global___Lists | None = ...,
         thinking_budget: Global___ThinkingBudget | None = ...,
+        base: _builtins.str = ...,
+        adapter: _builtins.str = ...,
+        with_support: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "bad_words", b"bad_words", "grammar", b"grammar", "logprobs", b"logprobs", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "choice", b"choice", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "sampled_logprobs", b"sampled_logprobs", "seed", b"seed", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p", "vocab_limit", b"vocab_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "adapter", b"adapter", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "base", b"base", "cache_salt", b"cache_salt", "choice", b"choice", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_length", b"prompt_length", "repetition_penalty", b"repetition_penalty", "sampled_logprobs", b"sampled_logprobs", "seed", b"seed", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p", "vocab_limit", b"vocab_limit", "with_support", b"with_support"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015

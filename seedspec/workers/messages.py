@@ -14,6 +14,7 @@ from seedspec.transport.api_messages import decode_logprobs, encode_logprobs
 from seedspec.types import TokenLogprobs
 from seedspec.v1 import draft_pb2, verify_pb2, worker_pb2
 from seedspec.workers.paging import Paging
+from seedspec.workers.policies import STARTING_POLICY, Policies, PolicyId, Source
 from seedspec.workers.processors import Processors
 from seedspec.workers.sampling import Constraints, Proposal, Sampling, ThinkingBudget
 
@@ -28,6 +29,7 @@ class SequenceSetup:
     sampling: Sampling
     constraints: Constraints = _UNCONSTRAINED
     cache_salt: str = ""
+    policy: PolicyId = STARTING_POLICY
 
     @property
     def size(self) -> int:
@@ -46,6 +48,7 @@ class SequenceSetup:
             flat["bad_words"] = worker_pb2.Lists(lengths=map(len, words), values=chain(*words))
         if budget:
             flat["thinking_budget"] = worker_pb2.ThinkingBudget(**asdict(budget))
+        flat |= self.policy._asdict()
         return worker_pb2.SequenceSetup(
             prompt_length=self.prompt_length, cache_salt=self.cache_salt, **flat
         )
@@ -55,8 +58,10 @@ class SequenceSetup:
         flat = {field.name: getattr(setup, field.name) for field in fields(Sampling)}
         flat["logprobs"] = setup.logprobs if setup.HasField("logprobs") else None
         flat["logit_bias"] = tuple(sorted(setup.logit_bias.items()))
-        constraints = _decode_constraints(setup)
-        return SequenceSetup(setup.prompt_length, Sampling(**flat), constraints, setup.cache_salt)
+        return SequenceSetup(
+            *(setup.prompt_length, Sampling(**flat), _decode_constraints(setup)),
+            *(setup.cache_salt, PolicyId(setup.base, setup.adapter)),
+        )
 
 
 def _decode_constraints(setup: worker_pb2.SequenceSetup) -> Constraints:
@@ -320,14 +325,23 @@ class WorkerInfo:
     revision: str = ""
     group_windows: Sequence[int] = ()
     applies_token_rules: bool = True
+    allows_updates: bool = False
+    policies: Policies | None = None
+    draft_version: int = 0
 
     @property
     def paging(self) -> Paging:
         return Paging(self.page_size, self.group_windows)
 
+    @property
+    def served_policies(self) -> Policies:
+        """Its policies. A verifier of a release that has none serves its model alone."""
+        return self.policies or Policies(Source.of_base(self.fingerprint_parts))
+
     def encode(self, load: worker_pb2.WorkerLoad) -> worker_pb2.WorkerInfo:
         flat = {**vars(self)}
         flat["seat"] = worker_pb2.Seat(**vars(flat.pop("processors")))  # the proto's name for them
+        flat["policies"] = self.policies.encode() if self.policies else None
         return worker_pb2.WorkerInfo(**flat, load=load)
 
     @staticmethod
@@ -337,5 +351,6 @@ class WorkerInfo:
         }
         flat["fingerprint_parts"], seat = dict(info.fingerprint_parts), info.seat
         flat["group_windows"] = tuple(info.group_windows)
+        flat["policies"] = Policies.decode(info.policies) if info.HasField("policies") else None
         processors = Processors(seat.machine, list(seat.cpus), seat.cores, seat.threads, seat.gpu)
         return WorkerInfo(**flat, processors=processors)

@@ -36,6 +36,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # in order of token id
     vocab_limit: int = 0
+    with_support: bool = False
 
     @property
     def has_penalties(self) -> bool:

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seedspec.errors import StartupError
 from seedspec.types import TokenLogprobs
 from seedspec.workers.sampling import Proposal, Sampling, Stream
 from seedspec_engine import host
 from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
+from seedspec_engine.program.adapter import Adapter
 
 # Raise it with any change that alters an output bit. It is part of the fingerprint.
 NUMERICS_VERSION = 1
@@ -77,6 +79,7 @@ class Segment:
     scored_tokens: Sequence[int] = ()  # the tokens that follow the rows just before those
     slot: Slot | None = None  # without one, the backend reads the block table and history whole
     leaves: Sequence["LeafRow"] = ()
+    adapter: Any = None  # from `Platform.load_adapter`: for all its rows, leaves too
 
 
 @dataclass(slots=True)
@@ -100,6 +103,9 @@ class Pick:
     confidence: float = 0.0
     runner_up: int = NO_TOKEN
     runner_up_confidence: float = 0.0
+    # If the sampling asked: the ids that masks, top_k, top_p and min_p left it, in ascending order.
+    # At temperature 0 that is the token alone. A scored token has none.
+    support: Sequence[int] = ()
 
 
 @dataclass(slots=True)
@@ -114,8 +120,9 @@ class SegmentOutput:
 class Rollout:
     """A segment whose pick is fed back as its next token, again and again: a model's draft.
 
-    The segment has one pick, or none if it only fills the cache. It has no scored tokens, leaves
-    or proposals, and masks only if `steps` is 1. Its block table has room for `steps - 1` more.
+    The segment has one pick, or none if it only fills the cache. It has no adapter, scored tokens,
+    leaves or proposals, and masks only if `steps` is 1. Its block table has room for `steps - 1`
+    more. Its picks need have no support.
     """
 
     segment: Segment
@@ -132,9 +139,9 @@ class Rollout:
 class Backend(ABC):
     """Runs one model's programs, and picks its tokens.
 
-    A row's outputs may depend only on its sequence's tokens, its position and its sampling: never
-    on the other rows, on how the sequence was cut into segments, on which pages or slot it has, or
-    on the thread count.
+    A row's outputs may depend only on its sequence's tokens, its position, its adapter and its
+    sampling: never on the other rows or their adapters, on how the sequence was cut into segments,
+    on which pages or slot it has, or on the thread count.
     """
 
     @abstractmethod
@@ -165,6 +172,14 @@ class Backend(ABC):
     @abstractmethod
     def discard_pages(self, pages: Sequence[int]) -> None:
         """Frees the memory behind pages that hold nothing of use. They may be used again."""
+
+    def overwrite(self, model: Model) -> bool:
+        """Takes the weights of a model with the same config and dtype in place of its own, if that
+        is quicker than a new backend. Returns whether it did. It holds no sequence meanwhile.
+
+        If it raises, it is not used again.
+        """
+        return False
 
 
 def _following(segment: Segment, token: int) -> Segment:
@@ -200,7 +215,10 @@ class SpeculatorBackend(ABC):
 
 
 class Platform(ABC):
-    """A set of kernels on a device. It makes backends."""
+    """A set of kernels on a device. It makes backends.
+
+    Its methods, and a backend's `overwrite`, may run on one thread while another makes steps.
+    """
 
     family: str  # platforms of one family give the same bits
     description: str  # for the log
@@ -219,6 +237,20 @@ class Platform(ABC):
     @abstractmethod
     def load(self, model: Model, num_pages: int) -> Backend:
         """Loads the model with a pool of pages, each of which holds any one group's layers."""
+
+    def load_beside(self, model: Model, num_pages: int, other: Backend) -> Backend:
+        """Loads a model with the dtype and the shapes of another backend's, to share its pool.
+
+        The pool is in use, so nothing in it may change. It lasts as long as either backend does.
+        This default gives the same results from a second pool.
+        """
+        return self.load(model, num_pages)
+
+    def load_adapter(self, adapter: Adapter) -> Any:
+        """Returns what a `Segment` names it by, on any of this platform's backends whose programs
+        have the shapes that it was read for, whatever their dtype. Dropping that frees it.
+        """
+        raise StartupError(f"{self.description} cannot run adapters")
 
     @abstractmethod
     def load_speculator(self, speculator: Speculator) -> SpeculatorBackend: ...

@@ -18,7 +18,7 @@ def open_model(files: ModelFiles, vocab_size: int, int8: bool = False) -> Model:
             f"model {files.name!r} has the unsupported architecture {model_type!r}; "
             f"seedspec runs {', '.join(FAMILIES)}"
         )
-    return Model(family_named(str(model_type)), config, Checkpoint(files), vocab_size, int8)
+    return Model(family_named(str(model_type)), config, _checkpoint(files), vocab_size, int8)
 
 
 def is_speculator(files: ModelFiles) -> bool:
@@ -29,4 +29,11 @@ def open_speculator(files: ModelFiles, int8: bool) -> Speculator:
     config = files.read_json("config.json")
     with blaming_config(files.name):
         require_unquantized(config)
-        return Speculator(SpeculatorShape.describe(config), Checkpoint(files), int8)
+        return Speculator(SpeculatorShape.describe(config), _checkpoint(files), int8)
+
+
+def _checkpoint(files: ModelFiles) -> Checkpoint:
+    """An update is checked for NaNs. At the start, a model that has any fails its self-check, or
+    else only the requests that meet them.
+    """
+    return Checkpoint(files, only_finite=files.root is not None)

@@ -19,10 +19,11 @@ from seedspec_engine.models.options import (
     require_unquantized,
 )
 from seedspec_engine.program.ops import Embed, Heads, Linear, Op
-from seedspec_engine.program.weights import Matrix, Vector, Weight
+from seedspec_engine.program.weights import Matrix, Module, Vector, Weight
 
 _MOST_LAYERS = 1024
-_HEAD = "lm_head.weight"
+HEAD_MODULE = "lm_head"
+_HEAD = f"{HEAD_MODULE}.weight"
 
 # Options that are implemented only in part: each one's name, and then the values that are.
 Supported: TypeAlias = tuple[tuple[str, *tuple[object, ...]], ...]
@@ -140,7 +141,7 @@ class Family(ABC):
             weight = self.read(f"{module}.weight", outputs, inputs)
             return Matrix(weight, self.read(f"{module}.bias", outputs) if biased else None)
 
-        return Weight(outputs, inputs, read)
+        return Weight(outputs, inputs, read, modules=(Module(module, outputs),))
 
     @cached_property
     def embedding(self) -> Weight:
@@ -152,11 +153,12 @@ class Family(ABC):
             name = _HEAD if is_head and self.has(_HEAD) else self.embedding_name
             return Matrix(self.read(name, *shape))
 
-        return Weight(*shape, read)
+        module = Module(self.embedding_name.removesuffix(".weight"), self.embedding_rows)
+        return Weight(*shape, read, modules=(module,))
 
     @cached_property
     def _head(self) -> Weight:
-        own = self.weight("lm_head", self.embedding_rows, self.hidden_size)
+        own = self.weight(HEAD_MODULE, self.embedding_rows, self.hidden_size)
         # Some tied checkpoints store the matrix twice. If the two differ, both are meant.
         is_tied = self.config.tie_word_embeddings and (
             not self.has(_HEAD) or torch.equal(own.read().weight, self.embedding.read().weight)

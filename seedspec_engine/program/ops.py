@@ -28,6 +28,10 @@ class Op:
     def weights(self) -> list[Weight]:
         return [value for value in vars(self).values() if isinstance(value, Weight)]
 
+    @property
+    def vectors(self) -> list[Vector]:
+        return []
+
     def __add__(self, other: "Op") -> "Op":
         return Add(self, other)
 
@@ -105,6 +109,10 @@ class Norm(Op):
     def __post_init__(self) -> None:
         self.width = self.x.width
 
+    @property
+    def vectors(self) -> list[Vector]:
+        return [self.gain, self.bias] if self.bias else [self.gain]
+
 
 @dataclass(eq=False, repr=False)
 class Linear(Op):
@@ -165,6 +173,10 @@ class Attend(Op):
 
     def __post_init__(self) -> None:
         self.width = self.queries.width
+
+    @property
+    def vectors(self) -> list[Vector]:
+        return [self.sinks] if self.sinks else []
 
 
 @dataclass(eq=False, repr=False)

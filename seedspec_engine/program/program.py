@@ -32,6 +32,14 @@ class Program:
     def weights(self) -> set[Weight]:
         return {weight for op in self.ops for weight in op.weights}
 
+    @property
+    def shape(self) -> list[tuple[object, ...]]:
+        """Each op's kind and sizes. An adapter for one program suits any other with the same."""
+        return [
+            (type(op).__name__, op.width, *((it.outputs, it.inputs) for it in op.weights))
+            for op in self.ops
+        ]
+
     def expiries(self) -> dict[Op, list[Op]]:
         """Returns, for each op, the results whose memory is free once it has run.
 

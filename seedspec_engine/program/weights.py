@@ -4,7 +4,7 @@ nothing, and a backend that repacks weights holds only one of them twice.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -31,6 +31,13 @@ class Matrix:
         return weight * self.scales[outputs].repeat_interleave(INT8_GROUP, 1)[:, : weight.shape[1]]
 
 
+class Module(NamedTuple):
+    """A layer as transformers and PEFT name it, and how many of a weight's outputs are its own."""
+
+    name: str
+    outputs: int
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """A matrix that has yet to be read. Ops that name the same one share its memory."""
@@ -39,6 +46,7 @@ class Weight:
     inputs: int
     read: Callable[[], Matrix]
     is_quantizable: bool = True
+    modules: tuple[Module, ...] = ()  # in order of their outputs. Without any, it takes no adapter.
 
     @staticmethod
     def stack(*parts: "Weight") -> "Weight":
@@ -50,4 +58,6 @@ class Weight:
             weight = torch.cat([matrix.weight for matrix in matrices])
             return Matrix(weight, torch.cat(biases) if biases else None)
 
-        return Weight(sum(part.outputs for part in parts), parts[0].inputs, read)
+        modules = [it for part in parts for it in part.modules or [Module("", part.outputs)]]
+        outputs = sum(part.outputs for part in parts)
+        return Weight(outputs, parts[0].inputs, read, modules=tuple(modules))

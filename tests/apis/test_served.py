@@ -187,7 +187,7 @@ def test_a_final_assistant_message_is_continued(front):
     def prompt(*more):
         body = {"messages": [*HI, *more], "max_tokens": 1, "return_token_ids": True}
         ids = Http(front.url).post(MESSAGES, **body)["prompt_token_ids"]
-        return b"".join(front.gateway.codec.token_bytes[it] for it in ids)
+        return b"".join(front.gateway.catalog.base.codec.token_bytes[it] for it in ids)
 
     assert prompt({"role": "assistant", "content": "Well,"}) == prompt() + b" Well,"
 

@@ -4,14 +4,19 @@ import io
 import json
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
+from gateway.config import ReplySettings
+from gateway.policies.policy import Policy
 from gateway.receipts.audit import read_replay
 from gateway.receipts.format import parse
 from gateway.text.codec import TextCodec
+from gateway.validation.defaults import Defaults
 from seedspec import ModelInfo, RequestError
 from seedspec.model.files import ModelFiles
 from seedspec.model.fingerprint import fingerprint
 from seedspec.transport.strict_json import parse_object
+from seedspec.workers.policies import Source
 from seedspec_cli.replay.claims import claims_in
 from seedspec_cli.replay.records import split_records
 from tests.fuzz import inputs
@@ -23,6 +28,8 @@ with tempfile.TemporaryDirectory() as folder:
     tokenizers.save(Path(folder), template=thinking.template())
     Path(folder, "config.json").write_text("{}")
     CODEC = TextCodec(ModelFiles.locate(folder))
+_POLICY = Policy(MODEL, CODEC, Defaults(ReplySettings(), {}), Source())
+_CATALOG = SimpleNamespace(base=_POLICY, with_adapter=lambda _: None)
 
 _PARAMETERS = {
     **{"max_tokens": 2, "min_tokens": 0, "temperature": 0.8, "top_k": 0, "top_p": 1.0},
@@ -97,7 +104,7 @@ def _check_claims(lines):
 
 def _check_receipt(text):
     try:
-        receipt, request = read_replay(text, "", MODEL, CODEC)
+        receipt, request = read_replay(text, "", _CATALOG)
     except RequestError as error:
         inputs.assert_is_one_harmless_line(error)
         return

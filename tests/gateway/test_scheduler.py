@@ -176,7 +176,7 @@ def test_dear_grammars_wait_for_their_budget_and_hold_up_no_other():
     assert (scheduler.num_waiting, len(scheduler)) == (296, 302)
     assert scheduler.take_waiting() == many[4:]
     assert running_after_a_round(scheduler, *many[4:]) == {*many[:4], *others}
-    assert set(scheduler.take_all()) == {*many, *others}
+    assert set(scheduler.take_if(lambda _: True)) == {*many, *others}
     assert running_after_a_round(scheduler, *many[4:]) == {*many[4:8]}
 
 

@@ -95,7 +95,10 @@ def test_a_long_wrong_list_costs_few_errors():
 
 
 def test_a_text_far_past_the_context_is_not_all_tokenised(front):
-    codec, model = front.gateway.codec, mock.Mock(context_length=200_000, vocab_size=1000)
+    codec, model = (
+        front.gateway.catalog.base.codec,
+        mock.Mock(context_length=200_000, vocab_size=1000),
+    )
     with mock.patch.object(codec, "encode", wraps=codec.encode) as encode:
         with pytest.raises(InvalidRequestError, match="context of 200000 tokens"):
             validate(["x y " * 300_000], {}, codec, model)
@@ -106,7 +109,9 @@ def test_a_text_far_past_the_context_is_not_all_tokenised(front):
 
 def test_prompts_share_their_grammar(front):
     gateway = front.gateway
-    request = validate(["a", "b"], {"regex": "a" * 999}, gateway.codec, gateway.model)
+    request = validate(
+        ["a", "b"], {"regex": "a" * 999}, gateway.catalog.base.codec, gateway.catalog.base.model
+    )
     assert request.prompts[0].grammar.source is request.prompts[1].grammar.source
 
 
@@ -114,9 +119,9 @@ def test_the_grammars_of_a_request_are_bounded_together(front):
     codec = TextCodec(ModelFiles.locate(front.gateway.config.model), "{{ tools | tojson }}")
     chats = [Chat([HELLO], tools=[Tool(f"a{it}")], tool_choice="required") for it in range(9)]
     with mock.patch("gateway.validation.validate.MAX_GRAMMARS_BYTES", 1000):
-        validate(chats[:1] * 9, {}, codec, front.gateway.model)
+        validate(chats[:1] * 9, {}, codec, front.gateway.catalog.base.model)
         with pytest.raises(InvalidRequestError, match="grammars have more than 1000 bytes"):
-            validate(chats, {}, codec, front.gateway.model)
+            validate(chats, {}, codec, front.gateway.catalog.base.model)
 
 
 @pytest.mark.parametrize(

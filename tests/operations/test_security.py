@@ -9,9 +9,9 @@ import grpc
 import pytest
 import trustme
 
-from gateway.fronts.api_keys import ApiKeys
 from seedspec import Client, RequestError, Tls
 from seedspec.errors import StartupError
+from seedspec.transport.api_keys import ApiKeys
 from seedspec.transport.rpc import open_channel
 from seedspec.v1 import verify_pb2, verify_pb2_grpc
 from tests.support.processes import Server, seedspec

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from unittest import mock
 
 import grpc
@@ -22,6 +23,7 @@ from gateway.text.codec import TextCodec
 from seedspec import Client, Completion
 from seedspec.model.files import ModelFiles
 from seedspec.transport.drain import Drain
+from seedspec.transport.update_access import UpdateAccess
 from seedspec.workers.sampling import Acceptance
 from seedspec_engine.loading import EngineConfig, load_engine
 from seedspec_engine.worker import Endpoint
@@ -29,6 +31,7 @@ from tests.support.ports import reserved_port
 from verify_service import server as verify_server
 
 HOST = "127.0.0.1"
+NO_UPDATES = UpdateAccess()
 
 # grpc.aio wants one event loop in a process.
 _LOOP = asyncio.new_event_loop()
@@ -78,11 +81,11 @@ class Service:
 
 
 class Worker(Service):
-    def __init__(self, server, engine, port, host, tls, round_seconds=300.0):
+    def __init__(self, server, engine, port, host, tls, round_seconds=300.0, access=NO_UPDATES):
         self.engine = engine
 
         def serve(ready):
-            at = Endpoint(host, port, tls, self._drain, round_seconds)
+            at = Endpoint(host, port, tls, self._drain, round_seconds, access)
             return server.serve(engine, at, ready)
 
         super().__init__(serve)
@@ -106,7 +109,7 @@ class Front(Service):
             )
 
         super().__init__(serve)
-        self.client = Client(self.address)
+        self.client = Client(self.address, admin_key=config.access.admin_key)
 
     def follow(self, plan):
         """Makes `auto` keep to a plan. On models this small, it finds drafting not worth it."""
@@ -128,14 +131,23 @@ class Front(Service):
 class Services(contextlib.ExitStack):
     """Starts services, and stops them on leaving."""
 
+    access = NO_UPDATES
+
+    def allow_updates(self, folder, admin_key=None):
+        """For the services that it starts from now on. None turns them off."""
+        self.access = UpdateAccess.of_flags(folder and Path(folder), admin_key, HOST)
+        return self
+
     def verifier(self, model, port=0, host=HOST, tls=None, **options):
         port = port or self.enter_context(reserved_port(host))
-        return self._own(Worker(verify_server, engine(model, **options), port, host, tls))
+        return self._own(
+            Worker(verify_server, engine(model, **options), port, host, tls, access=self.access)
+        )
 
     def drafter(self, model, port=0, host=HOST, tls=None, **options):
         port = port or self.enter_context(reserved_port(host))
         drafter = draft_server.load(_config(model, **options))
-        return self._own(Worker(draft_server, drafter, port, host, tls))
+        return self._own(Worker(draft_server, drafter, port, host, tls, access=self.access))
 
     def gateway(
         self,
@@ -160,6 +172,7 @@ class Services(contextlib.ExitStack):
             batch=BatchLimits(**limits),
             draft=DraftSettings(num_draft_tokens, True, draft_timeout, Acceptance(acceptance)),
             workers=WorkerSettings(wait_seconds=wait),
+            access=self.access,
         )
         return self._own(Front(replace(config, **(settings or {})), http, tls, template))
 

@@ -18,8 +18,9 @@ from gateway.fronts.http.messages_api.requests import COUNT_TOKENS, MESSAGES
 from gateway.fronts.http.openapi import describe_api
 from gateway.fronts.http.queries import Answer
 from gateway.fronts.http.responses_api.requests import RESPONSES, refuse_stored
-from gateway.fronts.http.routes import Json, Query, Route, check_model
+from gateway.fronts.http.routes import Json, Query, Route
 from seedspec.errors import RequestError
+from seedspec.types import ModelInfo
 
 _POSTS: list[Route | Query] = [
     tokenizing.TOKENIZE,
@@ -53,24 +54,25 @@ def build_app(gateway: Gateway) -> FastAPI:
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:
-        return {"object": "list", "data": [describe_model(request, None)]}
+        gateway.keys.check(request.headers)
+        catalog = await gateway.latest_catalog()
+        return {"object": "list", "data": list(map(describe_model, catalog.models))}
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Json:
-        return describe_model(request, name)
-
-    def describe_model(request: Request, name: str | None) -> Json:
         gateway.keys.check(request.headers)
-        check_model(gateway, name)
+        return describe_model((await gateway.latest_catalog()).named(name).model)
+
+    def describe_model(model: ModelInfo) -> Json:
         return {
-            "id": gateway.model.name,
+            "id": model.name,
             "object": "model",
             "created": started,
             "owned_by": "seedspec",
-            "max_model_len": gateway.model.context_length,
-            "system_fingerprint": gateway.model.fingerprint,
-            "fingerprint_parts": gateway.model.fingerprint_parts,
-            "revision": gateway.model.revision or None,
+            "max_model_len": model.context_length,
+            "system_fingerprint": model.fingerprint,
+            "fingerprint_parts": model.fingerprint_parts,
+            "revision": model.revision or None,
         }
 
     @app.get("/tokenizer_info")
@@ -94,7 +96,7 @@ def build_app(gateway: Gateway) -> FastAPI:
     async def ready() -> Json:
         if cause := gateway.why_not_ready:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, cause)
-        return {"status": "ok"}
+        return {"status": "ok"} | ({"warnings": it} if (it := gateway.warnings) else {})
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -26,7 +26,6 @@ _BEYOND_PARAMETERS = {
     "chat_template_kwargs",
     "continue_final_message",
     "date",
-    "model",
     "request_id",
     "stream",
     "structured_outputs",

@@ -12,7 +12,7 @@ from gateway.fronts.http.bodies import Body, ClientLeftError
 from gateway.fronts.http.connections import Connection
 from gateway.fronts.http.encoding import encode_in_parts
 from gateway.fronts.http.events import Event, EventStream
-from gateway.fronts.http.routes import Accepted, Renderer, Route, check_model, renamed
+from gateway.fronts.http.routes import Accepted, Renderer, Route, renamed
 from gateway.observing.requests import RequestWatch
 from gateway.replies.delivery import Delivery, is_long
 from gateway.validation.request import DecodedPrompt, ValidRequest
@@ -86,10 +86,9 @@ class Generation(Response):
         asked = self._route.translate(self._body.parse())
         if asked.request_id:
             self._identify(asked.request_id)
-        check_model(self._gateway, asked.model)
         self._is_stream, self._make_renderer = asked.is_stream, asked.make_renderer
         self._name_field = asked.name_field
-        return asked.prompts, asked.parameters
+        return asked.prompts, {**asked.parameters, "model": asked.model}
 
     async def _validate(self, watch: RequestWatch, receive: Receive) -> ValidRequest:
         checking = asyncio.create_task(self._gateway.validate(watch, self._decode, len(self._body)))
@@ -106,7 +105,7 @@ class Generation(Response):
         gateway, unsent = self._gateway, bytearray()
         try:
             valid = await self._validate(watch, receive)
-            accepted = Accepted(self._id, valid, gateway.model, gateway.codec)
+            accepted = Accepted(self._id, valid, valid.policy.model, valid.policy.codec)
             self._renderer = self._make_renderer(accepted)
             await self._renderer.prepare(gateway)
             async with gateway.generate(watch, valid, not self._is_stream) as delivery:

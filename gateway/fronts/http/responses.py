@@ -175,7 +175,7 @@ class CompletionRenderer(ChoicesRenderer):
         def find_offsets() -> None:
             for index, text in texts.items():
                 ids = request.prompts[index].token_ids
-                self._offsets[index] = text_offsets(text, ids, gateway.codec)
+                self._offsets[index] = text_offsets(text, ids, request.policy.codec)
 
         if texts:
             await gateway.off_loop(find_offsets, sum(map(len, texts.values())))

@@ -15,7 +15,7 @@ from gateway.fronts.http.events import Event
 from gateway.observing.requests import ID_HEADER
 from gateway.text.codec import TextCodec
 from gateway.validation.request import DecodedPrompt, ValidRequest
-from seedspec.errors import InvalidRequestError, RequestError, UnknownModelError
+from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.parameters import Parameters
 from seedspec.types import Completion, ModelInfo
 
@@ -119,8 +119,3 @@ def renamed(error: InvalidRequestError, name_field: Callable[[str], str]) -> Inv
     copied = copy.copy(error)
     InvalidRequestError.__init__(copied, name_field(error.field), error.problem)
     return copied
-
-
-def check_model(gateway: Gateway, name: str | None) -> None:
-    if name is not None and name != gateway.model.name:
-        raise UnknownModelError(name, gateway.model.name)

@@ -2,9 +2,10 @@
 
 from gateway.core import Gateway
 from gateway.fronts.http.requests import chat_of, name_field
-from gateway.fronts.http.routes import Json, Query, check_model, renamed
+from gateway.fronts.http.routes import Json, Query, renamed
 from gateway.fronts.http.schemas import DetokenizeBody, TokenizeBody
 from gateway.validation.parameters import check_token_ids, require
+from gateway.validation.prompts import PromptChecker
 from gateway.validation.shapes import read_as
 from gateway.validation.sizes import MAX_TOKENISED, check_json_size
 from seedspec.errors import InvalidRequestError
@@ -13,7 +14,7 @@ from seedspec.types import Chat
 
 def _tokenize(gateway: Gateway, data: Json) -> Json:
     body = read_as(TokenizeBody, data)
-    check_model(gateway, body.model)
+    policy = gateway.catalog.named(body.model)
     if (body.prompt is None) == (data.get("messages") is None):
         raise InvalidRequestError("prompt", "give either it or messages")
     check_json_size(
@@ -21,24 +22,27 @@ def _tokenize(gateway: Gateway, data: Json) -> Json:
     )
     prompt = chat_of(body, data) if body.prompt is None else body.prompt
     try:
-        ids = gateway.prompts.tokenise(
-            prompt, "prompts[0]", body.add_special_tokens, may_be_longer=True
-        ).token_ids
+        ids = (
+            PromptChecker(policy)
+            .tokenise(prompt, "prompts[0]", body.add_special_tokens, may_be_longer=True)
+            .token_ids
+        )
     except InvalidRequestError as error:
         raise renamed(error, lambda field: name_field({}, 1, field)) from error
     return {
         "count": len(ids),
-        "max_model_len": gateway.model.context_length,
+        "max_model_len": policy.model.context_length,
         "tokens": ids,
-        "token_strs": map(gateway.codec.tokenizer.id_to_token, ids)
+        "token_strs": map(policy.codec.tokenizer.id_to_token, ids)
         if body.return_token_strs
         else None,
     }
 
 
 def _detokenize(gateway: Gateway, data: Json) -> Json:
-    body, codec, model = read_as(DetokenizeBody, data), gateway.codec, gateway.model
-    check_model(gateway, body.model)
+    body = read_as(DetokenizeBody, data)
+    policy = gateway.catalog.named(body.model)
+    codec, model = policy.codec, policy.model
     most = max(model.context_length, MAX_TOKENISED)
     require(len(body.tokens) <= most, "tokens", f"at most {most}", len(body.tokens))
     check_token_ids("tokens", body.tokens, model.vocab_size)
@@ -51,7 +55,7 @@ def _detokenize(gateway: Gateway, data: Json) -> Json:
 
 def describe_tokenizer(gateway: Gateway) -> Json:
     """Returns the part of tokenizer_config.json that a client needs, as it is served."""
-    codec = gateway.codec
+    codec, model = gateway.catalog.base.codec, gateway.catalog.base.model
     try:
         template = codec.template_for(Chat([])).source
     except InvalidRequestError:
@@ -60,7 +64,7 @@ def describe_tokenizer(gateway: Gateway) -> Json:
         **dict.fromkeys(["bos_token", "eos_token", "pad_token"]),
         **codec.named_tokens,
         "chat_template": template,
-        "model_max_length": gateway.model.context_length,
+        "model_max_length": model.context_length,
     }
 
 

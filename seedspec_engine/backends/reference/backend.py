@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -19,13 +20,15 @@ _HEAD_ROWS = 16  # whose logits exist at once
 
 
 class ReferenceBackend(Backend):
-    def __init__(self, model: Model, matmul: exact.Matmul) -> None:
+    def __init__(
+        self, model: Model, matmul: exact.Matmul, beside: "ReferenceBackend | None" = None
+    ) -> None:
         read, heads = cache(model.read), model.heads
         self._body, self._head = (Interpreter(it, read, matmul) for it in (model.body, model.head))
         self._vocab_size, self._groups = model.vocab_size, model.kv_groups
         # Each token has its keys, and then its values.
         self._page_shape = (self._groups.size, PAGE_SIZE, 2, heads.num_kv_heads, heads.head_dim)
-        self._pages: dict[int, Tensor] = {}  # each is made on first use
+        self._pages: dict[int, Tensor] = beside._pages if beside else {}  # made on first use
 
     def discard_pages(self, pages: Sequence[int]) -> None:
         for page in pages:
@@ -55,14 +58,20 @@ class ReferenceBackend(Backend):
         history = _with_whole_history(segment).context.history[: leaf.position]
         context = PickContext([*history, leaf.token], segment.context.prompt_length)
         table = [*segment.block_table[:shared], *leaf.pages]
-        return Segment([leaf.token], leaf.position, table, 1, segment.sampling, context)
+        own = Segment([leaf.token], leaf.position, table, 1, segment.sampling, context)
+        return replace(own, adapter=segment.adapter)
 
     def _run(self, segments: Sequence[Segment], hidden_states: bool) -> list[SegmentOutput]:
         lengths = [len(segment.tokens) for segment in segments]
         tokens = torch.tensor([token for segment in segments for token in segment.tokens])
         positions = torch.cat([s.start + torch.arange(len(s.tokens)) for s in segments])
 
-        x = self._body.run(None, tokens, positions, partial(self._store, segments))
+        adapted = [
+            (slice(end - len(segment.tokens), end), segment.adapter.body)
+            for segment, end in zip(segments, accumulate(lengths), strict=True)
+            if segment.adapter
+        ]
+        x = self._body.run(None, tokens, positions, partial(self._store, segments), adapted)
         parts = zip(segments, x.split(lengths), strict=True)
         return [self._run_head(segment, rows, hidden_states) for segment, rows in parts]
 
@@ -70,7 +79,8 @@ class ReferenceBackend(Backend):
         sampling, num_scored = segment.sampling, len(segment.scored_tokens)
         first_pick = len(rows) - segment.num_picks
         states = rows[first_pick - num_scored :]
-        blocks = (self._head.run(block) for block in states.split(_HEAD_ROWS) if len(block))
+        adapted = [(slice(None), segment.adapter.head)] if segment.adapter else []
+        blocks = (self._head.run(it, adapted=adapted) for it in states.split(_HEAD_ROWS) if len(it))
         logits = (row[: self._vocab_size] for block in blocks for row in block)
         scores = [score(next(logits), token, sampling) for token in segment.scored_tokens]
         picks = [

@@ -1,7 +1,7 @@
 """Runs a program in fp32. It is the definition of each op, which the other backends are held to."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TypeAlias
 
@@ -11,9 +11,10 @@ from torch import Tensor
 from seedspec_engine.backends.reference import exact
 from seedspec_engine.backends.reference.rope import turns_per_token
 from seedspec_engine.program import ops
+from seedspec_engine.program.adapter import LowRank, Terms
 from seedspec_engine.program.ops import Activation, Nonlinearity, Op
 from seedspec_engine.program.program import Program
-from seedspec_engine.program.weights import Matrix, Vector, Weight
+from seedspec_engine.program.weights import Matrix, Weight
 
 # Stores a step's keys and values, [rows, 2, kv heads, head_dim], in a layer of the cache. Returns,
 # for each row, those of its sequence up to its own, from at least as far back as its window.
@@ -31,7 +32,7 @@ class Interpreter:
     ) -> None:
         self._program, self._expiries, self._matmul = program, program.expiries(), matmul
         self._matrices = {weight: read(weight) for op in program.ops for weight in op.weights}
-        self._vectors = {vector: vector() for op in program.ops for vector in _vectors_of(op)}
+        self._vectors = {vector: vector() for op in program.ops for vector in op.vectors}
         self._layers = {op: index for index, op in enumerate(program.of_kind(ops.Attend))}
         self._turns = cache(turns_per_token)
 
@@ -41,10 +42,14 @@ class Interpreter:
         tokens: Tensor | None = None,
         positions: Tensor | None = None,
         store: Store | None = None,
+        adapted: Sequence[tuple[slice, Terms]] = (),
     ) -> Tensor:
-        """Returns [rows, width]. It takes those of the arguments that the program's ops need."""
+        """Returns [rows, width]. It takes those of the arguments that the program's ops need.
+
+        `adapted` lists the rows that have an adapter, with its terms for this program.
+        """
         results: dict[Op, Tensor] = {}
-        for op in self._program.ops:
+        for index, op in enumerate(self._program.ops):
             inputs = [results[source] for source in op.inputs]
             match op:
                 case ops.Input():
@@ -53,13 +58,17 @@ class Interpreter:
                 case ops.Embed():
                     indices = positions if op.by_position else tokens
                     assert indices is not None
-                    results[op] = self._matrices[op.table].rows(indices)
+                    results[op], inputs = self._matrices[op.table].rows(indices), [indices]
                 case ops.Attend():
                     assert positions is not None
                     assert store is not None
                     results[op] = self._attend(op, inputs, positions, store)
                 case _:
                     results[op] = self._transform(op, *inputs)
+            for rows, terms in adapted:
+                for term in terms.get(index, ()):
+                    outputs = slice(term.first, term.first + len(term.up))
+                    results[op][rows, outputs] += self._low_rank(op, term, inputs[0][rows])
             for expired in self._expiries[op]:
                 del results[expired]
         return results[self._program.output]
@@ -84,6 +93,12 @@ class Interpreter:
 
     def _linear(self, weight: Weight, x: Tensor) -> Tensor:
         return exact.apply(self._matrices[weight], x, self._matmul)
+
+    def _low_rank(self, op: Op, term: LowRank, x: Tensor) -> Tensor:
+        """Returns what a term adds. For an `Embed`, `x` is the rows' indices."""
+        down, matmul = Matrix(term.down), self._matmul
+        inner = down.rows(x) if isinstance(op, ops.Embed) else exact.apply(down, x, matmul)
+        return exact.apply(Matrix(term.up), inner, matmul) * term.scale
 
     def _normalize(self, op: ops.Norm, x: Tensor) -> Tensor:
         gain = self._vectors[op.gain]
@@ -156,8 +171,3 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     pairs = cos.shape[2]
     a, b, rest = heads.tensor_split([pairs, 2 * pairs], dim=2)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
-
-
-def _vectors_of(op: Op) -> list[Vector]:
-    named = [op.gain, op.bias] if isinstance(op, ops.Norm) else []
-    return [*filter(None, [op.sinks] if isinstance(op, ops.Attend) else named)]

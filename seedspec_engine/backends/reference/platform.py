@@ -8,6 +8,7 @@ from seedspec_engine.backends.reference.backend import PAGE_SIZE, ReferenceBacke
 from seedspec_engine.backends.reference.speculator import ReferenceSpeculator
 from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
+from seedspec_engine.program.adapter import Adapter
 
 
 class ReferencePlatform(Platform):
@@ -24,6 +25,13 @@ class ReferencePlatform(Platform):
 
     def load(self, model: Model, num_pages: int) -> Backend:
         return ReferenceBackend(model, self._matmul)
+
+    def load_beside(self, model: Model, num_pages: int, other: Backend) -> Backend:
+        assert isinstance(other, ReferenceBackend)
+        return ReferenceBackend(model, self._matmul, other)
+
+    def load_adapter(self, adapter: Adapter) -> Adapter:
+        return adapter
 
     def load_speculator(self, speculator: Speculator) -> SpeculatorBackend:
         return ReferenceSpeculator(speculator, self._matmul)

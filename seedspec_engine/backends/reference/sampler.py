@@ -35,13 +35,15 @@ def pick(raw: Tensor, sampling: Sampling, context: PickContext, index: int, posi
         picked = _report(logits.masked_fill(dropped, -math.inf), temperature, token, sampling)
     else:
         picked = _report(raw, 1.0, token, sampling)
+    if sampling.with_support:
+        picked.support = torch.where(~dropped & logits.isfinite())[0].tolist()
     if not context.with_confidence:
         return picked
     shares = (scores if sampling.temperature else scaled).softmax(0)
     confidence, shares[token] = float(shares[token]), 0
     second = float(shares.max())
     runner_up = int(shares.argmax()) if second else NO_TOKEN
-    return Pick(token, picked.logprobs, confidence, runner_up, second)
+    return Pick(token, picked.logprobs, confidence, runner_up, second, picked.support)
 
 
 def score(raw: Tensor, token: int, sampling: Sampling) -> Pick:

@@ -14,7 +14,7 @@ from seedspec_engine.program.ops import (
     Norm,
     Op,
 )
-from seedspec_engine.program.weights import Matrix, Weight
+from seedspec_engine.program.weights import Matrix, Module, Weight
 
 
 class Gpt2(Family):
@@ -58,4 +58,4 @@ class Gpt2(Family):
             transposed = self.read(f"{module}.weight", x.width, outputs)
             return Matrix(transposed.T.contiguous(), self.read(f"{module}.bias", outputs))
 
-        return Linear(x, Weight(outputs, x.width, read))
+        return Linear(x, Weight(outputs, x.width, read, modules=(Module(module, outputs),)))

@@ -19,7 +19,7 @@ from seedspec_engine.program.ops import (
     Op,
 )
 from seedspec_engine.program.rope import Rope
-from seedspec_engine.program.weights import Matrix, Vector, Weight
+from seedspec_engine.program.weights import Matrix, Module, Vector, Weight
 
 
 class Llama(Family):
@@ -54,7 +54,7 @@ class Llama(Family):
         def read() -> Matrix:
             return self.weight(module, outputs, inputs, self.has_bias(module)).read()
 
-        return Weight(outputs, inputs, read)
+        return Weight(outputs, inputs, read, modules=(Module(module, outputs),))
 
     def has_bias(self, module: str) -> bool:
         """Returns whether a projection has a bias, going by the options that its family has."""

@@ -18,8 +18,9 @@ from gateway.fronts.http.messages_api.schemas import (
     ToolUseBlock,
     Turn,
 )
-from gateway.fronts.http.routes import Json, Query, Route, Translation, check_model
+from gateway.fronts.http.routes import Json, Query, Route, Translation
 from gateway.observing.requests import ID_HEADER
+from gateway.validation.prompts import PromptChecker
 from gateway.validation.shapes import read_as
 from seedspec.errors import InvalidRequestError
 
@@ -40,10 +41,10 @@ def translate(data: Json) -> Translation:
 def count_tokens(gateway: Gateway, data: Json) -> Json:
     """Returns the length of the body's prompt, which may be more than the context's."""
     asked = _as_chat(read_as(CountBody, data))
-    check_model(gateway, asked.model)
+    checker = PromptChecker(gateway.catalog.named(asked.model))
     adds_special = asked.parameters.get("add_special_tokens")
     try:
-        prompt = gateway.prompts.tokenise(asked.prompts[0], "prompts[0]", adds_special, True)
+        prompt = checker.tokenise(asked.prompts[0], "prompts[0]", adds_special, True)
     except InvalidRequestError as error:
         raise asked.rename(error) from None
     return {"input_tokens": len(prompt.token_ids)}

@@ -1,4 +1,4 @@
-"""Bearer tokens, for both fronts."""
+"""Bearer tokens, for both fronts and for updates."""
 
 import hashlib
 import hmac
@@ -12,10 +12,10 @@ from seedspec.errors import RequestError, StartupError
 class ApiKeys:
     """The keys that clients may use. With none, anyone may call."""
 
-    def __init__(self, keys: Sequence[str]) -> None:
+    def __init__(self, keys: Sequence[str], kind: str = "API key") -> None:
         if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
-            raise StartupError("an API key must be printable ASCII, with no spaces, and not empty")
-        self._digests = list(map(_digest, keys))
+            raise StartupError(f"an {kind} must be printable ASCII, with no spaces, and not empty")
+        self._digests, self._kind = list(map(_digest, keys)), kind
 
     def check(self, headers: Mapping[str, str]) -> None:
         """Raises RequestError unless the headers hold a valid key.
@@ -26,7 +26,8 @@ class ApiKeys:
         given = _digest(token.strip())
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
         if self._digests and not (matches and scheme.lower() == "bearer"):
-            problem = "the API key is wrong" if token else "send an API key, as a Bearer token"
+            kind = self._kind
+            problem = f"the {kind} is wrong" if token else f"send an {kind}, as a Bearer token"
             raise RequestError(grpc.StatusCode.UNAUTHENTICATED, problem)
 
 

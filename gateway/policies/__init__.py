@@ -1,0 +1,1 @@
+"""Which policies are served, which requests hold them, and how they are changed."""

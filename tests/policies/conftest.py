@@ -1,0 +1,14 @@
+import pytest
+
+from tests.policies.support import Shelf
+
+
+@pytest.fixture(scope="session")
+def shelf(tmp_path_factory):
+    return Shelf(tmp_path_factory.mktemp("policies"))
+
+
+@pytest.fixture
+def updatable(services, shelf):
+    """Services that take updates from the shelf."""
+    return services.allow_updates(shelf.root)

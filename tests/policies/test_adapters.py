@@ -1,0 +1,96 @@
+"""Adapters by name, on a live server. tests/engine has their arithmetic."""
+
+import asyncio
+import json
+
+import grpc
+import pytest
+
+from gateway.policies import updates
+from seedspec import AsyncClient, InvalidRequestError, RequestError
+from tests.policies.support import ASK, Underway, answer, gateway
+from tests.support.cluster import metric
+from tests.support.services import run, wait_until
+
+
+@pytest.fixture
+def verifier(updatable, shelf):
+    return updatable.verifier(shelf.base(0))
+
+
+@pytest.fixture
+def front(updatable, shelf, verifier):
+    return gateway(updatable, shelf, verifier)
+
+
+def test_an_adapter_has_its_own_bits_and_pages_on_whichever_base_is_current(front, shelf):
+    client, plain = front.client, ASK.send(front.client)
+    model = client.load_adapter("tuned", shelf.adapter(1))
+    assert client.models() == [client.model(), model]
+    assert (model.parent, metric(front.url, "seedspec_adapters")) == ("base", 1)
+    adapted = client.generate(ASK.prompt, model="tuned", **ASK.parameters)
+    assert (adapted.fingerprint, adapted.usage.cached_tokens) == (model.fingerprint, 0)
+    assert adapted.token_ids != plain.token_ids
+    for step in (0, 1):
+        client.update_weights(shelf.base(step))
+        assert answer(client, "tuned") == shelf.fresh(shelf.base(step), shelf.adapter(1))
+        assert answer(client, "base") == shelf.fresh(shelf.base(step))
+
+
+def test_replies_finish_on_an_adapter_that_is_replaced_or_unloaded(front, verifier, shelf):
+    client = front.client
+    client.load_adapter("tuned", shelf.adapter(1))
+    first = Underway(front, "tuned")
+    with pytest.raises(InvalidRequestError, match="loaded already"):
+        client.load_adapter("tuned", shelf.adapter(2))
+    client.load_adapter("tuned", shelf.adapter(2), replace=True)
+    second = Underway(front, "tuned")
+    client.unload_adapter("tuned")
+    for call in (lambda: answer(client, "tuned"), lambda: client.unload_adapter("tuned")):
+        with pytest.raises(RequestError, match="'tuned' is not served here") as raised:
+            call()
+        assert raised.value.code is grpc.StatusCode.NOT_FOUND
+    assert first.finish() == shelf.fresh(shelf.base(0), shelf.adapter(1))
+    assert second.finish() == shelf.fresh(shelf.base(0), shelf.adapter(2))
+    wait_until(lambda: not (verifier.engine.residents.adapters or verifier.engine.cache.kept_pages))
+
+
+def test_names_and_their_number_are_limited(front, shelf, monkeypatch):
+    monkeypatch.setattr(updates, "MAX_ADAPTERS", 1)
+    front.client.load_adapter("org/α 1", shelf.adapter(1))  # noqa: RUF001
+    causes = {"": "printable", "a\nb": "printable", "a" * 257: "printable", "base": "the base"}
+    for name, cause in (causes | {"second": "1 adapters are loaded"}).items():
+        with pytest.raises(InvalidRequestError, match=f"^name: .*{cause}"):
+            front.client.load_adapter(name, shelf.adapter(1))
+
+
+def test_a_receipt_names_its_adapter_and_replay_finds_it_under_any_name(front, shelf):
+    client = front.client
+    digest = client.load_adapter("tuned", shelf.adapter(1)).fingerprint_parts["adapter"]
+    receipt = client.generate(ASK.prompt, model="tuned", **ASK.parameters).receipt
+    assert json.loads(receipt)["model"] == "tuned"
+    client.load_adapter("tuned", shelf.adapter(2), replace=True)
+    with pytest.raises(RequestError, match=f"the adapter {digest}, which was served as 'tuned'"):
+        client.replay(receipt)
+    client.load_adapter("other", shelf.copy(shelf.adapter(1)))
+    assert client.replay(receipt).proved
+
+
+def test_the_async_client_has_every_call(front, shelf):
+    async def cycle():
+        async with AsyncClient(front.address) as client:
+            await client.pause("wait", clear_cache=True)
+            base = await client.update_weights(shelf.base(1))
+            adapter = await client.load_adapter("tuned", shelf.adapter(1))
+            reply = asyncio.create_task(client.generate([5], model="tuned", max_tokens=2))
+            assert await client.is_paused()
+            assert await client.models() == [base, adapter]
+            await client.resume()
+            assert (await reply).fingerprint == adapter.fingerprint
+            await client.unload_adapter("tuned")
+            await client.reset_prefix_cache()
+            assert await client.models() == [base]
+            with pytest.raises(RequestError, match="there is no drafter"):
+                await client.update_draft_weights(shelf.base(1))
+
+    run(cycle())

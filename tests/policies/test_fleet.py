@@ -1,0 +1,188 @@
+"""The current policies outlive any one process."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pytest
+
+from gateway.fleet.links import VerifierLink, WorkerError
+from seedspec import RequestError
+from seedspec.errors import StartupError
+from seedspec.v1 import verify_pb2, verify_pb2_grpc
+from seedspec.workers.messages import VerifyEntry
+from tests.policies.support import Underway, answer, gateway, readiness, restart
+from tests.support.ports import reserved_port
+from tests.support.services import HOST, wait_until
+from tests.support.updates import PROMPT, update
+
+
+def update_both(front, shelf, base=None, adapter=None):
+    front.client.update_weights(base or shelf.base(1))
+    front.client.load_adapter("tuned", adapter or shelf.adapter(1))
+
+
+def assert_serves_both(front, shelf):
+    assert answer(front.client) == shelf.fresh(shelf.base(1))
+    assert answer(front.client, "tuned") == shelf.fresh(shelf.base(1), shelf.adapter(1))
+    assert readiness(front)[0] == 200
+
+
+def test_they_reach_every_replica_and_one_that_joins_or_restarts(updatable, shelf):
+    first, second = (updatable.verifier(shelf.base(0)) for _ in range(2))
+    port = updatable.enter_context(reserved_port(HOST))
+    front = gateway(updatable, shelf, [first, second, f"{HOST}:{port}"])
+    update_both(front, shelf)
+    first.stop()
+    assert_serves_both(front, shelf)
+    second.stop()
+    late = updatable.verifier(shelf.base(2), port)  # what it starts with no longer matters
+    assert_serves_both(front, shelf)
+    restart(updatable, late, shelf.base(0))
+    assert_serves_both(front, shelf)
+
+
+def test_replies_on_older_policies_outlive_their_verifier(updatable, shelf):
+    verifier = updatable.verifier(shelf.base(0))
+    front = gateway(updatable, shelf, verifier)
+    front.client.load_adapter("tuned", shelf.adapter(2))
+    old = Underway(front, "tuned")
+    front.client.unload_adapter("tuned")
+    update_both(front, shelf)
+    restart(updatable, verifier, shelf.base(0))
+    assert old.finish() == shelf.fresh(shelf.base(0), shelf.adapter(2))
+    assert_serves_both(front, shelf)
+
+
+def test_other_gateways_take_them_up_at_once_though_the_folders_have_gone(updatable, shelf):
+    verifier = updatable.verifier(shelf.base(0))
+    ours = gateway(updatable, shelf, verifier)
+    follower = gateway(updatable.allow_updates(None), shelf, verifier)
+    folders = shelf.copy(shelf.base(1)), shelf.copy(shelf.adapter(1))
+    update_both(ours, shelf, *folders)
+    for folder in folders:
+        shutil.rmtree(folder)
+    assert_serves_both(follower, shelf)
+    ours.stop()
+    follower.stop()
+    assert_serves_both(gateway(updatable, shelf, verifier), shelf)
+
+
+def test_two_gateways_updates_do_not_undo_each_other(updatable, shelf):
+    verifiers = [updatable.verifier(shelf.base(0)) for _ in range(2)]
+    clients = [gateway(updatable, shelf, verifiers).client for _ in range(2)]
+    names, folder = [f"a{index}" for index in range(16)], shelf.adapter(1)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda it, name: it.load_adapter(name, folder), clients * 8, names))
+    for client in clients:
+        assert {model.name for model in client.models()} == {"base", *names}
+
+
+@pytest.mark.parametrize("is_overwritten", [False, True])
+def test_a_restarted_verifier_serves_no_other_bytes_and_says_what_is_missing(
+    updatable, shelf, is_overwritten
+):
+    verifier, folder = updatable.verifier(shelf.base(0)), shelf.copy(shelf.base(1))
+    front = gateway(updatable, shelf, verifier)
+    weights = front.client.update_weights(folder).fingerprint_parts["weights"]
+    shutil.rmtree(folder)
+    if is_overwritten:
+        shutil.copytree(shelf.base(2), folder)
+    restart(updatable, verifier, shelf.base(0))
+    cause = "no longer holds what it did" if is_overwritten else "is not a folder"
+
+    def assert_says_why(front):
+        wait_until(lambda: cause in readiness(front)[1])
+        status, body = readiness(front)
+        assert status == 503
+        assert f"is missing the weights {weights} from '{folder}'" in body
+        with pytest.raises(RequestError, match=cause) as raised:
+            answer(front.client)
+        assert raised.value.code is grpc.StatusCode.UNAVAILABLE
+
+    assert_says_why(front)
+    front.stop()
+    assert_says_why(front := gateway(updatable, shelf, verifier))
+    if is_overwritten:
+        front.client.update_weights(shelf.base(1))
+    else:
+        shutil.copytree(shelf.base(1), folder)
+        wait_until(lambda: front.gateway.ready)
+    assert answer(front.client) == shelf.fresh(shelf.base(1))
+
+
+def test_a_replica_that_is_missing_a_policy_is_named_and_given_none_of_it(updatable, shelf):
+    lacking, whole = (updatable.verifier(shelf.base(0)) for _ in range(2))
+    front, folder = gateway(updatable, shelf, [lacking, whole]), shelf.copy(shelf.adapter(1))
+    update_both(front, shelf, adapter=folder)
+    shutil.rmtree(folder)
+    restart(updatable, lacking, shelf.base(0))
+    wait_until(lambda: f"{lacking.address} is missing the adapter 'tuned'" in readiness(front)[1])
+    assert_serves_both(front, shelf)
+
+
+def test_a_file_keeps_them_when_every_process_is_lost(updatable, shelf, tmp_path):
+    settings = {"policies_file": tmp_path / "policies.json"}
+    verifier = updatable.verifier(shelf.base(0))
+    front = gateway(updatable, shelf, verifier, settings=settings)
+    update_both(front, shelf)
+    front.stop()
+    verifier = restart(updatable, verifier, shelf.base(0))
+    assert_serves_both(gateway(updatable, shelf, verifier, settings=settings), shelf)
+
+    for text in ("{", "{}", "[]"):
+        Path(settings["policies_file"]).write_text(text)
+        with pytest.raises(StartupError, match="cannot use --policies"):
+            gateway(updatable, shelf, verifier, settings=settings)
+
+
+def test_a_new_gateway_waits_for_a_silent_verifier_that_may_know_better(
+    updatable, shelf, monkeypatch
+):
+    knowing = updatable.verifier(shelf.base(0))
+    update_both(front := gateway(updatable, shelf, knowing), shelf)
+    front.stop()
+    handshake = VerifierLink._handshake
+
+    async def silent(link):
+        if link.target.address == knowing.address:
+            raise WorkerError(grpc.StatusCode.DEADLINE_EXCEEDED, "as if it were stopped")
+        return await handshake(link)
+
+    with ThreadPoolExecutor(1) as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(VerifierLink, "_handshake", silent)
+            front = gateway(updatable, shelf, [updatable.verifier(shelf.base(0)), knowing])
+            assert f"{knowing.address} has not answered" in readiness(front)[1]
+            early = pool.submit(answer, front.client)
+            wait_until(lambda: front.gateway._hold_of)
+        assert early.result() == shelf.fresh(shelf.base(1))
+
+
+def test_a_verifier_without_updates_stops_one_and_gets_no_updated_policy(updatable, shelf):
+    willing = updatable.verifier(shelf.base(0))
+    unwilling = updatable.allow_updates(None).verifier(shelf.base(0))
+    both = gateway(updatable.allow_updates(shelf.root), shelf, [unwilling, willing])
+    with pytest.raises(RequestError, match=f"{unwilling.address} was not started with --allow"):
+        both.client.update_weights(shelf.base(1))
+    update_both(gateway(updatable, shelf, willing), shelf)
+    assert_serves_both(both, shelf)
+    assert not unwilling.engine.cache.kept_pages
+
+
+def test_a_gateway_that_names_no_policy_is_refused_once_the_weights_have_changed(updatable, shelf):
+    verifier = updatable.verifier(shelf.base(0))
+    entries = [VerifyEntry(update(PROMPT)).encode()]
+    with grpc.insecure_channel(verifier.address) as channel:
+
+        def verify():
+            worker_id = verifier.engine.info.worker_id
+            request = verify_pb2.VerifyRequest(
+                worker_id=worker_id, released=["one"], entries=entries
+            )
+            return verify_pb2_grpc.VerifyServiceStub(channel).Verify(request).results[0]
+
+        assert verify().HasField("verdict")
+        gateway(updatable, shelf, verifier).client.update_weights(shelf.base(1))
+        assert "the weights have been updated" in verify().refusal.message
