@@ -11,6 +11,8 @@ x-environment: &environment
   SEEDSPEC_REVISION: # a commit, so that a container that restarts loads the same one
   SEEDSPEC_DRAFT_REVISION:
   HF_TOKEN:
+  SEEDSPEC_ADMIN_KEY: # it turns on updates, from the volume `updates`
+  SEEDSPEC_ALLOW_UPDATES: ${SEEDSPEC_ADMIN_KEY:+/updates}
 
 x-service: &service
   init: true
@@ -18,7 +20,8 @@ x-service: &service
   stop_grace_period: 40s # longer than --drain-seconds
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  volumes: ["models:/models"]
+  # A trainer writes to the second. UPDATES_FOLDER may name a folder of the host in its place.
+  volumes: ["models:/models", "${UPDATES_FOLDER:-updates}:/updates:ro"]
 
 x-healthcheck: &healthcheck
   interval: 10s
@@ -73,6 +76,9 @@ services:
       - verify
       - --model=${SEEDSPEC_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
       - --port=50053
+    environment:
+      <<: *environment
+      SEEDSPEC_LORA_MODULES:
     healthcheck:
       <<: *healthcheck
       test: [CMD, seedspec, health, "localhost:50053"]
@@ -97,3 +103,4 @@ services:
 
 volumes:
   models:
+  updates:

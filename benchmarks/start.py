@@ -19,10 +19,10 @@ import typer
 from seedspec.transport.rpc import bind
 
 
-def seconds_to_ready(python: str) -> float:
+def seconds_to_ready(python: str, *more_flags: str) -> float:
     with bind("127.0.0.1", 0) as probe:
         port = probe.getsockname()[1]
-    flags = ["--grpc-port=0", f"--http-port={port}"]
+    flags = ["--grpc-port=0", f"--http-port={port}", *more_flags]
     start = time.perf_counter()
     with subprocess.Popen(
         [python, "-P", "-m", "seedspec_cli", "serve", *flags], stderr=subprocess.DEVNULL

@@ -34,7 +34,7 @@ RUN pip install --no-cache-dir --no-deps /wheels/*.whl
 
 FROM python:3.11-slim-bookworm AS runtime
 RUN useradd --uid 10001 --create-home seedspec \
-    && install --directory --owner 10001 --group 10001 /models
+    && install --directory --owner 10001 --group 10001 /models /updates
 ENV PATH=/opt/seedspec/bin:$PATH HF_HOME=/models PYTHONUNBUFFERED=1
 USER 10001
 ENTRYPOINT ["seedspec"]

@@ -4,7 +4,8 @@ python -m tests.soak [--requests 50000] [--faults 200] [--preemptions 1000] [--s
 
 The seed fixes the requests, the cancels and the order of the faults, but not their timing. It goes
 on until it has had both its requests and its faults. The model has experts, and a window in one of
-its two layers.
+its two layers. Meanwhile its weights and its adapter keep changing, and each reply must be what a
+fresh server on its policy gives.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ import secrets
 import signal
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,8 +23,8 @@ from pathlib import Path
 import psutil
 import typer
 
-from seedspec import AsyncClient, Completion, RequestError
-from tests.support import models
+from seedspec import AsyncClient, Client, Completion, RequestError
+from tests.support import adapters, models
 from tests.support.cluster import Cluster
 from tests.support.drawn import draw_request
 from tests.support.families import SAMPLES
@@ -37,12 +38,17 @@ _GROWTH = 1.1  # the most that memory may grow in the second half
 @dataclass
 class Soak:
     cluster: Cluster
-    references: list  # of (request, the bits of its replies)
+    requests: list
+    bases: list  # folders, of which the first is served at the start
+    adapters: list  # likewise, under the name "tuned"
     num_requests: int
     num_faults: int
     seed: int
     counts: Counter = field(default_factory=Counter)
-    kinds: set = field(default_factory=set)  # the references that a reply has been compared with
+    # By fingerprint, and then by the index of a request: the bits of its replies.
+    answers: dict = field(default_factory=lambda: defaultdict(dict))
+    current: tuple | None = None  # the base and the adapter, except during an update
+    fingerprints: dict = field(default_factory=lambda: defaultdict(set))  # by a base and an adapter
     problems: list = field(default_factory=list)
     megabytes: list = field(default_factory=list)
 
@@ -52,6 +58,7 @@ class Soak:
         return self.counts["sent"] >= self.num_requests and faults >= self.num_faults
 
     async def run(self, concurrency):
+        self.current = self.bases[0], self.adapters[0]
         async with AsyncExitStack() as stack:
             clients = [
                 await stack.enter_async_context(AsyncClient(gateway.address))
@@ -61,6 +68,7 @@ class Soak:
                 *(self._send(clients[index % len(clients)]) for index in range(concurrency)),
                 asyncio.to_thread(self._disturb, self.cluster.verifiers, "verifiers"),
                 asyncio.to_thread(self._disturb, self.cluster.drafters, "drafters"),
+                asyncio.to_thread(self._update),
                 self._weigh(),
             )
 
@@ -68,26 +76,75 @@ class Soak:
         while not self.is_over:
             self.counts["sent"] += 1
             rng = random.Random(f"{self.seed} request {self.counts['sent']}")
-            kind = self.counts["sent"] % len(self.references)
-            request, expected = self.references[kind]
+            kind = self.counts["sent"] % len(self.requests)
+            request, sent_to = self.requests[kind], self.current
             patience = rng.uniform(0, 3) if rng.random() < _CANCELLED else 300
             try:
                 async with (
                     asyncio.timeout(patience),
                     aclosing(client.stream(request.prompt, **request.parameters)) as pieces,
                 ):
-                    replies = Completion.join_all([piece async for piece in pieces])
+                    first = await anext(pieces)
+                    if sent_to and sent_to is self.current:  # so no other policy is right
+                        policy = sent_to if "model" in request.parameters else (sent_to[0], None)
+                        self.fingerprints[policy].add(first.fingerprint)
+                    replies = Completion.join_all([first, *[piece async for piece in pieces]])
+                    self.counts["outlived an update"] += sent_to is not self.current
             except TimeoutError:
                 self.counts["cancelled"] += 1
                 self.problems += [f"{request} hung"] * (patience == 300)
             except RequestError as error:
                 self.problems.append(f"{request} failed: {error}")
             else:
-                self.kinds.add(kind)
                 self.counts["completed"] += 1
                 self.counts["tokens"] += sum(len(reply.token_ids) for reply in replies)
-                if [*map(bits, replies)] != expected:
-                    self.problems.append(f"{request} is not its reference")
+                served = [*map(bits, replies)]
+                if self.answers[first.fingerprint].setdefault(kind, served) != served:
+                    self.problems.append(f"{request} got two answers from {first.fingerprint}")
+
+    def _update(self):
+        """Changes the base and the adapter in turn, by either gateway, now and then in a pause."""
+        rng = random.Random(f"{self.seed} updates")
+        for turn in itertools.count():
+            time.sleep(rng.uniform(0.2, 1.5))
+            if self.is_over:
+                return
+            (base, adapter), self.current = self.current, None
+            with Client(rng.choice(self.cluster.gateways).address) as client:
+                if is_paused := turn % 3 == 2:
+                    client.pause("keep", clear_cache=rng.random() < 0.5)
+                if turn % 2:
+                    adapter = _after(adapter, self.adapters)
+                    client.load_adapter("tuned", adapter, replace=True)
+                else:
+                    client.update_weights(base := _after(base, self.bases))
+                self.current = base, adapter
+                client.resume()
+            self.counts.update({"updates": 1, "updates in a pause": is_paused})
+
+    def compare(self):
+        """Compares each answer with that of a verifier which is started on its policy, alone."""
+        unknown, named = set(self.answers), dict(zip("ab", self.adapters, strict=True))
+        for base in self.bases:
+            with Services() as services:
+                verifier = services.verifier(base, prefix_cache=False, lora_modules=named)
+                client = services.gateway(base, verifier).client
+                for model in client.models():
+                    own = {model.fingerprint}
+                    if not self.fingerprints[base, named.get(model.name)] <= own:
+                        self.problems.append(f"{model.name} on {base} was current, and not served")
+                    unknown -= own
+                    self._compare(client, model)
+        self.problems += [f"{each} is no policy's fingerprint" for each in unknown]
+
+    def _compare(self, client, model):
+        self.counts["policies"] += model.fingerprint in self.answers
+        for kind, served in self.answers.get(model.fingerprint, {}).items():
+            request = self.requests[kind]
+            parameters = request.parameters | {"model": model.name}
+            self.counts["references"] += 1
+            if [*map(bits, client.generate_many([request.prompt], **parameters))] != served:
+                self.problems.append(f"{request} is not its reference")
 
     def _disturb(self, pair, role):
         """One of a pair at a time. The first is never killed, so that its memory can be watched."""
@@ -112,10 +169,16 @@ class Soak:
             await asyncio.sleep(0.5)
 
 
+def _after(folder, folders):
+    return folders[(folders.index(folder) + 1) % len(folders)]
+
+
 def _draw_distinct(rng, count):
     drawn = {}
     while len(drawn) < count:
         request = draw_request(rng)
+        if len(drawn) % 2:
+            request.parameters["model"] = "tuned"
         drawn[repr((request.prompt, request.parameters))] = request
     return list(drawn.values())
 
@@ -125,16 +188,16 @@ def soak(folder, requests, concurrency, faults, seed):
     target = models.save(build(), folder / "target")
     draft = models.save(models.blurred(build()), folder / "draft")
     drawn = _draw_distinct(random.Random(seed), max(requests // _REPEATS, 1))
-    with Services() as services:
-        alone = services.gateway(target, services.verifier(target, prefix_cache=False)).client
-        references = [(each, [*map(bits, each.send(alone))]) for each in drawn]
+    bases = [target, draft, models.save(models.blurred(build(), 0.016), folder / "later")]
+    tuned = [adapters.save(build(), folder / f"adapter-{it}", it, size=0.1) for it in (1, 2)]
 
     flags = "--num-draft-tokens", 3, "--worker-timeout", 1.5, "--no-request-log"
     pool = max(16 * concurrency, 512)  # far too small for all at once
-    with Cluster(target, draft, 2, pool, *flags, num_gateways=2) as cluster:
-        result, start = Soak(cluster, references, requests, faults, seed), time.monotonic()
+    updates = "--allow-updates", folder
+    with Cluster(target, draft, 2, pool, *flags, num_gateways=2, flags=updates) as cluster:
+        cluster.client.load_adapter("tuned", tuned[0])
+        result, start = Soak(cluster, drawn, bases, tuned, requests, faults, seed), time.monotonic()
         run(result.run(concurrency))
-        result.counts["distinct"] = len(result.kinds)
         result.counts["seconds"] = round(time.monotonic() - start)
         cluster.mend()
         wait_until(cluster.is_empty, 90)  # or a KV page has leaked
@@ -143,6 +206,7 @@ def soak(folder, requests, concurrency, faults, seed):
         )
         for name in ("failovers", "preemptions", "drafts_accepted"):
             result.counts[name] = int(cluster.metric(f"seedspec_{name}_total"))
+    result.compare()
     return result
 
 

@@ -1,5 +1,5 @@
 """The three services as local processes, from docker-compose.yml's own commands and environment,
-and the traces that they send. Only hosts and ports are changed, to loopback and free ones.
+and the traces that they send. Only hosts, ports and the volume's folder are changed.
 """
 
 import json
@@ -14,6 +14,7 @@ from pathlib import Path
 import grpc
 import pytest
 import yaml
+from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from deploy.requirements import ENGINE_ONLY
@@ -74,6 +75,8 @@ class Composed(ExitStack):
             text,
         )
         text = re.sub(r"\b(5005\d|8000|4317)\b", lambda m: str(self._ports[int(m[1])]), text)
+        text = text.replace(":+/updates}", f":+{self._shell['UPDATES_FOLDER']}}}")
+        text = re.sub(r"\$\{(\w+):\+(.*?)\}", lambda m: m[2] * (m[1] in self._shell), text)
         return re.sub(r"\$\{(\w+):-(.*?)\}", lambda m: self._shell.get(m[1], m[2]), text)
 
     def complete(self, traceparent):
@@ -97,6 +100,8 @@ def composed(target, draft, tmp_path_factory):
         "SEEDSPEC_DRAFT": draft,
         "SEEDSPEC_API_KEY": "sesame",
         "SEEDSPEC_NUM_DRAFT_TOKENS": "3",
+        "SEEDSPEC_ADMIN_KEY": "sesame-admin",
+        "UPDATES_FOLDER": str(Path(target).parent),
     }
     with Composed() as started:
         started.start(shell, blocker)
@@ -176,6 +181,28 @@ def test_one_trace_continues_the_callers_through_all_three_services(composed):
     assert [it["status"] for it in events if it.get("trace_id") in (TRACE, unsampled)] == ["OK"] * 2
     said = [*(server.log for server in composed.servers.values()), *map(str, by_id.values())]
     assert not any("secret" in each or "sesame" in each for each in said)
+
+
+def test_an_update_from_the_volume_is_one_trace(composed, target):
+    assert all("updates}:/updates:ro" in COMPOSE[it]["volumes"][1] for it in composed.servers)
+    caller = trace.SpanContext(int("2" * 32, 16), 1, False, trace.TraceFlags(1))
+    with (
+        Client(composed.gateway.address, admin_key="sesame-admin") as client,
+        trace.use_span(trace.NonRecordingSpan(caller)),
+    ):
+        model = client.update_weights(Path(target).name)
+
+    def spans():
+        traced = [it for it in list(composed.collector.spans) if it[1].trace_id.hex() == "2" * 32]
+        return {f"{service} {span.name}": span for service, span in traced}
+
+    wait_until(lambda: len(spans()) == 2)
+    update, load = (
+        spans()["seedspec-gateway update_weights"],
+        spans()["seedspec-verifier load_base"],
+    )
+    assert load.parent_span_id == update.span_id
+    assert attributes(update) == {"seedspec.fingerprint": model.fingerprint}
 
 
 def test_a_dead_collector_fails_no_request_and_holds_up_no_exit(composed, plain):

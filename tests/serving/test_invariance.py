@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -19,7 +20,7 @@ from gateway.rounds.sequence import Sequence
 from seedspec import Chat, Tool
 from seedspec.workers.processors import Processors
 from seedspec_engine.backends.reference import exact
-from tests.support import models, thinking, tools
+from tests.support import adapters, models, thinking, tools
 from tests.support.combinations import case, diagonal
 from tests.support.cpu import ATEN_CAPABILITIES, NATIVE_PATHS
 from tests.support.drawn import CONTEXT, Many, draw_request, draw_worker
@@ -45,6 +46,10 @@ OTHER_FAMILIES = {
 TEMPLATE = tools.SAMPLES["python"].template.replace("assistant:{%", "assistant:<think>{%")
 TOOL = Tool("f", parameters={"properties": {"a": {"enum": [1, 2, "b"]}}, "required": ["a"]})
 QUESTION = [{"role": "u", "content": ""}]
+POLICY_EVENTS = {
+    *("adapters beside the base", "two bases in a round", "adapter's drafts", "adapter's pages"),
+    *("older policy preempted", "older policy failed over", "older policy paused"),
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,9 @@ class Pair:
     target: str
     draft: str
     quantize: str
+    root: Path  # of the folders that an update may name
+    later: str  # a later checkpoint
+    adapters: dict
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +67,17 @@ def pairs(tmp_path_factory):
     @cache
     def pair(name):
         build, dtype = (FAMILIES | OTHER_FAMILIES)[name]
+        root, model = tmp_path_factory.mktemp(name), build()
         return Pair(
-            models.save(build(), tmp_path_factory.mktemp(name), dtype, template=TEMPLATE),
-            models.save(models.blurred(build()), tmp_path_factory.mktemp(name), dtype),
+            models.save(model, root / "target", dtype, template=TEMPLATE),
+            models.save(models.blurred(build()), root / "draft", dtype),
             "int8" if name.endswith("int8") else "none",
+            root,
+            models.save(models.blurred(model), root / "later", dtype, template=TEMPLATE),
+            {
+                "a": adapters.save(model, root / "a", 1, rank=3, size=0.1),
+                "b": adapters.save(model, root / "b", 2, rank=17, size=0.1, dtype=dtype),
+            },
         )
 
     return pair
@@ -74,6 +89,10 @@ def draw_gateway(rng):
         "prefill_chunk_tokens": rng.choice([1, 5, 16, 128]),
         "max_batch_size": rng.choice([1, 3, 256, 256]),
     }
+
+
+def _on(request, adapter, **more):
+    return Many(request.prompt, {**request.parameters, "model": adapter, **more})
 
 
 class Trial:
@@ -117,12 +136,14 @@ class Trial:
         with self._late_text():
             self.bring_about("shared piece", "round after a stop", draft=self.pair.draft, late=True)
         self._contend_for_pages()
+        self.change_policies()
         for _ in range(num_rounds):
             assert self.differences() == []
         assert set(+self.seen) == {
             *("accepted", "rejected", "preempted", "cached", "overlap", "leaf", "rollout"),
             *("stream", "unary call", "early prefill", "shared piece", "round after a stop"),
             *("thinking budget", "banned tokens", "call after thinking"),
+            *POLICY_EVENTS,
             *("claim", "priority", *["pages given back"] * self.has_window),
         }
 
@@ -230,6 +251,94 @@ class Trial:
         assert served == [self.references[index] for index in order]
         self.seen["pages given back"] += verifier.engine.cache.num_given_back
         self.seen["priority"] += oldest in preempted
+
+    def change_policies(self):
+        """Replies on three policies are under way when the base is updated, and others join them.
+        They are then paused, lose their verifier, and contend for pages. One prompt is in all.
+        """
+        pair, growing, drawn = self.pair, self.requests[0], self.requests[3]
+        older = [(growing, None), (growing, "a"), (drawn, "b"), (growing, "b")]
+        newer = [(growing, "a"), (drawn, "a"), (growing, None)]
+        small = {**self.kind, "kv_cache_tokens": 4 * CONTEXT, "max_model_len": CONTEXT}
+        with Services().allow_updates(pair.root) as services, ThreadPoolExecutor(7) as pool:
+            verifier, drafter = (
+                services.verifier(pair.target, **small),
+                services.drafter(pair.draft),
+            )
+            front = services.gateway(pair.target, verifier, drafter, settings=thinking.PARSED)
+            client, scheduler = front.client, front.gateway.lanes[0].scheduler
+            for name, folder in pair.adapters.items():
+                client.load_adapter(name, folder)
+            first, schedule = client.model().fingerprint_parts["weights"], scheduler.schedule
+
+            def on_older(sequences):
+                return [
+                    it for it in sequences if first in it.policy.model.fingerprint_parts.values()
+                ]
+
+            def is_held(length):
+                return any(it.num_generated > length for it in on_older(scheduler.running))
+
+            def send(requests, **more):
+                count = len(front.gateway._holds) + len(requests)
+                sent = [pool.submit(_on(it, name, **more).send, client) for it, name in requests]
+                wait_until(lambda: len(front.gateway._holds) == count)
+                return sent
+
+            def run_until(length):
+                scheduler.schedule = lambda: [] if is_held(length) else schedule()
+                wait_until(lambda: is_held(length), 120)
+                return len(on_older(scheduler.running))
+
+            scheduler.schedule = list
+            replies = send(older)
+            run_until(3)
+            client.pause("keep")
+            self.seen["older policy paused"] += len(on_older(front.gateway._router.stranded))
+            scheduler.schedule = list
+            client.update_weights(pair.later)
+            client.resume()
+            self.seen["older policy failed over"] += run_until(12)
+            verifier.stop()
+            scheduler.schedule = list
+            verifier = services.verifier(pair.target, verifier.port, **small)
+            self._count_policies(verifier.engine)
+            wait_until(lambda: len(verifier.engine.residents.digests) == 4 and front.gateway.ready)
+            run_until(12)
+            scheduler.schedule = list
+            replies += send(newer, priority=-1)
+            scheduler.on_preempt = lambda it: self.seen.update(
+                ["older policy preempted"] * len(on_older([it]))
+            )
+            scheduler.schedule = schedule
+            served = [reply.result() for reply in replies]
+        for reply in chain(served[1], served[3], served[4]):
+            self.seen["adapter's drafts"] += reply.usage.accepted_draft_tokens
+            self.seen["adapter's pages"] += reply.usage.cached_tokens
+        expected = self._alone(pair.target, older) + self._alone(pair.later, newer)
+        assert [[*map(bits, each)] for each in served] == expected
+        assert len({each[0].token_ids for each in served}) > 5
+        assert set(+self.seen) >= POLICY_EVENTS
+
+    def _alone(self, base, requests):
+        """The bits that requests get, each on its adapter, from a server that starts with those."""
+        options = {"max_model_len": CONTEXT, "prefix_cache": False, **self.kind}
+        with Services() as services:
+            verifier = services.verifier(base, lora_modules=self.pair.adapters, **options)
+            client = services.gateway(base, verifier, settings=thinking.PARSED).client
+            return [[*map(bits, _on(each, name).send(client))] for each, name in requests]
+
+    def _count_policies(self, engine):
+        extend = engine.extend
+
+        def counted(steps, **options):
+            policies = {sequence.policy.id for sequence, _ in steps}
+            bases = Counter(policy.base for policy in policies)
+            self.seen["two bases in a round"] += len(bases) == 2
+            self.seen["adapters beside the base"] += 3 in bases.values()
+            return extend(steps, **options)
+
+        engine.extend = counted
 
     @contextmanager
     def _late_text(self):

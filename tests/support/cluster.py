@@ -48,18 +48,19 @@ class Replica:
 
 class Cluster(ExitStack):
     def __init__(
-        self, target, draft, num_drafters, kv_cache_tokens, *gateway_flags, num_gateways=1
+        self, target, draft, num_drafters, kv_cache_tokens, *gateway_flags, num_gateways=1, flags=()
     ):
+        """`flags` are for every service."""
         super().__init__()
         with ExitStack() as on_failure:
             on_failure.push(self)
-            pool = "--kv-cache-tokens", kv_cache_tokens
+            pool = "--kv-cache-tokens", kv_cache_tokens, *flags
             self.verifiers = [self._own("verify", "--model", target, *pool) for _ in range(2)]
             self.drafters = [
                 self._own("draft", "--draft", draft, *pool) for _ in range(num_drafters)
             ]
             self.workers = [*self.verifiers, *self.drafters]
-            flags = ["--model", target, "--grpc-port", 0, "--http-port", 0, *gateway_flags]
+            flags = ["--model", target, "--grpc-port", 0, "--http-port", 0, *gateway_flags, *flags]
             flags += [f"--verifier={each.ready().address}" for each in self.verifiers]
             flags += [f"--drafter={each.ready().address}" for each in self.drafters]
             self.gateways = [
