@@ -25,7 +25,7 @@ generate_stubs = $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
 	$(PROTOS)
 
 .PHONY: demo test test-sanitized soak check-models check-install check-deploy gpu-check gpu-pin
-.PHONY: check-clients lint install protos check-protos format clean $(FUZZERS)
+.PHONY: check-clients check-training lint install protos check-protos format clean $(FUZZERS)
 
 demo: $(VENV)/runnable  ## Stream a reply from the default models, then show the promise holding.
 	$(BIN)/seedspec demo
@@ -61,7 +61,7 @@ check-models: install  ## Published checkpoints, against transformers and under 
 	$(BIN)/pytest -m large
 	$(BIN)/python -m tests.published
 
-check-clients: install $(CLIENTS)  ## Outside clients, unpatched, against `seedspec serve`.
+check-clients: $(VENV)/trainable $(CLIENTS)  ## Outside clients, unpatched, against `seedspec serve`.
 	$(BIN)/pytest tests/clients
 
 build/clients/%/installed: tests/clients/requirements/%.txt | $(VENV)/installed
@@ -73,6 +73,9 @@ build/clients/%/installed: tests/clients/requirements/%.txt | $(VENV)/installed
 # guidellm needs PyTorch. It finds the project's, after its own packages.
 build/clients/guidellm/installed: BORROW = realpath $(VENV)/lib/*/site-packages \
 	> $$(echo $(@D)/lib/*/site-packages)/project.pth
+
+check-training: $(VENV)/trainable  ## Train twice with TRL, compare the runs, and draw the plot.
+	$(BIN)/python -m examples.grpo_twice --plot docs/training.png
 
 check-install: install  ## Serve from a wheel, and from a git URL, each in a new environment.
 	$(BIN)/python -m tests.installs
@@ -110,6 +113,10 @@ $(VENV)/installed: pyproject.toml constraints.txt $(NATIVE)
 
 $(VENV)/fuzzable: $(VENV)/installed
 	$(PIP) --quiet atheris
+	touch $@
+
+$(VENV)/trainable: $(VENV)/installed
+	$(PIP) --quiet trl
 	touch $@
 
 # The demo's smaller install, in two steps that show their progress. The full one includes both.

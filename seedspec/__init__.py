@@ -26,20 +26,24 @@ from seedspec.types import (
     Usage,
 )
 
+_LAZY = {"AsyncClient": "seedspec.client", "Client": "seedspec.client", "LLM": "seedspec.llm"}
+
 if TYPE_CHECKING:
     from seedspec.client import AsyncClient, Client
+    from seedspec.llm import LLM
 else:
 
     def __getattr__(name: str) -> object:
         """Imports the clients on first use, so that the kernels' tests run without the gRPC
         stubs.
         """
-        if name not in ("AsyncClient", "Client"):
+        if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module("seedspec.client"), name)
+        return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 __all__ = [
+    "LLM",
     "AsyncClient",
     "Audit",
     "Chat",

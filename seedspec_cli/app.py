@@ -5,12 +5,12 @@ import importlib.metadata
 import io
 import logging
 import os
+import signal
 import sys
 from typing import Annotated
 
 import typer
 
-from seedspec_cli.parent import Parent
 from seedspec_cli.signals import end_on_signals
 
 _SERVERS = ("serve", "gateway", "draft", "verify")
@@ -61,13 +61,19 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from seedspec.errors import SeedspecError
+    from seedspec_cli.parent import Parent
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may have what the locale can't encode
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.captureWarnings(True)
-    parent = Parent.attach()
+    # `serve` has children to wait for, and a folder to remove.
+    parent = Parent.attach(signal.SIGINT if sys.argv[1:2] == ["serve"] else signal.SIGKILL)
     try:
-        build_app()(prog_name="seedspec", obj=parent)
+        build_app()(prog_name="seedspec", obj=parent, standalone_mode=parent is None)
+    except typer.BadParameter as error:  # typer prints it, unless there is a parent to tell
+        assert parent
+        parent.report(error=error.format_message())
+        sys.exit(error.exit_code)
     except SeedspecError as error:
         if parent:
             parent.report(error=str(error))

@@ -1,26 +1,21 @@
 """Runs services as child processes, keeps them running, and leaves none behind."""
 
-import json
 import logging
-import os
 import select
 import signal
-import socket
-import subprocess
 import sys
 import time
 from collections.abc import Mapping
 from typing import NoReturn, Self
 
+from seedspec.children import describe_exit, read_report, spawn
 from seedspec.errors import SeedspecError, StartupError
-from seedspec_cli.parent import PARENT_FD_VARIABLE
 from seedspec_cli.signals import SignalQueue
 
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.02
-_NOT_FLAGS = {"SEEDSPEC_CPU_ISA"}
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 30.0  # seconds
 _STEADY_SECONDS = 60.0  # a child that served for this long starts its backoff afresh
 
@@ -31,10 +26,7 @@ class StopRequested(Exception):
 
 class Child:
     def __init__(self, command: str, flags: Mapping[str, object], python: str) -> None:
-        """Starts `seedspec COMMAND` with the flags.
-
-        A flag that is None or False is left out, True has no value, and a list is repeated.
-        """
+        """Starts `seedspec COMMAND` with the flags, which are as `spawn` takes them."""
         self.command = command
         self.address: str | None = None
         self.url = ""  # of its HTTP front, if it has one
@@ -45,45 +37,17 @@ class Child:
         self.start()
 
     def start(self) -> None:
-        flags = dict(self._flags)
-        # Anyone on the machine can read a command line.
-        keys, admin_key = flags.pop("api_key", None), flags.pop("admin_key", None)
         self.restart_at = None
         self.ready_at: float | None = None
-        arguments = [
-            f"--{name.replace('_', '-')}" + ("" if item is True else f"={item}")
-            for name, value in flags.items()
-            for item in (value if isinstance(value, list) else [value])
-            if item is not None and item is not False
-        ]
-        # The launcher has read the flags' variables, and passes on what each child should get.
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("SEEDSPEC_") or name in _NOT_FLAGS
-        }
-        if isinstance(keys, list):
-            environment["SEEDSPEC_API_KEY"] = " ".join(keys)
-        if admin_key:
-            environment["SEEDSPEC_ADMIN_KEY"] = str(admin_key)
-        self.connection, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [self._python, "-P", "-m", "seedspec_cli", self.command, *arguments],
-                env={**environment, PARENT_FD_VARIABLE: str(theirs.fileno())},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C reaches the launcher alone
-            )
+        self.process, self.connection = spawn(self.command, self._flags, python=self._python)
 
     def read_status(self) -> None:
         """Takes the child's next report. Raises if it has failed or ended."""
-        with self.connection.makefile("rb", buffering=0) as stream:
-            status = json.loads(stream.readline() or "{}")
+        status = read_report(self.connection)
         if "error" in status:
             raise StartupError(status["error"])
         if "address" not in status:
-            raise SeedspecError(f"`seedspec {self.command}` {_describe_exit(self.process.wait())}")
+            raise SeedspecError(f"`seedspec {self.command}` {describe_exit(self.process.wait())}")
         self.address, self.url = status["address"], status["url"]
         self.gpu_share = status.get("gpu_share", 0.0)
         self.ready_at = time.monotonic()
@@ -183,9 +147,3 @@ class Launcher:
                 if len(self._received()) > 1 or time.monotonic() > deadline:
                     return
                 time.sleep(_POLL_SECONDS)
-
-
-def _describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed; if nobody did that, the machine ran out of memory"
-    return f"ended on {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

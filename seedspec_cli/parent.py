@@ -1,4 +1,4 @@
-"""A service's line to the launcher that started it."""
+"""A server's line to the launcher, or the `LLM`, that started it."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 
-PARENT_FD_VARIABLE = "_SEEDSPEC_PARENT_FD"
+from seedspec.children import PARENT_FD_VARIABLE
 
 
 class Parent:
@@ -15,23 +15,26 @@ class Parent:
         self._connection = connection
 
     @staticmethod
-    def attach() -> "Parent | None":
-        """Returns the launcher that started this process, if one did.
+    def attach(ending: signal.Signals) -> "Parent | None":
+        """Returns the parent that started this process with `spawn`, if one did.
 
-        The process then ends when the launcher does, even one that was killed outright.
+        The process then gets the signal `ending` when the parent ends, even if killed outright.
         """
         if (descriptor := os.environ.pop(PARENT_FD_VARIABLE, None)) is None:
             return None
         parent = Parent(socket.socket(fileno=int(descriptor)))
-        threading.Thread(target=parent._end_with_launcher, daemon=True).start()
+        threading.Thread(target=parent._end_with_parent, args=[ending], daemon=True).start()
         return parent
 
-    def report(self, **status: str | float) -> None:
-        """Tells the launcher `error`, or else `address`, `url` and `gpu_share` when it is ready."""
+    def report(self, **status: str | float | list[str]) -> None:
+        """Tells the parent `error`, or else `address`, `url` and `gpu_share` when it is ready.
+
+        `serve` first tells it the names of its `flags`.
+        """
         with contextlib.suppress(OSError):
             self._connection.sendall(json.dumps(status).encode() + b"\n")
 
-    def _end_with_launcher(self) -> None:
+    def _end_with_parent(self, ending: signal.Signals) -> None:
         with contextlib.suppress(OSError):
-            self._connection.recv(1)  # the launcher never writes, so this waits for its end
-        os.kill(os.getpid(), signal.SIGKILL)
+            self._connection.recv(1)  # the parent never writes, so this waits for its end
+        os.kill(os.getpid(), ending)

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import typer
+
 from gateway.config import BatchLimits, DraftSettings, ReplySettings, RequestLimits, WorkerSettings
 from gateway.receipts.log import ReceiptLog
 from seedspec.errors import StartupError
@@ -19,12 +21,14 @@ from seedspec_cli import options as opt
 from seedspec_cli import services
 from seedspec_cli.launcher import Child, Launcher, StopRequested
 from seedspec_cli.options import limits, replies, rounds, updates, workers
+from seedspec_cli.parent import Parent
 from seedspec_cli.running import set_up
 
 logger = logging.getLogger(__name__)
 
 
 def serve(
+    context: typer.Context,
     model: workers.Model = opt.DEFAULT_MODEL,
     revision: workers.Revision = None,
     draft: workers.Draft = None,
@@ -89,6 +93,9 @@ def serve(
     MODEL is --model. vLLM's names work too, such as --port and --max-num-seqs.
     """
     given = locals().copy()
+    parent: Parent | None = given.pop("context").obj
+    if parent:
+        parent.report(flags=list(given))
     set_up("serve", log_format, host, grpc_port, http_port)
     # These fail now, and not after the models load.
     draft = workers.draft_for(model, draft)
@@ -144,9 +151,10 @@ def serve(
             "drafter": launcher.address_of(drafter) if drafter else None,
         }
         front = launcher.start("gateway", **flags_for(services.gateway, **addresses))
-        logger.info(
-            "ready on %s (gRPC) and %s; Ctrl-C stops", launcher.address_of(front), front.url
-        )
+        address = launcher.address_of(front)
+        logger.info("ready on %s (gRPC) and %s; Ctrl-C stops", address, front.url)
+        if parent:
+            parent.report(address=address, url=front.url)
         launcher.supervise()
 
 

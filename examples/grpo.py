@@ -1,0 +1,82 @@
+"""Teaches SmolLM2-135M-Instruct to look up an age, with TRL's GRPO and seedspec, on the CPU.
+
+pip install 'seedspec[trl]'
+python examples/grpo.py [--lora]
+"""
+
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+import typer
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig, GRPOTrainer
+
+from seedspec import LLM
+from seedspec.trl import Rollout
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES = ["Ann", "Bob", "Eve", "Joe", "Kim", "Max", "Sam", "Tom"]
+STEPS = 20
+
+
+def problem(rng: random.Random) -> dict[str, Any]:
+    """Returns one such as "Kim is 45, Tom is 82, Eve is 31. How old is Tom?"."""
+    ages = dict(zip(rng.sample(NAMES, 3), rng.sample(range(20, 90), 3), strict=True))
+    facts = ", ".join(f"{name} is {age}" for name, age in ages.items())
+    asked = rng.choice(list(ages))
+    prompt = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": f"{facts}. How old is {asked}?"},
+    ]
+    return {"prompt": prompt, "age": str(ages[asked])}
+
+
+def right_age(completions: list[Any], age: list[str], **_: object) -> list[float]:
+    """Gives 1 to a reply that has the right number and no other, and 0 to the rest."""
+    numbers = [re.findall(r"\d+", message["content"]) for (message,) in completions]
+    return [float(found == [right]) for found, right in zip(numbers, age, strict=True)]
+
+
+def make_trainer(llm: LLM, output: Path, lora: bool, seed: int) -> GRPOTrainer:
+    rng = random.Random(seed)
+    adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    config = GRPOConfig(
+        output_dir=str(output),
+        seed=seed,
+        full_determinism=True,
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": "float32"},
+        max_steps=STEPS,
+        learning_rate=4e-4 if lora else 2e-5,
+        per_device_train_batch_size=16,  # 4 problems a step,
+        num_generations=4,  # with 4 replies to each
+        max_completion_length=8,
+        pad_to_multiple_of=None,
+        gradient_checkpointing=False,
+        logging_steps=1,
+        save_strategy="no",
+    )
+    return GRPOTrainer(
+        MODEL,
+        reward_funcs=right_age,
+        rollout_func=Rollout(llm),
+        args=config,
+        train_dataset=Dataset.from_list([problem(rng) for _ in range(200)]),
+        peft_config=adapter if lora else None,
+    )
+
+
+def main(output: Path = Path("build/grpo"), lora: bool = False, seed: int = 0) -> None:
+    """Train all the weights, or with --lora an adapter, and save them in --output."""
+    with LLM(MODEL, kv_cache_tokens=8192) as llm:
+        trainer = make_trainer(llm, output, lora, seed)
+        trainer.train()
+        trainer.save_model()
+
+
+if __name__ == "__main__":
+    typer.run(main)
