@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
+from transformers import PreTrainedModel
+from transformers.utils.logging import set_tqdm_hook
 from trl import GRPOTrainer
 
 from seedspec.bulk import with_retries
@@ -46,14 +48,25 @@ class Pusher:
             name, saved = self._adapter_name, _save_adapter(model, folder)
             update = partial(client.load_adapter, name, saved, replace=True)
         else:
-            model.save_pretrained(folder)
+            _save_weights(model, folder)
             name, update = None, partial(client.update_weights, folder, weight_version=str(step))
+        for file in folder.rglob("*.safetensors"):  # safetensors lets only its writer read one
+            file.chmod(folder.stat().st_mode & 0o666)
         pushed = Pushed(name, with_retries(update, self._patience).fingerprint)
         self._latest = state, pushed
         for older in root.iterdir():
             if older != folder and _SAVED.fullmatch(older.name):
                 shutil.rmtree(older)
         return pushed
+
+
+def _save_weights(model: PreTrainedModel, folder: Path) -> None:
+    """Saves a checkpoint without a progress bar, which would break up the trainer's."""
+    hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        model.save_pretrained(folder)
+    finally:
+        set_tqdm_hook(hook)
 
 
 def _save_adapter(model: PeftModel, folder: Path) -> Path:
