@@ -17,6 +17,8 @@ find_package(Threads REQUIRED)
 
 set(SRC seedspec_engine/backends/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE
+  ${SRC}/adapted_rows.cpp
+  ${SRC}/adapter.cpp
   ${SRC}/bindings.cpp
   ${SRC}/decoder.cpp
   ${SRC}/dispatch.cpp

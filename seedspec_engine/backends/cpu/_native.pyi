@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +55,12 @@ class Packer:
         scales: NDArray[np.uint16] | None,
         bias: Sequence[float],
     ) -> Matrix: ...
+
+_Bytes: TypeAlias = tuple[DType, NDArray[np.uint8]]
+_Term: TypeAlias = tuple[int, int, _Bytes, _Bytes, float]
+
+class Adapter:
+    def __init__(self, body: Sequence[_Term], head: Sequence[_Term]) -> None: ...
 
 class Rope:
     def __init__(self, turns_per_token: Sequence[float], magnitude: float) -> None: ...
@@ -120,6 +127,7 @@ class Pick:
     runner_up: int
     runner_up_confidence: float
     top_logprobs: list[tuple[int, float]]
+    support: bytes
 
 class Segment:
     def __init__(
@@ -132,6 +140,7 @@ class Segment:
         masks: NDArray[np.uint32] | None,
         proposals: Sequence[Proposal],
         scored_tokens: Sequence[int],
+        adapter: Adapter | None,
     ) -> None: ...
 
 class Rollout:
@@ -155,6 +164,7 @@ class Decoder:
         threads: int,
         num_pages: int,
         places: Sequence[tuple[int, int]],
+        beside: Decoder | None,
     ) -> None: ...
     def step(self, segments: Sequence[Segment], with_hidden_states: bool) -> StepOutput: ...
     def roll_out(self, rollouts: Sequence[Rollout]) -> list[list[Pick]]: ...

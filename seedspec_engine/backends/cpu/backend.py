@@ -1,5 +1,6 @@
 """The backend interface over the extension. A step is one native call, made without the GIL."""
 
+from array import array
 from collections.abc import Sequence
 from itertools import starmap
 
@@ -8,7 +9,7 @@ import torch
 from seedspec.types import TokenLogprobs, TopLogprob
 from seedspec.workers.sampling import Proposal, Sampling
 from seedspec_engine.backends.cpu import _native
-from seedspec_engine.backends.cpu.packing import Packer, native_dtype
+from seedspec_engine.backends.cpu.packing import Packer, native_dtype, pack_adapter
 from seedspec_engine.backends.cpu.paths import choose_path
 from seedspec_engine.backends.cpu.slots import NativeSlots
 from seedspec_engine.backends.interface import (
@@ -24,6 +25,7 @@ from seedspec_engine.backends.interface import (
 )
 from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
+from seedspec_engine.program.adapter import Adapter
 
 
 class CpuPlatform(Platform):
@@ -39,12 +41,22 @@ class CpuPlatform(Platform):
         return _native.page_bytes(dtype, model.num_kv_layers, heads.num_kv_heads, heads.head_dim)
 
     def load(self, model: Model, num_pages: int) -> Backend:
+        return self._load(model, num_pages, beside=None)
+
+    def load_beside(self, model: Model, num_pages: int, other: Backend) -> Backend:
+        assert isinstance(other, CpuBackend)
+        return self._load(model, num_pages, other._decoder)
+
+    def load_adapter(self, adapter: Adapter) -> _native.Adapter:
+        return pack_adapter(adapter)
+
+    def _load(self, model: Model, num_pages: int, beside: _native.Decoder | None) -> Backend:
         packer = Packer(model, self._threads)
         # The largest tensors go first, while there is the most room to hold one twice.
         head, body = packer.program(model.head), packer.program(model.body)
         decoder = _native.Decoder(
             *(body, head, native_dtype(model.dtype), model.vocab_size),
-            *(self._path, self._threads, num_pages, model.kv_groups.places),
+            *(self._path, self._threads, num_pages, model.kv_groups.places, beside),
         )
         slots = NativeSlots(model.vocab_size, num_pages, len(model.kv_groups))
         return CpuBackend(decoder, slots, model.hidden_size)
@@ -116,6 +128,7 @@ class CpuBackend(Backend):
             context.masks,
             list(map(native_proposal, proposals)) if proposals else (),
             segment.scored_tokens,
+            segment.adapter,
         )
 
 
@@ -136,7 +149,8 @@ class CpuSpeculator(SpeculatorBackend):
 
 
 def _wants_details(segment: Segment) -> bool:
-    return segment.sampling.logprobs is not None or segment.context.with_confidence
+    sampling = segment.sampling
+    return sampling.logprobs is not None or sampling.with_support or segment.context.with_confidence
 
 
 def native_proposal(proposal: Proposal) -> _native.Proposal:
@@ -150,4 +164,7 @@ def read_pick(pick: _native.Pick, sampling: Sampling) -> Pick:
     if sampling.logprobs is not None:
         top = tuple(starmap(TopLogprob, pick.top_logprobs))
         logprobs = TokenLogprobs(pick.token, pick.logprob, top)
-    return Pick(pick.token, logprobs, pick.confidence, pick.runner_up, pick.runner_up_confidence)
+    read = Pick(pick.token, logprobs, pick.confidence, pick.runner_up, pick.runner_up_confidence)
+    if sampling.with_support and (ids := pick.support):
+        read.support = array("I", ids)
+    return read

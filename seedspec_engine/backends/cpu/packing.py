@@ -1,13 +1,16 @@
-"""Hands programs to the extension, which packs their weights for its matmul."""
+"""Hands programs and adapters to the extension, which packs their weights for its matmul."""
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.checkpoint import dtype_name
 from seedspec_engine.models.network import Network
 from seedspec_engine.program import ops
+from seedspec_engine.program.adapter import Adapter
 from seedspec_engine.program.ops import Op
 from seedspec_engine.program.program import Program
 from seedspec_engine.program.rope import Rope
@@ -16,6 +19,18 @@ from seedspec_engine.program.weights import Vector, Weight
 
 def native_dtype(dtype: torch.dtype) -> _native.DType:
     return _native.DType[dtype_name(dtype)]
+
+
+def pack_adapter(adapter: Adapter) -> _native.Adapter:
+    body, head = (
+        [
+            (index, term.first, _typed_bytes(term.down), _typed_bytes(term.up), term.scale)
+            for index, own in terms.items()
+            for term in own
+        ]
+        for terms in (adapter.body, adapter.head)
+    )
+    return _native.Adapter(body, head)
 
 
 class Packer:
@@ -75,12 +90,17 @@ class Packer:
         if weight not in self._packed:
             matrix = self._network.read(weight)
             self._packed[weight] = self._native.pack(
-                native_dtype(matrix.weight.dtype),
-                matrix.weight.view(torch.uint8).numpy(),
+                *_typed_bytes(matrix.weight),
                 None if matrix.scales is None else matrix.scales.view(torch.uint16).numpy(),
                 [] if matrix.bias is None else matrix.bias.tolist(),
             )
         return self._packed[weight]
+
+
+def _typed_bytes(matrix: torch.Tensor) -> tuple[_native.DType, NDArray[np.uint8]]:
+    # Flat first: a matrix with one column counts as contiguous whatever that column's stride.
+    as_bytes = matrix.contiguous().view(-1).view(torch.uint8).unflatten(0, (len(matrix), -1))
+    return native_dtype(matrix.dtype), as_bytes.numpy()
 
 
 def _floats(vector: Vector | None) -> list[float]:

@@ -26,20 +26,44 @@ using Array = nb::ndarray<const T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu
 using Floats = std::vector<float>;
 using Ids = std::vector<int32_t>;
 
-// NumPy has no bf16, so a weight comes as its bytes, [outputs, inputs * element size], and its
-// scales as their bits.
-Matrix pack(Packer& packer, DType type, Array<uint8_t, 2> weight,
-            std::optional<Array<uint16_t, 2>> scales, Floats bias) {
+// NumPy has no bf16, so a weight comes as its bytes, [outputs, inputs * element size].
+using Bytes = Array<uint8_t, 2>;
+
+Unpacked unpacked(DType type, const Bytes& weight) {
   const size_t outputs = weight.shape(0), inputs = weight.shape(1) / element_bytes(type);
   require(outputs > 0 && inputs > 0 && weight.shape(1) % element_bytes(type) == 0 &&
               outputs < 1 << 30 && inputs < 1 << 30,
           "a weight has an impossible shape");
+  return {type, weight.data(), static_cast<int>(outputs), static_cast<int>(inputs)};
+}
+
+// Scales come as their bits.
+Matrix pack(Packer& packer, DType type, Bytes bytes, std::optional<Array<uint16_t, 2>> scales,
+            Floats bias) {
+  const Unpacked weight = unpacked(type, bytes);
+  const size_t outputs = weight.outputs;
   require(bias.empty() || bias.size() == outputs, "a bias has the wrong size");
-  const size_t groups = type == DType::kInt8 ? panel_lines(type, static_cast<int>(inputs)) : 0;
+  const size_t groups = type == DType::kInt8 ? panel_lines(type, weight.inputs) : 0;
   require((scales ? scales->size() : 0) == outputs * groups, "scales have the wrong size");
   const nb::gil_scoped_release released;
-  return {packer, type, weight.data(), static_cast<int>(outputs), static_cast<int>(inputs),
+  return {packer, type, weight.data, weight.outputs, weight.inputs,
           scales ? scales->data() : nullptr, std::move(bias)};
+}
+
+// An op's index, the first output, down, up and the scale.
+using Term = std::tuple<int, int, std::pair<DType, Bytes>, std::pair<DType, Bytes>, float>;
+
+void init_adapter(Adapter* self, const std::vector<Term>& body, const std::vector<Term>& head) {
+  const auto borrow = [](const std::vector<Term>& terms) {
+    std::vector<UnpackedLowRank> borrowed;
+    for (const auto& [op_index, first, down, up, scale] : terms) {
+      borrowed.push_back({op_index, first, unpacked(down.first, down.second),
+                          unpacked(up.first, up.second), scale});
+    }
+    return borrowed;
+  };
+  const nb::gil_scoped_release released;
+  new (self) Adapter(Adapter::pack(borrow(body), borrow(head)));
 }
 
 template <class T>
@@ -61,7 +85,8 @@ void init_sampling(Sampling* self, nb::handle sampling, bool with_confidence, ui
                       field<bool>(sampling, "sampled_logprobs"),
                       with_confidence,
                       stream,
-                      field<int>(sampling, "vocab_limit")};
+                      field<int>(sampling, "vocab_limit"),
+                      field<bool>(sampling, "with_support")};
 }
 
 using Masks = std::optional<Array<uint32_t, 2>>;
@@ -77,7 +102,7 @@ Pick pick(const std::string& path, Array<float, 1> logits, const Slot& slot, con
   if (proposal) proposal->validate(vocab_size);
   const FloatMode mode;
   Sampler sampler(path_named(path), vocab_size);
-  Pick out = sampler.blank_pick(slot.sampling());
+  Pick out = sampler.blank_pick(slot.sampling(), true);
   const RowEdits edits{slot.edits(), recent.data(), static_cast<int>(recent.size()),
                        mask ? mask->data() : nullptr};
   sampler.pick(logits.data(), slot.sampling(), edits, position, proposal ? &*proposal : nullptr,
@@ -85,11 +110,23 @@ Pick pick(const std::string& path, Array<float, 1> logits, const Slot& slot, con
   return out;
 }
 
+// The ids of a pick's support, in ascending order, as the bytes of uint32s.
+nb::bytes support_ids(const Pick& pick) {
+  std::vector<uint32_t> ids;
+  for (uint32_t word = 0; word < pick.support.size(); ++word) {
+    for (uint32_t bits = pick.support[word]; bits; bits &= bits - 1) {
+      ids.push_back(32 * word + __builtin_ctz(bits));
+    }
+  }
+  return nb::bytes(ids.data(), ids.size() * sizeof(uint32_t));
+}
+
 void init_segment(Segment* self, std::shared_ptr<Slot> slot, Ids tokens, int start, int num_picks,
                   const std::vector<std::tuple<int, int32_t, Ids>>& leaves, Masks masks,
-                  std::vector<Proposal> proposals, Ids scored_tokens) {
-  new (self) Segment{std::move(slot),      std::move(tokens),       start, num_picks, {}, {},
-                     std::move(proposals), std::move(scored_tokens)};
+                  std::vector<Proposal> proposals, Ids scored_tokens,
+                  std::shared_ptr<Adapter> adapter) {
+  new (self) Segment{std::move(slot), std::move(tokens), start, num_picks, {}, {},
+                     std::move(proposals), std::move(scored_tokens), std::move(adapter)};
   for (const auto& [position, token, pages] : leaves) {
     self->leaves.push_back({position, token, pages});
   }
@@ -116,6 +153,7 @@ void bind_program(nb::module_& m) {
   nb::class_<Packer>(m, "Packer")
       .def(nb::init<int>(), "threads"_a)
       .def("pack", pack, "dtype"_a, "weight"_a, "scales"_a.none(), "bias"_a);
+  nb::class_<Adapter>(m, "Adapter").def("__init__", init_adapter, "body"_a, "head"_a);
   m.def("unscaled_turns", unscaled_turns, "size"_a, "theta"_a);
   nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<double>, double>(), "turns_per_token"_a,
                                   "magnitude"_a);
@@ -157,7 +195,8 @@ void bind_sampling(nb::module_& m) {
       .def_ro("confidence", &Pick::confidence)
       .def_ro("runner_up", &Pick::runner_up)
       .def_ro("runner_up_confidence", &Pick::runner_up_confidence)
-      .def_ro("top_logprobs", &Pick::top_logprobs);
+      .def_ro("top_logprobs", &Pick::top_logprobs)
+      .def_prop_ro("support", support_ids);
   m.attr("NO_TOKEN") = kNoToken;
   m.def("pick", pick, "path"_a, "logits"_a, "slot"_a, "recent"_a, "mask"_a.none(), "position"_a,
         "proposal"_a.none());
@@ -168,7 +207,7 @@ void bind_sampling(nb::module_& m) {
 void bind_decoder(nb::module_& m) {
   nb::class_<Segment>(m, "Segment")
       .def("__init__", init_segment, "slot"_a, "tokens"_a, "start"_a, "num_picks"_a, "leaves"_a,
-           "masks"_a.none(), "proposals"_a, "scored_tokens"_a);
+           "masks"_a.none(), "proposals"_a, "scored_tokens"_a, "adapter"_a.none());
   nb::class_<Rollout>(m, "Rollout")
       .def(nb::init<Segment, int, double, Ids>(), "segment"_a, "steps"_a, "min_confidence"_a,
            "end_tokens"_a);
@@ -189,14 +228,14 @@ void bind_decoder(nb::module_& m) {
           "__init__",
           [](Decoder* self, Program body, Program head, DType type, int vocab_size,
              const std::string& path, int threads, int num_pages,
-             const std::vector<std::pair<int, int>>& pairs) {
+             const std::vector<std::pair<int, int>>& pairs, const Decoder* beside) {
             std::vector<Place> places;
             for (const auto& [group, layer] : pairs) places.push_back({group, layer});
             new (self) Decoder(std::move(body), std::move(head), type, vocab_size, path_named(path),
-                               threads, num_pages, std::move(places));
+                               threads, num_pages, std::move(places), beside);
           },
           "body"_a, "head"_a, "dtype"_a, "vocab_size"_a, "path"_a, "threads"_a, "num_pages"_a,
-          "places"_a)
+          "places"_a, "beside"_a.none())
       .def("step", &Decoder::step, "segments"_a, "with_hidden_states"_a,
            nb::call_guard<nb::gil_scoped_release>())
       .def("roll_out", &Decoder::roll_out, "rollouts"_a, nb::call_guard<nb::gil_scoped_release>())

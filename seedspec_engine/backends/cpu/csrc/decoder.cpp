@@ -18,12 +18,14 @@ Program validated(Program body, int vocab_size, int threads, int num_pages) {
 }  // namespace
 
 Decoder::Decoder(Program body, Program head, DType weight_type, int vocab_size,
-                 const Kernels& kernels, int threads, int num_pages, std::vector<Place> places)
+                 const Kernels& kernels, int threads, int num_pages, std::vector<Place> places,
+                 const Decoder* beside)
     : vocab_size_(vocab_size),
       pool_(threads),
       body_(validated(std::move(body), vocab_size, threads, num_pages), kernels, pool_),
       head_(std::move(head), kernels, pool_),
-      attention_(body_.program(), weight_type, num_pages, std::move(places), kernels, pool_),
+      attention_(body_.program(), weight_type, num_pages, std::move(places),
+                 beside ? beside->attention_.kv() : nullptr, kernels, pool_),
       samplers_(threads, Sampler(kernels, vocab_size)) {
   head_.program().check_as_head(body_.program().output.width, vocab_size);
   head_.reserve(kHeadRows);
@@ -37,7 +39,7 @@ StepOutput Decoder::step(const std::vector<Segment>& segments, bool with_hidden_
   const ThreadPool::Awake awake(pool_);
   runs_.clear();
   for (const Segment& segment : segments) add_runs(segment);
-  return forward(with_hidden_states);
+  return forward(with_hidden_states, /*with_supports=*/true);
 }
 
 std::vector<std::vector<Pick>> Decoder::roll_out(const std::vector<Rollout>& rollouts) {
@@ -56,7 +58,7 @@ std::vector<std::vector<Pick>> Decoder::roll_out(const std::vector<Rollout>& rol
   const ThreadPool::Awake awake(pool_);
   std::vector<std::vector<Pick>> picks(rollouts.size());
   while (!runs_.empty()) {
-    StepOutput output = forward(false);
+    StepOutput output = forward(/*with_hidden_states=*/false, /*with_supports=*/false);
     auto pick = output.picks.begin();
     size_t kept = 0;
     for (size_t i = 0; i < runs_.size(); ++i) {
@@ -85,11 +87,12 @@ void Decoder::add_runs(const Segment& segment) {
 }
 
 // One pass of the model over runs_.
-StepOutput Decoder::forward(bool with_hidden_states) {
+StepOutput Decoder::forward(bool with_hidden_states, bool with_supports) {
   std::vector<Row> rows;
   for (const Run& run : runs_) {
+    const Terms* terms = run.segment->adapter ? &run.segment->adapter->body : nullptr;
     for (int position = run.first; position < run.end(); ++position) {
-      rows.push_back({&run, run.tokens[position - run.segment->start], position});
+      rows.push_back({&run, run.tokens[position - run.segment->start], position, terms});
     }
   }
   body_.reserve(static_cast<int>(rows.size()));
@@ -98,14 +101,15 @@ StepOutput Decoder::forward(bool with_hidden_states) {
   StepOutput output;
   const int num_picks = static_cast<int>(rows.size()), width = body_.program().output.width;
   for (int row = 0; row < num_picks; ++row) {
-    output.picks.push_back(samplers_[0].blank_pick(rows[row].run->segment->slot->sampling()));
+    const Sampling& sampling = rows[row].run->segment->slot->sampling();
+    output.picks.push_back(samplers_[0].blank_pick(sampling, with_supports && rows[row].picks()));
     if (!with_hidden_states) continue;
     const float* state = body_.output(row);
     output.hidden_states.insert(output.hidden_states.end(), state, state + width);
   }
   for (int first = 0; first < num_picks; first += kHeadRows) {
     const int count = std::min(kHeadRows, num_picks - first);
-    head_.run_on(body_, first, count);
+    run_head(rows, first, count);
     pool_.run(count, [&](int i, int thread) {
       sample(rows[first + i], head_.output(i), samplers_[thread], output.picks[first + i]);
     });
@@ -113,14 +117,25 @@ StepOutput Decoder::forward(bool with_hidden_states) {
   return output;
 }
 
+void Decoder::run_head(const std::vector<Row>& rows, int first, int count) {
+  std::vector<Row> own(count);
+  for (int i = 0; i < count; ++i) {
+    if (const auto& adapter = rows[first + i].run->segment->adapter) own[i].terms = &adapter->head;
+  }
+  head_.run_on(body_, first, std::move(own));
+}
+
 void Decoder::discard_pages(const std::vector<int32_t>& pages) {
   const std::lock_guard lock(mutex_);
-  for (int32_t page : pages) attention_.kv().discard(page);
+  for (int32_t page : pages) attention_.kv()->discard(page);
 }
 
 void Decoder::validate(const Segment& segment, int lookahead) {
-  segment.validate(vocab_size_, attention_.kv().num_pages(), attention_.num_groups(),
+  segment.validate(vocab_size_, attention_.kv()->num_pages(), attention_.num_groups(),
                    body_.program().num_positions, lookahead);
+  if (!segment.adapter) return;
+  segment.adapter->body.check_against(body_.program());
+  segment.adapter->head.check_against(head_.program());
 }
 
 void Decoder::sample(const Row& row, float* logits, Sampler& sampler, Pick& out) const {

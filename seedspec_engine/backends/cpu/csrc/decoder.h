@@ -13,8 +13,9 @@ class Decoder {
  public:
   // `body` gives a row's hidden state, and `head` that state's logits. Those from `vocab_size` on
   // are padding. `weight_type` decides the KV cache's, and `places` has one for each of its layers.
+  // With `beside`, it shares that decoder's KV pool, which lasts as long as either does.
   Decoder(Program body, Program head, DType weight_type, int vocab_size, const Kernels& kernels,
-          int threads, int num_pages, std::vector<Place> places);
+          int threads, int num_pages, std::vector<Place> places, const Decoder* beside);
 
   // These two throw std::invalid_argument, before they change anything, for what is out of bounds.
   StepOutput step(const std::vector<Segment>& segments, bool with_hidden_states);
@@ -25,7 +26,8 @@ class Decoder {
  private:
   void validate(const Segment& segment, int lookahead);
   void add_runs(const Segment& segment);
-  StepOutput forward(bool with_hidden_states);
+  StepOutput forward(bool with_hidden_states, bool with_supports);
+  void run_head(const std::vector<Row>& rows, int first, int count);
   void sample(const Row& row, float* logits, Sampler& sampler, Pick& out) const;
 
   const int vocab_size_;

@@ -21,6 +21,7 @@ Interpreter::Interpreter(Program program, const Kernels& kernels, ThreadPool& po
       kernels_(kernels),
       pool_(pool),
       mixture_(kernels, pool),
+      adapted_(program_, kernels, pool),
       buffers_(program_.buffer_widths.size()),
       angles_(program_.ropes.size()) {
   require(program_.output.width > 0, "a program has no output");
@@ -36,6 +37,7 @@ void Interpreter::run(std::vector<Row>& rows, PagedAttention* attention) {
   rows_ = &rows;
   attention_ = attention;
   if (attention) attention->plan(rows);
+  adapted_.plan(rows);
   size_t done = 0;
   for (size_t index = 0; index < program_.ops.size() && !rows.empty(); ++index) {
     std::visit(
@@ -51,11 +53,10 @@ void Interpreter::run(std::vector<Row>& rows, PagedAttention* attention) {
   if (done < program_.ops.size()) run_row_parts(done, program_.ops.size());
 }
 
-void Interpreter::run_on(const Interpreter& body, int first, int count) {
-  for (int row = 0; row < count; ++row) {
+void Interpreter::run_on(const Interpreter& body, int first, std::vector<Row> rows) {
+  for (int row = 0; row < static_cast<int>(rows.size()); ++row) {
     std::copy_n(body.output(first + row), program_.given.width, input(row));
   }
-  std::vector<Row> rows(count);
   run(rows, nullptr);
 }
 
@@ -73,7 +74,9 @@ void Interpreter::run_row_parts(size_t first_op, size_t end_op) {
 void Interpreter::on_row(const op::Embed& op, int row) const {
   const Row& own = (*rows_)[row];
   std::fill_n(at(op.out, row), op.out.width, 0.0f);
-  op.table.add_row(op.by_position ? own.position : own.token, at(op.out, row));
+  const int table_row = op.by_position ? own.position : own.token;
+  op.table.add_row(table_row, at(op.out, row));
+  adapted_.add_looked_up(op.index, row, table_row, buffers_[op.out.buffer]);
 }
 
 void Interpreter::on_row(const op::Scale& op, int row) const {
@@ -101,10 +104,16 @@ void Interpreter::on_row(const op::Activate& op, int row) const {
 
 void Interpreter::on_row(const op::Linear& op, int row) const {
   kernels_.to_operand(op.matrix.type(), at(op.x, row), op.x.width, operand_[row]);
+  adapted_.gather(op.index, row, at(op.x, row), op.x.width);
 }
 
 void Interpreter::on_rows(const op::Linear& op) {
-  Matrix::apply({{&op.matrix, 0, num_rows()}}, kernels_, pool_, operand_, buffers_[op.out.buffer]);
+  const Rows& out = buffers_[op.out.buffer];
+  std::vector<Matrix::Use> uses;
+  adapted_.list_downs(op.index, uses);
+  uses.push_back({&op.matrix, &operand_, &out, 0, num_rows()});
+  Matrix::apply(uses, kernels_, pool_);
+  adapted_.add_ups(op.index, out);
 }
 
 // Leaves the row's queries where their results will be, and stores its keys and values.
@@ -143,6 +152,7 @@ void Interpreter::keep_head_rows() {
   }
   rows.resize(kept);
   attention_->plan(rows);
+  adapted_.plan(rows);
 }
 
 }  // namespace seedspec

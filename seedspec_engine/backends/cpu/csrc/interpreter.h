@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "adapted_rows.h"
 #include "mixture.h"
 #include "paged_attention.h"
 #include "program.h"
@@ -28,12 +29,13 @@ class Interpreter {
   // the head: once the last layer's keys and values are stored, no others matter.
   void run(std::vector<Row>& rows, PagedAttention* attention);
 
-  // Runs a head on the outputs [first, first + count) of `body`.
-  void run_on(const Interpreter& body, int first, int count);
+  // Runs a head on the outputs of `body` from `first` on, one for each of `rows`.
+  void run_on(const Interpreter& body, int first, std::vector<Row> rows);
 
  private:
   float* at(Span span, int row) const { return buffers_[span.buffer][row] + span.start; }
 
+  void on_row(const op::View&, int) const {}
   void on_row(const op::Embed& op, int row) const;
   void on_row(const op::Scale& op, int row) const;
   void on_row(const op::Add& op, int row) const;
@@ -55,6 +57,7 @@ class Interpreter {
   const Kernels& kernels_;
   ThreadPool& pool_;
   Mixture mixture_;
+  AdaptedRows adapted_;
   std::vector<Rows> buffers_;
   std::vector<Rows> angles_;  // by rope
   Rows operand_;              // the next matmul's input

@@ -13,7 +13,8 @@
 
 namespace seedspec {
 
-enum class DType { kBFloat16, kFloat16, kFloat32, kInt8 };
+// kPlainBFloat16 is bf16 that is packed and multiplied as fp16 is: by inputs that stay fp32.
+enum class DType { kBFloat16, kFloat16, kFloat32, kInt8, kPlainBFloat16 };
 enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kClampedSwiglu };
 
 // program/ops.py documents it.
@@ -38,7 +39,7 @@ constexpr int kGroup = 64;
 constexpr int kBlockDepth = 512;
 
 // A *panel* is kLanes columns of a matrix, stored as a run of *lines* that go down its depth:
-//   fp16, fp32  [kLanes]                  one depth
+//   fp16, fp32  [kLanes]                  one depth; plain bf16 too
 //   bf16        [kLanes][2]               two depths, as vdpbf16ps reads them
 //   int8        [kGroup / 2][kLanes][2]   a group, as vpmaddwd reads it, then kLanes bf16 scales
 static constexpr int depth_per_line(DType type) {

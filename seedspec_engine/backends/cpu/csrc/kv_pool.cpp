@@ -23,11 +23,17 @@ void write_block(std::byte* block, int slot, int head_dim, const float* key, con
 KvLayout::KvLayout(DType weight_type, int num_layers, int num_kv_heads, int head_dim)
     : type(weight_type == DType::kBFloat16 || weight_type == DType::kInt8 ? DType::kBFloat16
                                                                           : DType::kFloat32),
+      num_layers(num_layers),
       num_kv_heads(num_kv_heads),
       head_dim(head_dim),
       block_bytes(kv_block_bytes(type, head_dim)) {
   const size_t unit = os_page_bytes();
   page_bytes = (block_bytes * num_layers * num_kv_heads + unit - 1) / unit * unit;
+}
+
+bool KvLayout::operator==(const KvLayout& other) const {
+  return type == other.type && num_layers == other.num_layers &&
+         num_kv_heads == other.num_kv_heads && head_dim == other.head_dim;
 }
 
 KvPool::KvPool(const KvLayout& layout, int num_pages)

@@ -11,8 +11,10 @@ namespace seedspec {
 struct KvLayout {
   KvLayout(DType weight_type, int num_layers, int num_kv_heads, int head_dim);
 
+  bool operator==(const KvLayout& other) const;
+
   DType type;  // bf16 for bf16 or int8 weights, else fp32
-  int num_kv_heads, head_dim;
+  int num_layers, num_kv_heads, head_dim;
   size_t block_bytes, page_bytes;
 };
 

@@ -63,12 +63,12 @@ Matrix::Matrix(Packer& packer, DType type, const void* weight, int outputs, int 
     : type_(type),
       outputs_(outputs),
       inputs_(inputs),
-      panels_(packer.arena.allocate(ceil_div(outputs, kLanes) * panel_bytes(type, inputs))),
+      panels_(packer.arena.allocate(packed_bytes(type, outputs, inputs))),
       bias_(std::move(bias)) {
   const auto pack = type == DType::kBFloat16  ? pack_panel<DType::kBFloat16>
-                    : type == DType::kFloat16 ? pack_panel<DType::kFloat16>
+                    : type == DType::kFloat32 ? pack_panel<DType::kFloat32>
                     : type == DType::kInt8    ? pack_panel<DType::kInt8>
-                                              : pack_panel<DType::kFloat32>;
+                                              : pack_panel<DType::kFloat16>;  // or plain bf16
   const size_t row_bytes = static_cast<size_t>(inputs) * element_bytes(type);
   // A task fills about a huge page, so that threads seldom wait for each other's page faults.
   const int per_task = static_cast<int>((size_t{2} << 20) / panel_bytes(type, inputs)) + 1;
@@ -87,8 +87,7 @@ Matrix::Matrix(Packer& packer, DType type, const void* weight, int outputs, int 
   }
 }
 
-void Matrix::apply(const std::vector<Use>& uses, const Kernels& kernels, ThreadPool& pool,
-                   const Rows& x, const Rows& out) {
+void Matrix::apply(const std::vector<Use>& uses, const Kernels& kernels, ThreadPool& pool) {
   // Threads split the outputs and never the depth, so each sum keeps its order. Tasks shrink
   // towards the end, so that the threads finish together. The largest one's sums fit the L2 cache.
   constexpr int kMostPanels = 48;
@@ -110,12 +109,13 @@ void Matrix::apply(const std::vector<Use>& uses, const Kernels& kernels, ThreadP
   }
   pool.run(static_cast<int>(tasks.size()), [&](int task, int) {
     const auto [use, first, count] = tasks[task];
-    const auto [matrix, first_row, rows] = *use;
+    const auto [matrix, x, out, first_row, rows, first_column] = *use;
     const int begin = first * kLanes, end = std::min(matrix->outputs_, (first + count) * kLanes);
-    kernels.multiply({matrix->type_, x[first_row], x.stride(), rows, matrix->inputs_,
-                      matrix->panel(first), count, out[first_row] + begin, out.stride()});
+    kernels.multiply({matrix->type_, (*x)[first_row], x->stride(), rows, matrix->inputs_,
+                      matrix->panel(first), count, (*out)[first_row] + first_column + begin,
+                      out->stride()});
     for (int row = first_row; !matrix->bias_.empty() && row < first_row + rows; ++row) {
-      float* own = out[row];
+      float* own = (*out)[row] + first_column;
       for (int i = begin; i < end; ++i) own[i] += matrix->bias_[i];
     }
   });
@@ -127,6 +127,8 @@ void Matrix::add_row(int index, float* out) const {
   switch (type_) {
     case DType::kBFloat16:
       return add_column<DType::kBFloat16, uint16_t>(from, column, inputs_, from_bf16, out);
+    case DType::kPlainBFloat16:
+      return add_column<DType::kPlainBFloat16, uint16_t>(from, column, inputs_, from_bf16, out);
     case DType::kInt8:
       return add_int8_column(from, column, inputs_, out);
     case DType::kFloat16:

@@ -27,7 +27,8 @@ class Rows {
 
 // What matrices are packed with. One thread may use it at a time.
 struct Packer {
-  explicit Packer(int threads) : pool(threads) {}
+  explicit Packer(int threads, size_t chunk_bytes = Arena::kUsualChunkBytes)
+      : arena(chunk_bytes), pool(threads) {}
 
   Arena arena;
   ThreadPool pool;
@@ -41,31 +42,36 @@ class Matrix {
   Matrix(Packer& packer, DType type, const void* weight, int outputs, int inputs,
          const uint16_t* scales, std::vector<float> bias);
 
+  static size_t packed_bytes(DType type, int outputs, int inputs) {
+    return ceil_div(outputs, kLanes) * panel_bytes(type, inputs);
+  }
+
   DType type() const { return type_; }
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }
-
-  // A matrix, and the rows that it multiplies.
-  struct Use {
-    const Matrix* matrix;
-    int first_row;
-    int rows;
-  };
-
-  // out[r] = weight x[r] + bias, for each use's rows of `x`, which Kernels::to_operand wrote. The
-  // threads share out all the uses at once.
-  static void apply(const std::vector<Use>& uses, const Kernels& kernels, ThreadPool& pool,
-                    const Rows& x, const Rows& out);
-
-  // out += weight[index]: an embedding lookup, so that a tied head is stored once.
-  void add_row(int index, float* out) const;
-
- private:
   int num_panels() const { return ceil_div(outputs_, kLanes); }
   std::byte* panel(int index) const {
     return panels_.get() + index * panel_bytes(type_, inputs_);
   }
 
+  // A matrix, and the rows that it multiplies.
+  struct Use {
+    const Matrix* matrix;
+    const Rows* x;  // as Kernels::to_operand writes them
+    const Rows* out;
+    int first_row;
+    int rows;
+    int first_column = 0;  // of `out`
+  };
+
+  // out[r] = weight x[r] + bias, for each use's rows. The threads share out all the uses at once,
+  // from the first.
+  static void apply(const std::vector<Use>& uses, const Kernels& kernels, ThreadPool& pool);
+
+  // out += weight[index]: an embedding lookup, so that a tied head is stored once.
+  void add_row(int index, float* out) const;
+
+ private:
   DType type_;
   int outputs_, inputs_;
   std::shared_ptr<std::byte> panels_;

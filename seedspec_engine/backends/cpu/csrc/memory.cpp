@@ -41,11 +41,12 @@ void Mapping::discard(size_t offset, size_t bytes) {
   madvise(data_ + offset, bytes, MADV_DONTNEED);
 }
 
+size_t Arena::footprint(size_t bytes) { return (bytes + 63) / 64 * 64 + kGuardBytes; }
+
 std::shared_ptr<std::byte> Arena::allocate(size_t bytes) {
-  constexpr size_t kChunkBytes = size_t{256} << 20;
-  bytes = (bytes + 63) / 64 * 64 + kGuardBytes;
+  bytes = footprint(bytes);
   if (!chunk_ || used_ + bytes > chunk_->size()) {
-    chunk_ = std::make_shared<Mapping>(std::max(bytes, kChunkBytes), /*huge_pages=*/true);
+    chunk_ = std::make_shared<Mapping>(std::max(bytes, chunk_bytes_), /*huge_pages=*/true);
     used_ = 0;
   }
   used_ += bytes;

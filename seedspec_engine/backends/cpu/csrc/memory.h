@@ -30,10 +30,19 @@ class Mapping {
 // Lays weights end to end, so that small matrices get huge pages too.
 class Arena {
  public:
+  static constexpr size_t kUsualChunkBytes = size_t{256} << 20;
+
+  // It maps that much at a time. A chunk goes back to the OS once nothing in it is in use.
+  explicit Arena(size_t chunk_bytes) : chunk_bytes_(chunk_bytes) {}
+
+  // How much of a chunk an allocation takes.
+  static size_t footprint(size_t bytes);
+
   // Zeroed, aligned to a cache line, and free to outlive the arena.
   std::shared_ptr<std::byte> allocate(size_t bytes);
 
  private:
+  size_t chunk_bytes_;
   std::shared_ptr<Mapping> chunk_;
   size_t used_ = 0;
 };

@@ -87,9 +87,9 @@ void Mixture::project(const std::vector<Matrix>& experts, const Rows& out) {
   std::vector<Matrix::Use> uses;
   for (size_t i = 0; i < experts.size(); ++i) {
     const int rows = starts_[i + 1] - starts_[i];
-    if (rows) uses.push_back({&experts[i], starts_[i], rows});
+    if (rows) uses.push_back({&experts[i], &operands_, &out, starts_[i], rows});
   }
-  Matrix::apply(uses, kernels_, pool_, operands_, out);
+  Matrix::apply(uses, kernels_, pool_);
 }
 
 }  // namespace seedspec

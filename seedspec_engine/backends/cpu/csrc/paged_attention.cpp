@@ -22,17 +22,21 @@ int extent(const std::vector<Place>& places, int Place::*member) {
 }  // namespace
 
 PagedAttention::PagedAttention(const Program& program, DType weight_type, int num_pages,
-                               std::vector<Place> places, const Kernels& kernels, ThreadPool& pool)
+                               std::vector<Place> places, std::shared_ptr<KvPool> shared,
+                               const Kernels& kernels, ThreadPool& pool)
     : heads_(program.heads),
       places_(std::move(places)),
       num_groups_(extent(places_, &Place::group)),
       kernels_(kernels),
       pool_(pool),
-      kv_(KvLayout(weight_type, extent(places_, &Place::layer), heads_.num_kv_heads,
-                   heads_.head_dim),
-          num_pages),
+      kv_(std::move(shared)),
       scratch_(pool.size()) {
   require(static_cast<int>(places_.size()) == program.num_kv_layers, "each layer needs a place");
+  const KvLayout layout(weight_type, extent(places_, &Place::layer), heads_.num_kv_heads,
+                        heads_.head_dim);
+  if (!kv_) kv_ = std::make_shared<KvPool>(layout, num_pages);
+  require(kv_->layout() == layout && kv_->num_pages() == num_pages,
+          "the KV pool to share has other pages than the model needs");
 }
 
 // A segment's tiles for one KV head, its leaves' included, read the same keys and values. So
@@ -73,16 +77,16 @@ void PagedAttention::plan(const std::vector<Row>& rows) {
 
 void PagedAttention::write(const Row& row, int layer, const float* keys,
                            const float* values) const {
-  kv_.write(page_of(row.run->block_table(), row.position, layer), row.position % kLanes,
-            places_[layer].layer, keys, values);
+  kv_->write(page_of(row.run->block_table(), row.position, layer), row.position % kLanes,
+             places_[layer].layer, keys, values);
 }
 
 void PagedAttention::fill_leaf_pages(int layer) {
   pool_.run(static_cast<int>(leaves_.size()), [&](int leaf, int) {
     const Run& run = *leaves_[leaf];
-    kv_.copy(page_of(run.segment->slot->block_table().data(), run.first, layer),
-             page_of(run.block_table(), run.first, layer), places_[layer].layer,
-             run.first % kLanes);
+    kv_->copy(page_of(run.segment->slot->block_table().data(), run.first, layer),
+              page_of(run.block_table(), run.first, layer), places_[layer].layer,
+              run.first % kLanes);
   });
 }
 
@@ -91,15 +95,15 @@ void PagedAttention::attend(const op::Attend& op, const std::vector<Row>& rows,
   const int group = heads_.num_heads / heads_.num_kv_heads;
   pool_.run(static_cast<int>(task_starts_.size()) - 1, [&](int task, int thread) {
     Attention job{};
-    job.type = kv_.layout().type;
+    job.type = kv_->layout().type;
     job.head_dim = heads_.head_dim;
     job.scale = op.scale;
-    job.page_bytes = kv_.layout().page_bytes;
+    job.page_bytes = kv_->layout().page_bytes;
     job.table_stride = num_groups_;
     job.scratch = scratch_[thread].data();
     for (size_t index = task_starts_[task]; index < task_starts_[task + 1]; ++index) {
       const QueryTile& tile = tiles_[index];
-      job.first_block = kv_.block(0, places_[op.layer].layer, tile.kv_head);
+      job.first_block = kv_->block(0, places_[op.layer].layer, tile.kv_head);
       job.block_table = rows[tile.first_row].run->block_table() + places_[op.layer].group;
       job.num_queries = tile.count;
       for (int q = 0; q < tile.count; ++q) {

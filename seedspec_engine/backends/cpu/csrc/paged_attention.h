@@ -1,6 +1,7 @@
 // Attention over a step's rows: their writes to the KV pool, and their queries as threads' tasks.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "kv_pool.h"
@@ -17,10 +18,12 @@ struct Place {
 
 class PagedAttention {
  public:
+  // It makes a KV pool, unless it is given one to share, which must be like the one it would make.
   PagedAttention(const Program& program, DType weight_type, int num_pages,
-                 std::vector<Place> places, const Kernels& kernels, ThreadPool& pool);
+                 std::vector<Place> places, std::shared_ptr<KvPool> shared, const Kernels& kernels,
+                 ThreadPool& pool);
 
-  KvPool& kv() { return kv_; }
+  const std::shared_ptr<KvPool>& kv() const { return kv_; }
   int num_groups() const { return num_groups_; }
 
   // Lists the tasks for these rows, which the other functions must then be given.
@@ -55,7 +58,7 @@ class PagedAttention {
   const int num_groups_;
   const Kernels& kernels_;
   ThreadPool& pool_;
-  KvPool kv_;
+  std::shared_ptr<KvPool> kv_;
 
   std::vector<const Run*> leaves_;
   std::vector<QueryTile> tiles_;

@@ -16,7 +16,8 @@ class Probe {
   explicit Probe(const Kernels& path) : path_(path) {}
 
   std::vector<float> run() {
-    for (DType type : {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kInt8}) {
+    for (DType type : {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kInt8,
+                       DType::kPlainBFloat16}) {
       for (int rows = 1; rows <= 15; ++rows) multiply(type, rows, kGroup + 37, 1.0f);
       multiply(type, 16, kBlockDepth + 37, 1.0f);
       multiply(type, 3, kGroup + 37, 0x1p-124f);  // denormal operands, products and sums
@@ -39,7 +40,7 @@ class Probe {
     std::vector<std::byte> out(bytes);
     const std::vector<float> values = floats(bytes / element_bytes(type), 1.0f);
     for (size_t i = 0; i < values.size(); ++i) {
-      // Clearing the exponent's top bit leaves a finite fp16.
+      // Clearing the exponent's top bit leaves a finite fp16, or bf16.
       const uint16_t half = type == DType::kBFloat16 ? to_bf16(values[i]) : random_() & 0xBFFF;
       const void* value = type == DType::kFloat32 ? static_cast<const void*>(&values[i]) : &half;
       std::memcpy(&out[i * element_bytes(type)], value, element_bytes(type));

@@ -72,18 +72,18 @@ void Program::check_as_head(int state_width, int vocab_size) const {
 Span Program::input(int width) {
   require(!given.width, "a program has two inputs");
   free_buffers_.clear();
-  return given = allocate(width);
+  return given = append(op::View{allocate(width)});
 }
 
-Span Program::slice(Span x, int start, int width) const {
+Span Program::slice(Span x, int start, int width) {
   require(start >= 0 && width > 0 && width <= x.width - start, "a slice is out of range");
-  return {x.buffer, x.start + start, width};
+  return append(op::View{{x.buffer, x.start + start, width}});
 }
 
 Span Program::embed(Matrix table, bool by_position) {
   int& held = by_position ? num_positions : num_tokens;
   held = std::min(held, table.outputs());
-  return append(op::Embed{allocate(table.inputs()), std::move(table), by_position});
+  return append(op::Embed{allocate(table.inputs()), std::move(table), by_position, next_index()});
 }
 
 Span Program::scale(Span x, float factor) {
@@ -109,7 +109,7 @@ Span Program::norm(Span x, std::vector<float> gain, std::vector<float> bias, flo
 Span Program::linear(Span x, Matrix matrix) {
   check(x, matrix.inputs());
   widest_operand = std::max(widest_operand, x.width);
-  return append(op::Linear{allocate(matrix.outputs()), x, std::move(matrix)});
+  return append(op::Linear{allocate(matrix.outputs()), x, std::move(matrix), next_index()});
 }
 
 Span Program::activate(Span x, Activation activation) {

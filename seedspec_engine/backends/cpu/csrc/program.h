@@ -27,10 +27,17 @@ struct Heads {
 
 namespace op {
 
+// An Input or a Slice. It does nothing, but gives each op the index that it has in Python, by
+// which an adapter names it.
+struct View {
+  Span out;
+};
+
 struct Embed {
   Span out;
   Matrix table;
   bool by_position;
+  int index;  // in its program
 };
 
 struct Scale {
@@ -53,6 +60,7 @@ struct Norm {
 struct Linear {
   Span out, x;
   Matrix matrix;
+  int index;  // in its program
 };
 
 struct Activate {
@@ -80,15 +88,15 @@ struct Experts {
 
 }  // namespace op
 
-using Op = std::variant<op::Embed, op::Scale, op::Add, op::Norm, op::Linear, op::Activate,
-                        op::Attend, op::Experts>;
+using Op = std::variant<op::View, op::Embed, op::Scale, op::Add, op::Norm, op::Linear,
+                        op::Activate, op::Attend, op::Experts>;
 
 // Each function that appends an op returns the place of its result, and throws
 // std::invalid_argument if the sizes don't agree. So a program can't reach outside its buffers.
 class Program {
  public:
   Span input(int width);
-  Span slice(Span x, int start, int width) const;
+  Span slice(Span x, int start, int width);
   Span embed(Matrix table, bool by_position);
   Span scale(Span x, float factor);
   Span add(Span x, Span y);
@@ -119,6 +127,7 @@ class Program {
   int num_positions = 1 << 30;
 
  private:
+  int next_index() const { return static_cast<int>(ops.size()); }
   Span allocate(int width);
   void check(Span x, int width) const;
   template <class Kind>

@@ -29,7 +29,9 @@ struct Row {
   const Run* run;  // null where the program has no attention
   int32_t token;
   int position;
+  const Terms* terms;  // its adapter's, for the program that runs it; or null
 
+  bool picks() const { return position >= run->end() - run->num_picks; }
   bool reaches_head() const { return position >= run->end() - run->num_head_rows(); }
 };
 

@@ -34,9 +34,10 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
       weights_(vocab_size),
       ranks_(vocab_size) {}
 
-Pick Sampler::blank_pick(const Sampling& sampling) const {
+Pick Sampler::blank_pick(const Sampling& sampling, bool may_have_support) const {
   Pick blank;
   blank.top_logprobs.resize(std::clamp(sampling.num_top_logprobs, 0, vocab_size_));
+  if (sampling.with_support && may_have_support) blank.support.resize(mask_words(vocab_size_));
   return blank;
 }
 
@@ -54,8 +55,10 @@ void Sampler::pick(const float* raw, const Sampling& sampling, const RowEdits& e
   out.token = static_cast<int32_t>(std::find(logits, logits + vocab_size_, peak) - logits);
   const bool greedy = sampling.temperature == 0.0f;
   const uint64_t cutoff = greedy ? rank_of(peak, out.token) : truncate(logits, peak, sampling);
+  const float min_p = greedy ? 0.0f : sampling.min_p;
+  if (!out.support.empty()) mark_survivors(logits, cutoff, min_p, out.support.data());
   if (!greedy && proposal) {
-    keep_survivors(logits, cutoff, sampling.min_p);
+    keep_survivors(logits, cutoff, min_p);
     out.token = judge(*proposal, peak, sampling, position);
   } else if (!greedy) {
     out.token = race(logits, out.token, cutoff, sampling, position);
@@ -66,13 +69,21 @@ void Sampler::pick(const float* raw, const Sampling& sampling, const RowEdits& e
 
   if (sampling.num_top_logprobs < 0) return;
   if (!sampling.sampled_logprobs) return report(raw, 1.0f, out);
-  keep_survivors(logits, cutoff, greedy ? 0.0f : sampling.min_p);
+  keep_survivors(logits, cutoff, min_p);
   report(kept_.data(), greedy ? 1.0f : sampling.temperature, out);
 }
 
 void Sampler::keep_survivors(const float* logits, uint64_t cutoff, float min_p) {
   for (int32_t token = 0; token < vocab_size_; ++token) {
     kept_[token] = survives(logits, token, cutoff, min_p) ? logits[token] : -kInfinity;
+  }
+}
+
+void Sampler::mark_survivors(const float* logits, uint64_t cutoff, float min_p,
+                             uint32_t* mask) const {
+  for (int32_t token = 0; token < vocab_size_; ++token) {
+    const bool is_left = logits[token] > -kInfinity && survives(logits, token, cutoff, min_p);
+    mask[token / 32] |= uint32_t{is_left} << token % 32;
   }
 }
 

@@ -22,6 +22,7 @@ struct Sampling {
   bool with_confidence;
   uint32_t stream;
   int vocab_limit = 0;  // if positive, tokens from this id on have no logits
+  bool with_support = false;
 
   bool valid() const {
     return temperature >= 0.0f && temperature < kInfinity && top_k >= 0 && top_p >= 0.0f &&
@@ -52,6 +53,9 @@ struct Pick {
   float confidence = 0.0f;
   int32_t runner_up = kNoToken;
   float runner_up_confidence = 0.0f;
+  // With Sampling::with_support: the tokens that it was picked among, as a mask. A list of them
+  // would need room for the whole vocabulary, 32 times as much.
+  std::vector<uint32_t> support;
 };
 
 // One thread's sampler, with scratch space for a vocabulary.
@@ -59,8 +63,8 @@ class Sampler {
  public:
   Sampler(const Kernels& kernels, int vocab_size);
 
-  // A Pick with room for what `sampling` asks for.
-  Pick blank_pick(const Sampling& sampling) const;
+  // A Pick with room for what `sampling` asks for. Only one with room for a support gets it.
+  Pick blank_pick(const Sampling& sampling, bool may_have_support) const;
 
   // These two fill in a blank pick. They allocate nothing, so they can't throw.
 
@@ -78,6 +82,7 @@ class Sampler {
   void report(const float* logits, float temperature, Pick& out);
   bool survives(const float* logits, int32_t token, uint64_t cutoff, float min_p) const;
   void keep_survivors(const float* logits, uint64_t cutoff, float min_p);
+  void mark_survivors(const float* logits, uint64_t cutoff, float min_p, uint32_t* mask) const;
   int32_t judge(const Proposal& proposal, float peak, const Sampling& sampling, uint32_t position);
   uint64_t truncate(const float* logits, float peak, const Sampling& sampling);
   uint64_t nucleus_cutoff(size_t count, float top_p);

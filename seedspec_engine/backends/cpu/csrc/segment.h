@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "adapter.h"
 #include "sampler.h"
 #include "slot.h"
 
@@ -26,6 +27,7 @@ struct Segment {
   std::vector<uint32_t> masks;      // [picks, mask_words], or empty
   std::vector<Proposal> proposals;  // for the first picks
   std::vector<int32_t> scored_tokens;
+  std::shared_ptr<const Adapter> adapter;  // may be null
 
   int end() const { return start + static_cast<int>(tokens.size()); }
 

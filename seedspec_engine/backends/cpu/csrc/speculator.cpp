@@ -31,7 +31,7 @@ std::vector<std::vector<Pick>> Speculator::speculate(const std::vector<Anchor>& 
   std::vector<std::vector<Pick>> picks;
   for (const Anchor& anchor : anchors) {
     validate(anchor);
-    picks.emplace_back(num_stages, samplers_[0].blank_pick(anchor.slot->sampling()));
+    picks.emplace_back(num_stages, samplers_[0].blank_pick(anchor.slot->sampling(), false));
   }
 
   const ThreadPool::Awake awake(pool_);
@@ -48,7 +48,7 @@ std::vector<std::vector<Pick>> Speculator::speculate(const std::vector<Anchor>& 
                     body.program().given.width, body.input(row));
       }
       body.run(rows, nullptr);
-      head.run_on(body, 0, count);
+      head.run_on(body, 0, rows);
       pool_.run(count, [&](int row, int thread) {
         const Anchor& anchor = anchors[first + row];
         samplers_[thread].pick(head.output(row), anchor.slot->sampling(),

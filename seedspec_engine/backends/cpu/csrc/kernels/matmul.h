@@ -129,6 +129,7 @@ inline void multiply(const Product& job) {
   switch (job.type) {
     case DType::kBFloat16: return multiply_as<DType::kBFloat16>(job);
     case DType::kInt8: return multiply_as<DType::kInt8>(job);
+    case DType::kPlainBFloat16: return multiply_as<DType::kPlainBFloat16>(job);
     case DType::kFloat16: return multiply_as<DType::kFloat16>(job);
     case DType::kFloat32: return multiply_as<DType::kFloat32>(job);
   }

@@ -41,9 +41,9 @@ SEEDSPEC_INLINE void store(float* to, const Vec& v) { __builtin_memcpy(to, &v, s
 template <DType Type>
 SEEDSPEC_INLINE Vec load(const std::byte* from) {
   return make_vec([&](int i) {
-    if constexpr (Type == DType::kBFloat16) return from_bf16(element<uint16_t>(from, i));
     if constexpr (Type == DType::kFloat16) return from_fp16(element<uint16_t>(from, i));
     if constexpr (Type == DType::kFloat32) return element<float>(from, i);
+    return from_bf16(element<uint16_t>(from, i));
   });
 }
 
