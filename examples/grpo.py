@@ -1,6 +1,6 @@
 """Teaches SmolLM2-135M-Instruct to look up an age, with TRL's GRPO and seedspec, on the CPU.
 
-pip install 'seedspec[trl]'
+pip install '.[trl]'
 python examples/grpo.py [--lora]
 """
 
@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 import typer
 from datasets import Dataset
 from peft import LoraConfig
@@ -41,6 +42,7 @@ def right_age(completions: list[Any], age: list[str], **_: object) -> list[float
 
 
 def make_trainer(llm: LLM, output: Path, lora: bool, seed: int) -> GRPOTrainer:
+    torch.set_float32_matmul_precision("medium")  # it halves the time of a step on some CPUs
     rng = random.Random(seed)
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     config = GRPOConfig(
@@ -56,7 +58,7 @@ def make_trainer(llm: LLM, output: Path, lora: bool, seed: int) -> GRPOTrainer:
         num_generations=4,  # with 4 replies to each
         max_completion_length=8,
         pad_to_multiple_of=None,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
     )

@@ -69,7 +69,7 @@ class Disturbance:
         for number in itertools.count():
             stories = [f"Story {number}.{part}: once upon a time" for part in range(3)]
             self.replies += len(self._llm.generate(stories, max_tokens=16, progress=False))
-            if self._is_over.is_set():
+            if self._is_over.wait(0.5):
                 return
 
     def __enter__(self) -> Self:
@@ -83,10 +83,13 @@ class Disturbance:
 
 @torch.no_grad()
 def logprob_gaps(model: Any, batch: dict[str, list[Any]]) -> list[float]:
-    """Compares a batch's logprobs with those of a plain forward pass, at a temperature of 1."""
+    """Compares a batch's logprobs with those of a forward pass in fp32, at a temperature of 1."""
     pairs = list(zip(batch["prompt_ids"], batch["completion_ids"], strict=True))
     rows = [torch.tensor(prompt + completion) for prompt, completion in pairs]
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
     logits = model(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)).logits
+    torch.set_float32_matmul_precision(precision)
     gaps = []
     for (prompt, completion), row, served in zip(pairs, logits, batch["logprobs"], strict=True):
         places = row[len(prompt) - 1 :][: len(completion)].log_softmax(-1)
@@ -115,7 +118,7 @@ def train(lora: bool, seed: int, is_disturbed: bool) -> Run:
 
         trainer.rollout_func = watched
         trainer.remove_callback(ProgressCallback)
-        trainer.add_callback(_BarAlone)
+        trainer.add_callback(_RewardBar)
         trainer.train()
         trainer.save_model()
         (weights,) = output.glob("*.safetensors")
@@ -129,9 +132,12 @@ def train(lora: bool, seed: int, is_disturbed: bool) -> Run:
         )
 
 
-class _BarAlone(ProgressCallback):
-    def on_log(self, *_: object, **__: object) -> None:
-        """Prints no step's metrics."""
+class _RewardBar(ProgressCallback):
+    """Shows the reward in the progress bar, and prints no other metric."""
+
+    def on_log(self, *_: object, **given: Any) -> None:
+        if self.training_bar and (reward := given["logs"].get("reward")) is not None:
+            self.training_bar.set_postfix(reward=reward)
 
 
 def draw(calm: Run, disturbed: Run, path: Path) -> None:
@@ -150,6 +156,7 @@ def draw(calm: Run, disturbed: Run, path: Path) -> None:
 def main(plot: Path = Path("build/training.png"), lora: bool = False, seed: int = 0) -> None:
     """Train twice, compare the runs, and draw their rewards in --plot."""
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the trainer shares its cores
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then has far fewer page faults
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as processes:

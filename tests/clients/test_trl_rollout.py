@@ -27,7 +27,7 @@ MODES = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return models.save(models.llama(), tmp_path_factory.mktemp("model"))
+    return models.save(models.llama(), tmp_path_factory.mktemp("model"), torch.float32)
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_run_repeats_with_evaluation_and_from_a_checkpoint(client, model, tmp_
     assert weights(trained("b", str(tmp_path / "a/checkpoint-2"))) == weights(first)
     evaluated = trained("c", eval_strategy="steps", eval_steps=1)
     assert len(set(completions(evaluated))) == 32 + 4 * 4
-    assert for_training(evaluated)[0] == first.batches[0]
+    assert for_training(evaluated) == first.batches
     assert not set(completions(trained("d", seed=1, max_steps=1))) & set(completions(first))
 
 
@@ -124,17 +124,16 @@ def test_a_setting_that_it_cannot_follow_is_named(client, model, tmp_path):
 
 
 @MODES
-def test_killed_services_change_no_weight(model, tmp_path, lora):
+def test_killed_services_change_no_weight(target, tmp_path, lora):
     class Killing(TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             for service in {1: ["verify"], 3: ["gateway", "verify"]}.get(state.global_step, []):
                 os.kill(llm.pids[service], signal.SIGKILL)
 
-    with LLM(model, threads=1, kv_cache_tokens=2048) as llm:
-        calm, killed = (
-            make_trainer(model, Rollout(llm), tmp_path, adapter(lora)) for _ in range(2)
-        )
+    with LLM(target, threads=1, kv_cache_tokens=2048) as llm:  # in bf16, and the trainer is in fp32
+        calm = make_trainer(target, Rollout(llm), tmp_path, adapter(lora))
         calm.train()
+        killed = make_trainer(target, Rollout(llm), tmp_path, adapter(lora))
         killed.add_callback(Killing())
         killed.train()
     assert weights(killed) == weights(calm)

@@ -29,7 +29,7 @@ def make_trainer(model, rollout, output, peft_config=None, **settings):
         "num_generations": 2,
         "max_completion_length": 6,
         "pad_to_multiple_of": None,
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
         "save_strategy": "no",
         "disable_tqdm": True,
     }
