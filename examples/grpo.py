@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M-Instruct to look up an age, with TRL's GRPO and seedspec, on the CPU.
+"""Teaches SmolLM2-135M-Instruct to count on by one, with TRL's GRPO and seedspec, on the CPU.
 
 pip install '.[trl]'
 python examples/grpo.py [--lora]
@@ -7,7 +7,6 @@ python examples/grpo.py [--lora]
 import random
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 import typer
@@ -19,31 +18,24 @@ from seedspec import LLM
 from seedspec.trl import Rollout
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAMES = ["Ann", "Bob", "Eve", "Joe", "Kim", "Max", "Sam", "Tom"]
 STEPS = 20
 
 
-def problem(rng: random.Random) -> dict[str, Any]:
-    """Returns one such as "Kim is 45, Tom is 82, Eve is 31. How old is Tom?"."""
-    ages = dict(zip(rng.sample(NAMES, 3), rng.sample(range(20, 90), 3), strict=True))
-    facts = ", ".join(f"{name} is {age}" for name, age in ages.items())
-    asked = rng.choice(list(ages))
-    prompt = [
-        {"role": "system", "content": "Be brief."},
-        {"role": "user", "content": f"{facts}. How old is {asked}?"},
-    ]
-    return {"prompt": prompt, "age": str(ages[asked])}
+def problems(seed: int) -> Dataset:
+    numbers = random.Random(seed).sample(range(100, 999), 400)
+    return Dataset.from_list(
+        [{"prompt": f"The next number after {it} is", "answer": str(it + 1)} for it in numbers]
+    )
 
 
-def right_age(completions: list[Any], age: list[str], **_: object) -> list[float]:
+def is_right(completions: list[str], answer: list[str], **_: object) -> list[float]:
     """Gives 1 to a reply that has the right number and no other, and 0 to the rest."""
-    numbers = [re.findall(r"\d+", message["content"]) for (message,) in completions]
-    return [float(found == [right]) for found, right in zip(numbers, age, strict=True)]
+    numbers = [re.findall(r"\d+", completion) for completion in completions]
+    return [float(found == [right]) for found, right in zip(numbers, answer, strict=True)]
 
 
 def make_trainer(llm: LLM, output: Path, lora: bool, seed: int) -> GRPOTrainer:
     torch.set_float32_matmul_precision("medium")  # it halves the time of a step on some CPUs
-    rng = random.Random(seed)
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     config = GRPOConfig(
         output_dir=str(output),
@@ -53,10 +45,10 @@ def make_trainer(llm: LLM, output: Path, lora: bool, seed: int) -> GRPOTrainer:
         bf16=False,
         model_init_kwargs={"dtype": "float32"},
         max_steps=STEPS,
-        learning_rate=4e-4 if lora else 2e-5,
+        learning_rate=1e-4 if lora else 5e-6,
         per_device_train_batch_size=16,  # 4 problems a step,
         num_generations=4,  # with 4 replies to each
-        max_completion_length=8,
+        max_completion_length=5,
         pad_to_multiple_of=None,
         activation_checkpointing=False,
         logging_steps=1,
@@ -64,10 +56,10 @@ def make_trainer(llm: LLM, output: Path, lora: bool, seed: int) -> GRPOTrainer:
     )
     return GRPOTrainer(
         MODEL,
-        reward_funcs=right_age,
+        reward_funcs=is_right,
         rollout_func=Rollout(llm),
         args=config,
-        train_dataset=Dataset.from_list([problem(rng) for _ in range(200)]),
+        train_dataset=problems(seed),
         peft_config=adapter if lora else None,
     )
 

@@ -68,8 +68,8 @@ class Disturbance:
     def _load(self) -> None:
         for number in itertools.count():
             stories = [f"Story {number}.{part}: once upon a time" for part in range(3)]
-            self.replies += len(self._llm.generate(stories, max_tokens=16, progress=False))
-            if self._is_over.wait(0.5):
+            self.replies += len(self._llm.generate(stories, max_tokens=8, progress=False))
+            if self._is_over.wait(1.0):
                 return
 
     def __enter__(self) -> Self:

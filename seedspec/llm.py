@@ -8,10 +8,10 @@ import secrets
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
-
-from google.protobuf.message import Message
 
 from seedspec.admin import Admin, Folder
 from seedspec.bulk import REPLIES_AT_ONCE, send_each
@@ -118,7 +118,7 @@ class LLM(Admin):
         n = parameters.get("n")  # the server refuses a wrong one
         at_once = max(REPLIES_AT_ONCE // n, 1) if isinstance(n, int) and n else REPLIES_AT_ONCE
         groups = self._send_each(send, len(listed), at_once, progress)
-        return [reply for group in groups for reply in group]
+        return [replace(it, index=index) for index, it in enumerate(chain.from_iterable(groups))]
 
     def score(
         self,
@@ -164,9 +164,9 @@ class LLM(Admin):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _administer(self, request: Message, timeout: float | None) -> Any:
-        if path := getattr(request, "path", ""):  # the caller may have changed its working folder
-            request.MergeFrom(type(request)(path=str(Path(path).expanduser().absolute())))
+    def _administer(self, request: Any, timeout: float | None) -> Any:
+        if getattr(request, "path", ""):  # the caller may have changed its working folder
+            request.path = str(Path(request.path).expanduser().absolute())
         return self.client._administer(request, timeout)
 
     def _send_each(

@@ -92,7 +92,7 @@ class _Seeds:
     """
 
     def __init__(self) -> None:
-        self._state: object = None  # each call of `train` makes a new one
+        self._state: Any = None  # each call of `train` makes a new one
         self._step = 0
         self._taken = Counter[str]()  # in this step, by mode
 
