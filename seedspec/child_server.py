@@ -32,10 +32,10 @@ class ChildServer:
             "serve", flags, defaults=defaults, captures_output=True
         )
         self._reader = threading.Thread(target=self._read_log, name="seedspec-log", daemon=True)
-        self._reader.start()
 
     def wait_until_ready(self) -> tuple[str, str]:
         """Returns its gRPC address and its URL, or raises StartupError with the cause."""
+        self._reader.start()  # not sooner: it keeps the connection open, until someone calls `stop`
         known = self._next_report()["flags"]
         for name, value in self._flags.items():
             if name not in known and (value is None or value is False):  # it never saw these
@@ -70,7 +70,8 @@ class ChildServer:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        if threading.current_thread() is not self._reader:  # any thread may collect garbage
+        # Any thread may be the one that collects an `LLM`.
+        if self._reader.is_alive() and threading.current_thread() is not self._reader:
             self._reader.join(_STOP_SECONDS)  # the log ends with the last child
 
     def _next_report(self) -> dict[str, Any]:

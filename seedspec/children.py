@@ -93,7 +93,7 @@ def _above_standard_streams(end: socket.socket) -> socket.socket:
 def _close_connections() -> None:
     """Closes a fork's copies, which would keep the children alive after the parent's death."""
     for connection in _connections:
-        if (descriptor := connection.detach()) >= 0:  # `close` would wait for a thread that reads
+        if (descriptor := connection.detach()) >= 0:  # `close` is put off while a file reads it
             os.close(descriptor)
 
 

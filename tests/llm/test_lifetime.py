@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from seedspec import LLM, child_server
 from tests.support.services import wait_until
 
 PRELUDE = """
@@ -132,10 +133,9 @@ def test_it_lasts_through_a_notebooks_life_and_ends_with_its_kill(calling, plain
         "del llm",
         "llm.itself = llm; del llm; gc.collect()",
         "try:\n    with llm: 1 / 0\nexcept ZeroDivisionError: pass",
-        "os.kill(llm.pids['serve'], signal.SIGSTOP); llm.close()",
     ],
 )
-def test_it_ends_while_its_caller_lives(calling, ending, tmp_path):
+def test_it_ends_while_its_caller_lives(calling, ending):
     script = f"llm = start()\nsay(llm.pids)\ncommands.readline()\n{ending}\nsay(0)\ntime.sleep(300)"
     with calling(script) as caller:
         services = caller.services()
@@ -143,6 +143,15 @@ def test_it_ends_while_its_caller_lives(calling, ending, tmp_path):
         caller.hear()
         assert have_ended(services)
         assert caller.poll() is None
+
+
+@pytest.mark.large
+def test_close_ends_a_server_that_hangs(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(child_server, "_STOP_SECONDS", 2.0)
+    with LLM(target, threads=1, kv_cache_tokens=1024, policies=tmp_path / "kept.json") as llm:
+        services = [psutil.Process(pid) for pid in llm.pids.values()]
+        os.kill(llm.pids["serve"], signal.SIGSTOP)
+    wait_until(lambda: have_ended(services))
 
 
 @pytest.mark.large
