@@ -81,6 +81,8 @@ class PolicyStore:
 
     def load_base(self, gateway_id: str, wanted: Source, is_awaited: Callable[[], bool]) -> Source:
         if wanted.digest != self._starting.base.digest:
+            if wanted.digest and not wanted.path:
+                raise StartupError("it was started with other weights")
             wanted = replace(wanted, path=self._access.resolve(wanted.path))
         with self._loading:
             with self._changed:

@@ -112,7 +112,7 @@ class Serving:
             self._is_open.clear()
         else:
             self._is_open.set()
-        state = holds.keeps_replies, holds.leaving, [it.link.resident for it in replicas]
+        state = holds.keeps_replies, holds.leaving, {it: it.link.resident for it in replicas}
         if state != self._placed_for:
             self._placed_for = state
             self._fleet.router.review()

@@ -124,7 +124,9 @@ class Updates:
                 raise InvalidRequestError("name", problem)
             if len(adapters := {**record.adapters, name: adapter}) > MAX_ADAPTERS:
                 raise InvalidRequestError("name", f"{MAX_ADAPTERS} adapters are loaded; unload one")
-            return replace(record, adapters=adapters)
+            # Names of one adapter take its latest folder, which is the likeliest to last.
+            alike = [key for key, it in adapters.items() if it.digest == adapter.digest]
+            return replace(record, adapters=adapters | dict.fromkeys(alike, adapter))
 
         async def update(span: trace.Span) -> ModelInfo:
             wanted = Source(path=self._config.access.resolve(path))

@@ -6,6 +6,7 @@ from seedspec import InvalidRequestError, RequestError
 from tests.policies.support import ASK, Underway, answer, gateway
 from tests.support import models
 from tests.support.services import bits, wait_until
+from tests.support.speculators import Speculator
 
 
 def rejected(front, drafter):
@@ -55,6 +56,20 @@ def test_the_ratio_rule_refuses_new_draft_weights_from_any_gateway(updatable, sh
     assert answer(ratio.client) == answer(fresh.client)
     gateway(updatable, shelf, *workers).client.update_draft_weights(shelf.base(1))
     wait_until(lambda: "no drafter is connected" in ratio.gateway.why_not_ready)
+
+
+def test_a_speculator_takes_another_of_its_sizes(updatable, shelf):
+    first, second, other = (
+        Speculator(**config).save(shelf.new_folder()) for config in ({}, {}, {"n_predict": 1})
+    )
+    drafter = updatable.drafter(first)
+    front = gateway(updatable, shelf, updatable.verifier(shelf.base(0)), drafter)
+    for folder, cause in [(other, "has other sizes"), (shelf.base(1), "is not a speculator")]:
+        with pytest.raises(InvalidRequestError, match=cause):
+            front.client.update_draft_weights(folder)
+    front.client.update_draft_weights(second)
+    assert drafter.engine.speculator.config.model == second
+    assert rejected(front, drafter)[1] == shelf.fresh(shelf.base(0))
 
 
 def test_lookup_has_no_weights(updatable, shelf):

@@ -10,12 +10,13 @@ import pytest
 from gateway.fleet.links import VerifierLink, WorkerError
 from seedspec import RequestError
 from seedspec.errors import StartupError
-from seedspec.v1 import verify_pb2, verify_pb2_grpc
+from seedspec.v1 import policy_pb2, policy_pb2_grpc, verify_pb2, verify_pb2_grpc
 from seedspec.workers.messages import VerifyEntry
 from tests.policies.support import Underway, answer, gateway, readiness, restart
 from tests.support.ports import reserved_port
 from tests.support.services import HOST, wait_until
 from tests.support.updates import PROMPT, update
+from verify_service import policies
 
 
 def update_both(front, shelf, base=None, adapter=None):
@@ -120,6 +121,31 @@ def test_a_replica_that_is_missing_a_policy_is_named_and_given_none_of_it(updata
     restart(updatable, lacking, shelf.base(0))
     wait_until(lambda: f"{lacking.address} is missing the adapter 'tuned'" in readiness(front)[1])
     assert_serves_both(front, shelf)
+
+
+def test_an_adapter_that_was_loaded_twice_needs_only_its_later_folder(updatable, shelf):
+    verifier = updatable.verifier(shelf.base(0))
+    front = gateway(updatable, shelf, verifier)
+    front.client.load_adapter("earlier", folder := shelf.copy(shelf.adapter(1)))
+    update_both(front, shelf)
+    shutil.rmtree(folder)
+    restart(updatable, verifier, shelf.base(0))
+    assert_serves_both(front, shelf)
+
+
+def test_what_a_dead_gateway_held_is_freed(updatable, shelf, monkeypatch):
+    verifier = updatable.verifier(shelf.base(0), update_in_place=True)
+    with grpc.insecure_channel(verifier.address) as channel:
+        held = policy_pb2.HoldRequest(gateway_id="dead", digests=verifier.engine.residents.digests)
+        policy_pb2_grpc.PolicyServiceStub(channel).Hold(held)
+    front = gateway(updatable, shelf, verifier)
+    with ThreadPoolExecutor(1) as pool:
+        update = pool.submit(front.client.update_weights, shelf.base(1))
+        wait_until(lambda: front.gateway._holds.leaving)
+        assert not update.done()
+        monkeypatch.setattr(policies, "HOLD_SECONDS", 1.0)
+        update.result()
+    assert answer(front.client) == shelf.fresh(shelf.base(1))
 
 
 def test_a_file_keeps_them_when_every_process_is_lost(updatable, shelf, tmp_path):

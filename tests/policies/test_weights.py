@@ -132,6 +132,18 @@ def test_a_base_that_does_not_fit_beside_the_old_one_takes_its_place(updatable, 
     assert answer(front.client) == shelf.fresh(shelf.base(1))
 
 
+def test_a_swap_whose_folder_changes_midway_brings_the_old_base_back(updatable, shelf, pool):
+    front = gateway(updatable, shelf, updatable.verifier(shelf.base(0), update_in_place=True))
+    old, folder = Underway(front), shelf.copy(shelf.base(1))
+    update = pool.submit(front.client.update_weights, folder)
+    wait_until(lambda: front.gateway._holds.leaving)
+    os.truncate(folder / "model.safetensors", 50_000)
+    assert old.finish() == shelf.fresh(shelf.base(0))
+    with pytest.raises(InvalidRequestError, match="it changed while it was being loaded"):
+        update.result()
+    assert answer(front.client) == shelf.fresh(shelf.base(0))
+
+
 @IN_PLACE
 def test_the_caller_may_have_replies_aborted(updatable, shelf, in_place):
     front = gateway(updatable, shelf, updatable.verifier(shelf.base(0), update_in_place=in_place))
