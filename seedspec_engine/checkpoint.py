@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property, reduce
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -26,10 +27,26 @@ _BACKLOG_SHARE = 0.05  # of the weights: how much may stay in memory only to be 
 # A stack of experts and its biases are asked for once for each expert, so the last two tensors are
 # kept. A large matrix is not, since it is asked for once.
 _NUM_RECENT, _MAX_RECENT_MATRIX_BYTES = 2, 8 << 20
+_CONVERTED_ROWS = 256  # at a time, which stay in the CPU's cache
+
+Digests: TypeAlias = dict[torch.dtype, str]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def digests_of(matrix: torch.Tensor) -> Digests:
+    """Returns a matrix's `Checkpoint.digest_of`, for each type that holds its values exactly."""
+    hashes = {dtype: hashlib.sha256() for dtype in _DTYPES.values()}
+    for rows in matrix.split(_CONVERTED_ROWS):
+        for dtype in [*hashes]:
+            converted = rows.to(dtype)
+            if dtype in (rows.dtype, torch.float32) or converted.float().equal(rows.float()):
+                hashes[dtype].update(converted.view(torch.uint8).numpy().data)
+            else:
+                del hashes[dtype]
+    return {dtype: f"{dtype_name(dtype)}:{it.hexdigest()}" for dtype, it in hashes.items()}
 
 
 class Checkpoint:
@@ -95,9 +112,7 @@ class Checkpoint:
 
         The caller must not write to it.
         """
-        if name not in self._stored:
-            raise StartupError(f"{self._files.title} lacks the tensor {name}")
-        stored = self._stored[name]
+        stored = self._find(name)
         if stored.shape != shape:
             raise StartupError(
                 f"tensor {name} of {self._files.title} has the shape {list(stored.shape)}, "
@@ -110,6 +125,15 @@ class Checkpoint:
             if len(shape) > 2 or tensor.nbytes <= _MAX_RECENT_MATRIX_BYTES:
                 self._recent[name] = tensor
         return tensor.to({1: torch.float32, 2: self.dtype}.get(len(shape), tensor.dtype))
+
+    def read_as_stored(self, name: str) -> torch.Tensor:
+        return self._copy(name)
+
+    def digest_of(self, name: str) -> str:
+        """Returns a digest of one tensor's type and bytes. It reads one that has not been read."""
+        if name not in self._hashes:
+            self._copy(name)
+        return f"{dtype_name(self._dtype_of(name))}:{self._hashes[name][0].result()}"
 
     def unread(self) -> list[str]:
         """Returns the names of the tensors that have not been read."""
@@ -136,13 +160,18 @@ class Checkpoint:
         for stored in vars(self).get("_stored", {}).values():  # they may never have been opened
             stored.file.close()
 
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self._stored:
+            raise StartupError(f"{self._files.title} lacks the tensor {name}")
+        return self._stored[name]
+
     def _open(self, filenames: Iterable[str]) -> dict[str, StoredTensor]:
         opened = [TensorFile(self._files, filename) for filename in filenames]
         return {name: stored for file in opened for name, stored in file.tensors().items()}
 
     def _copy(self, name: str) -> torch.Tensor:
         """Reads a tensor from its file, and starts to hash it once the hashers have caught up."""
-        stored, dtype = self._stored[name], self._dtype_of(name)
+        stored, dtype = self._find(name), self._dtype_of(name)
         if stored.num_bytes != math.prod(stored.shape) * dtype.itemsize:
             raise stored.file.unreadable(f"the size of tensor {name} does not fit its shape")
         while sum(self._backlog.values()) > self._largest_backlog:

@@ -1,12 +1,11 @@
 """From a model's name to a running engine, or to one line that says why not."""
 
 import logging
-import os
 import uuid
 from dataclasses import dataclass, replace
 
 from seedspec.errors import StartupError
-from seedspec.model.files import ADAPTER_CONFIG, ModelFiles
+from seedspec.model.files import ADAPTER_CONFIG, ModelFiles, locate_adapter
 from seedspec.model.fingerprint import config_digest
 from seedspec.model.grammar import GrammarCompiler
 from seedspec.model.token_bytes import TokenBytes
@@ -153,8 +152,7 @@ def _read_adapters(config: EngineConfig, model: Model) -> dict[str, tuple[Source
     for name, path in config.lora_modules.items():
         if problem := problem_with_name(name):
             raise StartupError(f"a name in --lora-modules {problem}")
-        folder = os.path.realpath(os.path.expanduser(path))  # noqa: PTH111 - Path's may raise
-        adapters[name] = read_adapter(folder, None, model)
+        adapters[name] = read_adapter(locate_adapter(path), None, model)
     return adapters
 
 

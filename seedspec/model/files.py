@@ -16,6 +16,7 @@ TEMPLATE_FILES = {
     "tool_use": "additional_chat_templates/tool_use.jinja",
 }
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 UNSHARDED = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = [
@@ -55,7 +56,7 @@ class ModelFiles:
                     "only a model on the hub can be pinned"
                 )
             files = ModelFiles(name, Path(local), None)
-        elif not name or name.startswith((".", "/", "~")) or os.path.lexists(local):
+        elif _is_a_path(name):
             raise StartupError(f"model {name!r} is not a folder")
         else:
             snapshot = hub.fetch(name, revision or "main", _SMALL_FILES)
@@ -185,6 +186,25 @@ class ModelFiles:
                 raise StartupError(
                     f"{self.title} has no {one_line(name)}; seedspec reads only safetensors weights"
                 )
+
+
+def locate_adapter(name: str) -> str:
+    """Returns an adapter's folder, with links resolved. One on the hub is downloaded first.
+
+    There, `org/repo@revision` names a commit, tag or branch.
+    """
+    if _is_a_path(name):
+        return os.path.realpath(os.path.expanduser(name))  # noqa: PTH111 - as in `locate`
+    repository, _, revision = name.partition("@")
+    filenames = [ADAPTER_WEIGHTS, ADAPTER_CONFIG]
+    folder = hub.fetch(repository, revision or "main", filenames, kind="adapter")
+    if (folder / ADAPTER_WEIGHTS).is_file():
+        hub.record_refs(folder)
+    return os.path.realpath(folder)
+
+
+def _is_a_path(name: str) -> bool:
+    return not name or name.startswith((".", "/", "~")) or os.path.lexists(name)
 
 
 def files_digest(texts: Mapping[str, str]) -> str:

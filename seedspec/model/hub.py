@@ -30,10 +30,17 @@ _STAGED_REFS = "staged-refs"  # in a model's folder of the cache
 _Result = TypeVar("_Result")
 
 
-def fetch(name: str, revision: str, filenames: Sequence[str], show_progress: bool = False) -> Path:
+def fetch(
+    name: str,
+    revision: str,
+    filenames: Sequence[str],
+    show_progress: bool = False,
+    kind: str = "model",
+) -> Path:
     """Downloads those of the files that exist. Returns their folder, which is named by the commit.
 
-    The cache stands in for a hub that fails only if it has the first of the files.
+    The cache stands in for a hub that fails only if it has the first of the files. `kind` is
+    "model" or "adapter", for messages.
     """
     download = partial(
         huggingface_hub.snapshot_download,
@@ -64,13 +71,13 @@ def fetch(name: str, revision: str, filenames: Sequence[str], show_progress: boo
         is_new = cached and cached.name != commit  # then the cached one can stand in for it
         folder = Path(_call_with_timeout(rest, SECONDS_IF_NOT_CACHED) if is_new else rest())
     except hub_errors.RevisionNotFoundError as error:
-        raise StartupError(f"model {name!r} has no revision {revision!r} on the hub") from error
+        raise StartupError(f"{kind} {name!r} has no revision {revision!r} on the hub") from error
     except Exception as error:  # the hub client passes on its HTTP library's errors too
         if not cached:
-            raise StartupError(f"model {name!r} is {_explain(error, revision)}") from error
+            raise StartupError(f"{kind} {name!r} is {_explain(error, revision, kind)}") from error
         logger.warning(
-            "using the cached commit %s of model %r, since asking the hub failed: %s",
-            *(cached.name, name, one_line(error)),
+            "using the cached commit %s of %s %r, since asking the hub failed: %s",
+            *(cached.name, kind, name, one_line(error)),
         )
         return cached
     if commit != revision:
@@ -124,7 +131,7 @@ def _stage_ref(folder: Path, revision: str) -> None:
         written.replace(written.with_name(f"{quote(revision, safe='')}.ref"))
 
 
-def _explain(error: Exception, revision: str) -> str:
+def _explain(error: Exception, revision: str, kind: str) -> str:
     """Returns the end of a sentence that starts "model NAME is"."""
     if isinstance(error, hub_errors.GatedRepoError):
         return "gated: accept its licence on huggingface.co, and set HF_TOKEN"
@@ -137,9 +144,10 @@ def _explain(error: Exception, revision: str) -> str:
             "neither a folder nor a public model on the Hugging Face hub; if it is private, set "
             "HF_TOKEN to a token that may read it"
         )
+    pin = "--revision" if kind == "model" else "@REVISION after its name"
     return (
         f"not a folder or in the cache, whole, at {revision!r}, and downloading it failed: "
-        f"{one_line(error)}; --revision can pin another commit that is cached"
+        f"{one_line(error)}; {pin} can pin another commit that is cached"
     )
 
 

@@ -129,9 +129,11 @@ class Family(ABC):
         return any(spelling in self.checkpoint for spelling in self.spellings(name))
 
     def read(self, name: str, *shape: int) -> Tensor:
+        return self.checkpoint.read(self._as_stored(name), *shape)
+
+    def _as_stored(self, name: str) -> str:
         spellings = self.spellings(name)
-        stored = next((it for it in spellings if it in self.checkpoint), spellings[0])
-        return self.checkpoint.read(stored, *shape)
+        return next((it for it in spellings if it in self.checkpoint), spellings[0])
 
     def vector(self, name: str, size: int) -> Vector:
         return lambda: self.read(name, size)
@@ -148,13 +150,28 @@ class Family(ABC):
         shape = self.embedding_rows, self.hidden_size
 
         def read() -> Matrix:
-            # A tied model may store its one matrix under either name.
-            is_head = self.config.tie_word_embeddings and not self.has(self.embedding_name)
-            name = _HEAD if is_head and self.has(_HEAD) else self.embedding_name
-            return Matrix(self.read(name, *shape))
+            return Matrix(self.read(self._embedding_tensor, *shape))
 
-        module = Module(self.embedding_name.removesuffix(".weight"), self.embedding_rows)
-        return Weight(*shape, read, modules=(module,))
+        return Weight(*shape, read, modules=(Module(self.embedding_module, self.embedding_rows),))
+
+    @property
+    def embedding_module(self) -> str:
+        return self.embedding_name.removesuffix(".weight")
+
+    def table_digests(self) -> dict[str, str]:
+        """Returns the digests of the embedding's matrix and the head's, by module."""
+        embedding = self._embedding_tensor
+        head = embedding if self._head is self.embedding else _HEAD
+        digests = {}
+        for module, name in {self.embedding_module: embedding, HEAD_MODULE: head}.items():
+            digests[module] = self.checkpoint.digest_of(self._as_stored(name))
+        return digests
+
+    @property
+    def _embedding_tensor(self) -> str:
+        """A tied model may store its one matrix under either name."""
+        is_head = self.config.tie_word_embeddings and not self.has(self.embedding_name)
+        return _HEAD if is_head and self.has(_HEAD) else self.embedding_name
 
     @cached_property
     def _head(self) -> Weight:

@@ -12,7 +12,7 @@ from seedspec.errors import StartupError
 from seedspec.model import hub as hub_client
 from seedspec.model.files import ModelFiles
 from seedspec_engine.loading import EngineConfig
-from tests.support import models
+from tests.support import adapters, models
 from tests.support.hub import NAME, Hub
 from tests.support.services import engine, wait_until
 
@@ -163,3 +163,18 @@ def test_a_gateway_and_a_replica_on_other_commits_are_named(hub, services, targe
     assert f"tokenizer and template are from {second}; give both the same" in caplog.text
     with pytest.raises(StartupError, match=f"the revision that is being served, {first}"):
         services.gateway(NAME, [pinned, services.verifier(NAME)])
+
+
+def test_an_adapter_comes_from_the_hub_or_its_cache(hub, target, tmp_path, fall_silent):
+    def digest(path):
+        started = engine(target, backend="reference", lora_modules={"a": path})
+        return started.info.policies.adapters["a"].digest
+
+    old, new = (adapters.save(models.llama(), tmp_path / str(it), it) for it in (1, 2))
+    hub.push(old, "v1")
+    hub.push(new)
+    assert digest(f"{NAME}@v1") == digest(old) != digest(new) == digest(NAME)
+    with pytest.raises(StartupError, match=r"^adapter 'tests/other' is neither a folder nor"):
+        digest("tests/other")
+    fall_silent()
+    assert digest(NAME) == digest(new)

@@ -25,7 +25,8 @@ def save(model, folder, seed=0, rank=3, modules=None, dtype=torch.float32, size=
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
-    targets = sorted({name.split(".lora_")[0].rpartition(".")[2] for name in tensors})
+    targets = sorted({it.split(".lora_")[0].removeprefix("base_model.model.") for it in tensors})
     usual = {"peft_type": "LORA", "r": rank, "lora_alpha": 2, "target_modules": targets}
+    usual["init_lora_weights"] = True
     (folder / "adapter_config.json").write_text(json.dumps(usual | config))
     return str(folder)
