@@ -5,15 +5,18 @@ import sys
 from typing import Annotated
 
 from seedspec import Chat, Client, InvalidRequestError, Message, Parameters
+from seedspec.errors import one_line
 from seedspec_cli import options as opt
 from seedspec_cli.display import LEGEND, print_stream, print_summary
 from seedspec_cli.generate import opening_messages
 from seedspec_cli.parameter_flags import with_parameter_flags
+from seedspec_cli.served import Served
 
 
 @with_parameter_flags
 def chat(
     *,
+    model: opt.AskedModel = None,
     system: opt.System = None,
     seed: opt.Seed = None,
     seed_scope: opt.SeedScope = None,
@@ -32,8 +35,9 @@ def chat(
         import readline  # noqa: F401 - importing it gives input() editing and history
 
     parameters.update({"seed": seed, "seed_scope": seed_scope, "return_origins": color})
+    parameters["model"] = model
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
-        name = client.model().name
+        name = one_line(Served(client).named(model).name)
         print(f"{name}: /clear starts over, Ctrl-C cuts a reply, Ctrl-D leaves", file=sys.stderr)
         if color:
             print(LEGEND, file=sys.stderr)

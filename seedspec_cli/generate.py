@@ -12,6 +12,7 @@ from seedspec_cli import options as opt
 from seedspec_cli.display import print_stream, print_summary
 from seedspec_cli.parameter_flags import with_parameter_flags
 from seedspec_cli.reply_json import reply_json
+from seedspec_cli.served import Served
 
 
 @with_parameter_flags
@@ -26,6 +27,7 @@ def generate(
     output: Annotated[
         Path | None, opt.flag("output", "Where their rows go. If it has some, the run resumes.")
     ] = None,
+    model: opt.AskedModel = None,
     chat: Annotated[bool, opt.flag("chat", "Send the prompt as a user's chat message.")] = False,
     system: opt.System = None,
     seed: Annotated[
@@ -49,8 +51,10 @@ def generate(
     """Stream a reply from a running server, or run a file of requests. --system implies --chat."""
     opening = opening_messages(system) if chat or system is not None else None
     parameters.update({"stop": stop, "logprobs": logprobs, "return_receipt": receipt or None})
-    parameters["seed_scope"] = seed_scope
+    parameters.update({"seed_scope": seed_scope, "model": model})
     with opt.connect(host, grpc_port, api_key, tls_ca) as client:
+        if model is not None:  # a server from before adapters would ignore the name
+            Served(client).named(model)
         if prompt is None and input_file and output:
             from seedspec_cli.batch.jobs import read_jobs
             from seedspec_cli.batch.rows import count_rows

@@ -60,16 +60,17 @@ class Jobs:
             line = self._read(text)
             yield Job(number, index, line.labels, line.request, line.digest(parses_reasoning))
 
-    def digests(self, parses_reasoning: bool = False) -> Iterator[tuple[int, str]]:
-        """Yields each line's number and digest."""
-        query = "SELECT number, digest, text FROM lines ORDER BY number"
-        for number, digest, text in self._select(query):
-            yield number, digest or self._read(text).digest(parses_reasoning)
+    def digests(self, parses_reasoning: bool = False) -> Iterator[tuple[int, str | None, str]]:
+        """Yields each line's number, model and digest."""
+        query = "SELECT number, model, digest, text FROM lines ORDER BY number"
+        for number, model, digest, text in self._select(query):
+            yield number, model, digest or self._read(text).digest(parses_reasoning)
 
-    def first_for_another_model(self, served: str) -> tuple[int, str] | None:
-        """Returns the first line that names a model other than `served`, and that model."""
-        query = "SELECT number, model FROM lines WHERE model != ? ORDER BY number LIMIT 1"
-        return next(self._select(query, served), None)
+    def models(self) -> Iterator[tuple[int, str | None]]:
+        """Yields each model that the lines name, in order, after the number of its first line."""
+        return self._select(
+            "SELECT min(number) AS first, model FROM lines GROUP BY 2 ORDER BY first"
+        )
 
     def warnings(self) -> list[str]:
         """Names the lines whose `custom_id` an earlier line has, which would spoil a join on it."""

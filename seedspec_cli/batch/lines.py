@@ -86,6 +86,10 @@ def read_line(
     if body.get("logprobs") is False:
         given.pop("logprobs", None)
     parameters = cast(Parameters, given)
+    # The model stays out of the digest, as in the first release. A row's fingerprint tells it.
+    default_model = parameters.pop("model", None)
+    if request.model is None:
+        request = replace(request, model=default_model)
     try:
         check_ranges(parameters)
         encoded: list[Encoded] = [

@@ -1,4 +1,4 @@
-"""Runs the jobs that have no row yet. A row depends on its job, the run seed and the model."""
+"""Runs the jobs that have no row yet. A row depends on its job, the run seed and its policy."""
 
 import hashlib
 import sys
@@ -17,6 +17,7 @@ from seedspec_cli.display import progress_bar
 from seedspec_cli.parallel import in_order
 from seedspec_cli.reply_json import reply_json
 from seedspec_cli.retrying import is_about_the_request, retry_while_full
+from seedspec_cli.served import Served
 
 _RESUME = "run the same command to resume"
 _STEADY_COUNTS = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
@@ -47,20 +48,18 @@ def seed_of(run_seed: int, index: int) -> int:
 def run_batch(
     client: Client, jobs: Jobs, output: Path, run_seed: int | None, concurrency: int
 ) -> None:
-    model = client.model()
-    if other := jobs.first_for_another_model(model.name):
-        number, named = other
-        raise SeedspecError(f"line {number} of --input: {UnknownModelError(named, model.name)}")
+    served = Served(client)
+    fingerprints = _fingerprints(jobs, served)
     for warning in jobs.warnings():
         _say(f"warning: {warning}")
 
     with open_rows(output) as rows:
-        tally = _check_stored(rows.stored(), jobs, run_seed, model)
+        tally = _check_stored(rows.stored(), jobs, run_seed, served)
         rows.cut_torn_row()
         num_stored = tally.num_rows
-        rest = jobs.starting_at(num_stored, _parses_reasoning(model))
+        rest = jobs.starting_at(num_stored, _parses_reasoning(served.base))
         run_seed = next(it for it in (tally.run_seed, run_seed, fresh_seed()) if it is not None)
-        row_of = partial(_row_of, client, run_seed, model)
+        row_of = partial(_row_of, client, run_seed, served)
         try:
             with progress_bar("rows", len(jobs), num_stored) as step:
                 for number, row in in_order(lambda it: (it.number, row_of(it)), rest, concurrency):
@@ -75,7 +74,7 @@ def run_batch(
 
     facts = [f"{len(jobs)} rows", *[f"{num_stored} from before"] * bool(num_stored)]
     facts += [f"run seed {run_seed}"] * (tally.run_seed is not None)
-    print(one_line(", ".join([*facts, model.fingerprint])), file=sys.stderr)
+    print(one_line(", ".join([*facts, *fingerprints])), file=sys.stderr)
     if tally.num_refused:
         raise SeedspecError(
             f"the server refused {tally.num_refused} of the lines, "
@@ -83,18 +82,31 @@ def run_batch(
         )
 
 
+def _fingerprints(jobs: Jobs, served: Served) -> list[str]:
+    """Returns those of the policies that the lines ask for, or raises if one is not served."""
+    found = {}
+    for number, name in jobs.models():
+        try:
+            model = served.named(name)
+        except UnknownModelError as error:
+            raise SeedspecError(f"line {number} of --input: {error}") from error
+        found[model.name] = model.fingerprint + f" for {model.name}" * bool(model.parent)
+    return [*found.values()] or [served.base.fingerprint]
+
+
 def _check_stored(
-    stored: Iterable[dict[str, Any]], jobs: Jobs, run_seed: int | None, model: ModelInfo
+    stored: Iterable[dict[str, Any]], jobs: Jobs, run_seed: int | None, served: Served
 ) -> _Tally:
     """Tallies the stored rows, and refuses to resume unless this run would have written the
     same.
     """
-    tally, digests = _Tally(), jobs.digests(_parses_reasoning(model))
+    tally, digests = _Tally(), jobs.digests(_parses_reasoning(served.base))
     with progress_bar("stored rows checked") as step:
         for index, row in enumerate(stored):
             if index == len(jobs):
                 raise _cannot_resume(f"it has more rows than --input's {index} lines")
-            number, digest = next(digests)
+            number, asked, digest = next(digests)
+            model = served.named(asked)
             if (row.get("index"), row.get("request")) != (index, digest):
                 raise _cannot_resume(
                     f"its row {index + 1} is not of line {number} of --input, with these flags"
@@ -118,9 +130,10 @@ def _cannot_resume(cause: str) -> SeedspecError:
     return SeedspecError(f"cannot resume --output: {cause}; name a new file to start afresh")
 
 
-def _row_of(client: Client, run_seed: int, model: ModelInfo, job: Job) -> dict[str, Any]:
+def _row_of(client: Client, run_seed: int, served: Served, job: Job) -> dict[str, Any]:
     request, row = job.request, {"index": job.index, **job.labels}
-    parameters = request.parameters.copy()
+    model, parameters = served.named(request.model), request.parameters.copy()
+    parameters["model"] = request.model
     if parameters.get("seed") is None:
         row["run_seed"], parameters["seed"] = run_seed, seed_of(run_seed, job.index)
     row |= {"seed": parameters["seed"], "request": job.digest, "fingerprint": model.fingerprint}
@@ -131,20 +144,29 @@ def _row_of(client: Client, run_seed: int, model: ModelInfo, job: Job) -> dict[s
         row |= context
     try:
         replies = retry_while_full(lambda: client.generate_many(request.prompts, **parameters))
-    except InvalidRequestError as error:
-        return row | context | {"error": str(request.rename(error))}
     except RequestError as error:
-        if is_about_the_request(error):
-            return row | {"error": str(error)}
-        raise SeedspecError(
-            f"line {job.number} of --input: {one_line(error)}; {_RESUME}"
-        ) from error
-    if (fingerprint := replies[0].fingerprint) != model.fingerprint:
-        raise SeedspecError(f"the server changed from {model.fingerprint} to {fingerprint}")
+        if not is_about_the_request(error):
+            raise SeedspecError(
+                f"line {job.number} of --input: {one_line(error)}; {_RESUME}"
+            ) from error
+        _require_unchanged(model, Served(client).named(request.model).fingerprint)
+        if isinstance(error, InvalidRequestError):
+            return row | context | {"error": str(request.rename(error))}
+        return row | {"error": str(error)}
+    _require_unchanged(model, replies[0].fingerprint)
     longest_prompt = max(reply.usage.prompt_tokens for reply in replies if reply.usage)
     if longest_prompt + (max_tokens or 0) > model.context_length:  # the server has clamped it
         row |= context
     return row | {"choices": [_choice_of(reply, row["seed"]) for reply in replies]}
+
+
+def _require_unchanged(model: ModelInfo, fingerprint: str) -> None:
+    """Stops a run whose policy has been updated, so that no file mixes the two."""
+    if fingerprint != model.fingerprint:
+        raise SeedspecError(
+            f"the server changed from {model.fingerprint} to {fingerprint} for "
+            f"{one_line(model.name)!r}; put that policy back to resume, or name a new file"
+        )
 
 
 def _choice_of(reply: Completion, seed: int) -> dict[str, Any]:

@@ -31,6 +31,9 @@ def bench(
         list[str] | None,
         typer.Argument(help="The servers, each a URL or NAME=URL.", show_default=opt.DEFAULT_URL),
     ] = None,
+    models: Annotated[
+        list[str] | None, opt.model_flag("The model to ask for. Repeat it to compare several.")
+    ] = None,
     prompts: Annotated[
         Path | None, opt.flag("prompts", "A prompt a line, as text or as JSON.")
     ] = None,
@@ -54,7 +57,11 @@ def bench(
     asked = read_prompts(prompts, per_task) if prompts else DEFAULT_PROMPTS
     settings = {"max_tokens": max_tokens, "temperature": temperature}
     settings |= parse_object(extra_body, "--extra-body")
-    servers = [Server(url, None, api_key, tls_ca) for url in urls or [opt.DEFAULT_URL]]
+    pairs = product(urls or [opt.DEFAULT_URL], models or [None])
+    servers = [Server(url, model, api_key, tls_ca) for url, model in pairs]
+    if models and len(models) > 1:
+        for server in servers:
+            server.name += f" {server.model}"
 
     runs = []
     total = len(servers) * repeats * sum(max(level, len(asked)) for level in levels)

@@ -69,6 +69,15 @@ NoRequestLog = Annotated[bool, flag("no-request-log", "Log no line for each requ
 RecordPrompts = Annotated[bool, flag("record-prompts", "Put prompts in logs and traces.")]
 Receipts = Annotated[Path | None, flag("receipts", "Append each reply's receipt to this file.")]
 
+
+# What a client asks for. It does not read SEEDSPEC_MODEL, which is what a server loads.
+def model_flag(text: str) -> Any:
+    names = ("--model", "--adapter")
+    return typer.Option(*names, envvar="SEEDSPEC_ADAPTER", help=text, show_default="the base")
+
+
+AskedModel = Annotated[str | None, model_flag("The name of an adapter that the server has.")]
+
 # Sampling.
 Seed = Annotated[int | None, flag("seed", "The seed.", show_default="a fresh one")]
 Stop = Annotated[list[str] | None, flag("stop", "End the reply before this text. Repeatable.")]

@@ -8,6 +8,8 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from seedspec.workers.policies import ADAPTER_PART
+
 Json: TypeAlias = Mapping[str, Any]
 
 _IN_PIECES = ("text", "reasoning_content", "token_ids", "logprobs")  # a last chunk has their ends
@@ -51,6 +53,9 @@ def _in_identity(record: Json, reply: Json, receipt: Json) -> Iterator[str]:
             outer = record.get("seed")  # a response has its first choice's
     if reply.get("seed", seed) != seed or record.get("seed", outer) != outer:
         yield "seed"
+    is_adapted = ADAPTER_PART in receipt.get("fingerprint_parts", ())
+    if is_adapted and record.get("model", receipt["model"]) != receipt["model"]:
+        yield "model"
     for holder in (record, reply):
         for name in ("fingerprint", "system_fingerprint", "prompt_token_ids"):
             if name in holder and holder[name] != receipt.get(name.removeprefix("system_")):

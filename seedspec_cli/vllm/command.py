@@ -1,5 +1,6 @@
 """Rewrites a command line in `serve`'s own flags before it is parsed."""
 
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
@@ -9,7 +10,8 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from seedspec.errors import StartupError, one_line
-from seedspec_cli.vllm.flags import ACCEPTED, Choice, Lacking, Renamed, Switch, meaning_of
+from seedspec_cli.options.updates import is_json, parse_lora_modules
+from seedspec_cli.vllm.flags import ACCEPTED, Capacity, Choice, Lacking, Renamed, Switch, meaning_of
 
 _MODEL = "MODEL"
 _TAKING_SEVERAL = ("--api-key", "--served-model-name")  # values, in vLLM
@@ -38,6 +40,8 @@ class ServeCommand(TyperCommand):
         rest = super().parse_args(ctx, words)
         # No flag of ours turns a switch off, and its variable may have turned it on.
         ctx.params.update({by_flag[it.flag].name: False for it in settings if it.value is False})
+        base = ctx.params["served_model_name"] or ctx.params["model"]
+        parse_lora_modules(ctx.params["lora_modules"], base)
         return rest
 
 
@@ -53,6 +57,9 @@ def _read(args: Sequence[str], own: Mapping[str, TyperOption]) -> list[_Setting]
             settings += _read_flag(name, value if has_value else None, words, own)
             if name in _TAKING_SEVERAL and not has_value:
                 settings += _read_more_values(name, settings, words)
+            elif name == "--lora-modules" and not has_value:  # its values show that they are its
+                while words and not words[0].startswith("-") and _is_an_adapter(words[0]):
+                    settings.append(_Setting(name, words.popleft(), name))
         else:
             settings.append(_Setting("--model", word, _MODEL))
     return settings
@@ -85,6 +92,13 @@ def _read_flag(
                 met = " or ".join(values)
                 raise StartupError(f"{name} must be {met}, not {one_line(chosen, 40)}: {advice}")
             sets = values[chosen]
+        case Capacity(most):
+            if not re.fullmatch(r"[0-9]{1,9}", count := value()) or int(count) > most:
+                raise StartupError(
+                    f"{name} must be at most {most}, not {one_line(count, 40)}: seedspec always "
+                    "allows that, so leave it out"
+                )
+            sets = {}
         case Lacking(advice):
             raise StartupError(f"vLLM's {one_line(name, 60)} is not supported: {advice}")
         case _:
@@ -108,6 +122,10 @@ def _read_more_values(name: str, settings: Sequence[_Setting], words: deque[str]
     if more and name == "--served-model-name":
         raise StartupError("--served-model-name takes one name: the model has no aliases")
     return more
+
+
+def _is_an_adapter(word: str) -> bool:
+    return "=" in word or is_json(word)
 
 
 def _check_agreement(settings: Sequence[_Setting]) -> None:

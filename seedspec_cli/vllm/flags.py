@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import TypeAlias
 
 from seedspec.parameters import MAX_TOP_LOGPROBS
+from seedspec.workers.policies import MAX_ADAPTERS, MAX_LORA_RANK
 from seedspec_cli.options.workers import parse_count
 
 Switches: TypeAlias = Mapping[str, bool]  # our flags that take no value, and whether each is on
@@ -35,11 +36,18 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Capacity:
+    """It reserves room for so many. seedspec reserves none, and always takes up to `most`."""
+
+    most: int
+
+
+@dataclass(frozen=True)
 class Lacking:
     advice: str
 
 
-Meaning: TypeAlias = Renamed | Switch | Choice | Lacking
+Meaning: TypeAlias = Renamed | Switch | Choice | Capacity | Lacking
 
 
 def _only(*values: str, advice: str) -> Choice:
@@ -91,6 +99,15 @@ _MEANINGS: dict[str, Meaning] = {
     **_always("prompt-tokens-details", "usage always has them; leave it out"),
     **_always("request-id-headers", "responses always have one; leave it out"),
     **_always("tokenizer-info-endpoint", "it is always served; leave it out"),
+    **_always("lora", "an adapter is served only once it is named; leave it out"),
+    **_always("scale-out", "/inference/v1/generate is always served; leave it out"),
+    "--return-sampling-mask": Switch(),
+    "--max-loras": Capacity(MAX_ADAPTERS),
+    "--max-cpu-loras": Capacity(MAX_ADAPTERS),
+    "--max-lora-rank": Capacity(MAX_LORA_RANK),
+    "--max-logprobs": Capacity(MAX_TOP_LOGPROBS),
+    "--lora-dtype": _only("auto", advice="an adapter runs in its file's dtype"),
+    "--uvicorn-log-level": _only("info", advice="see --no-request-log and --log-format"),
     "--disable-log-stats": Switch(),
     "--no-enforce-eager": Switch(),
     "--no-trust-remote-code": Switch(),
@@ -99,7 +116,7 @@ _MEANINGS: dict[str, Meaning] = {
     "--load-format": _only("auto", "safetensors", advice="seedspec reads safetensors"),
     "--tokenizer-mode": _only("auto", "hf", advice="seedspec reads tokenizer.json"),
     "--config-format": _only("auto", "hf", advice="seedspec reads config.json"),
-    "--model-impl": _only("auto", advice="see --backend"),
+    "--model-impl": _only("auto", "vllm", advice="see --backend"),
     "--runner": _only("auto", "generate", advice="seedspec only generates text"),
     "--task": _only("auto", "generate", advice="seedspec only generates text"),
     "--guided-decoding-backend": _only("auto", "guidance", advice="seedspec uses llguidance"),
@@ -118,7 +135,10 @@ _MEANINGS: dict[str, Meaning] = {
     **dict.fromkeys(("--ssl-*", "--enable-ssl-refresh"), _PROXY),
     **dict.fromkeys(("--otlp-traces-endpoint", "--collect-detailed-traces"), _OTLP),
     **dict.fromkeys(("--quantization*", "-q"), Lacking("use --quantize int8 on plain weights")),
-    "--*lora*": Lacking("merge the adapter into its model, and serve that"),
+    "--*lora*": Lacking("name adapters with --lora-modules, or load them under --allow-updates"),
+    "--weight-transfer-config": Lacking(
+        "weights come from disk; use --allow-updates DIR, and from TRL an adapter or seedspec.trl"
+    ),
     "--*offload*": Lacking("the weights and the KV pool stay on one device; see --quantize"),
     "--swap-space": Lacking("a preempted request is computed again; leave it out"),
     "--*async-scheduling": Lacking("seedspec overlaps its rounds itself; leave it out"),
@@ -127,7 +147,6 @@ _MEANINGS: dict[str, Meaning] = {
     "--long-prefill-token-threshold": Lacking("use --prefill-chunk-tokens"),
     "--trust-remote-code": Lacking("seedspec never runs a model's code; leave it out"),
     "--seed": Lacking("send a seed in each request, which alone decides its noise"),
-    "--max-logprobs": Lacking(f"a request may ask for up to {MAX_TOP_LOGPROBS}; leave it out"),
     "--tokenizer-revision": Lacking("--revision pins the tokenizer too"),
     "--tokenizer": Lacking("put its tokenizer.json in the model's folder"),
     "--skip-tokenizer-init": Lacking("send token ids as the prompt, with return_token_ids"),

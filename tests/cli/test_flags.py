@@ -1,5 +1,6 @@
 """What `seedspec serve` makes of a command line, vLLM's spellings included."""
 
+import json
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from gateway.text.chat_template import ChatTemplate
 from seedspec import Chat, SeedspecError
 from seedspec_cli.app import build_app
 from seedspec_cli.options.replies import read_chat_template
+from seedspec_cli.options.updates import parse_lora_modules
 from tests.support.tools import CLOCK
 
 COMMANDS = typer.main.get_command(build_app()).commands
@@ -48,11 +50,20 @@ def refusal(line):
         ("--generation-config auto", "--generation-config model"),
         ("--generation-config vllm --logprobs-mode raw_logprobs", ""),
         ("--logprobs-mode processed_logprobs", "--logprobs-mode sampled"),
+        ("--enable-lora --max-loras 8 --max_lora_rank=512 --lora-dtype auto", ""),
+        ("--lora-modules a=x b=y m", "--model m --lora-modules a=x --lora-modules b=y"),
+        ("--model-impl vllm --uvicorn-log-level info --enable-scale-out --max-logprobs 100", ""),
     ],
 )
 def test_vllms_spellings_mean_ours(theirs, ours):
     assert parsed(theirs) == parsed(ours)
     assert (parsed(ours) == parsed("")) == (not ours)
+
+
+def test_adapters_may_be_given_as_json():
+    entries = [{"name": "a", "path": "x=1", "base_model_name": "m"}, {"name": "b", "path": "y"}]
+    flags = parsed(f"--lora-modules c=z=1 {shlex.join(map(json.dumps, entries))} m")
+    assert parse_lora_modules(flags["lora_modules"]) == {"a": "x=1", "b": "y", "c": "z=1"}
 
 
 def test_the_gateway_takes_vllms_values():
@@ -91,6 +102,17 @@ def test_the_command_line_wins_over_variables_and_vllms_names_read_none(monkeypa
         ("--reasoning-parser granite", "'granite' is not auto or none"),
         ("--generation-config ./folder", "only the model's own file"),
         ("--speculative-config.method ngram", "use --draft"),
+        ("--max-lora-rank 1024", "--max-lora-rank must be at most 512, not 1024"),
+        ("--max-logprobs -1", "--max-logprobs must be at most"),
+        ("--fully-sharded-loras", "name adapters with --lora-modules"),
+        ("--weight-transfer-config {}", "use --allow-updates DIR"),
+        ("m --lora-modules m=x", "'m', which is the base's name"),
+        ("m --served-model-name n --lora-modules m=x n=y", "'n', which is the base's name"),
+        ("--lora-modules a=x a=y", "names 'a' twice"),
+        ("--lora-modules x", "must be NAME=PATH"),
+        ("--lora-modules {name=a", "--lora-modules: is not valid JSON"),
+        ("""--lora-modules '{"name": "a"}'""", "must have a name and a path"),
+        ("""--lora-modules '{"is_3d_lora_weight": true}'""", "is_3d_lora_weight in --lora-"),
         ("-q awq", "use --quantize int8"),
         ("--seed 0", "send a seed in each request"),
         ("--no-enable-chunked-prefill", "raise --prefill-chunk-tokens"),

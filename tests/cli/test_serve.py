@@ -11,8 +11,8 @@ import time
 import psutil
 import pytest
 
-from seedspec import Client, InvalidRequestError
-from tests.support import models, tokenizers
+from seedspec import Client, InvalidRequestError, RequestError
+from tests.support import adapters, models, tokenizers
 from tests.support.http import Http
 from tests.support.hub import NAME, Hub
 from tests.support.processes import Server, seedspec
@@ -127,7 +127,14 @@ def test_a_command_line_for_vllm(target, tmp_path):
     flags += " --reasoning-parser qwen3 --generation-config auto --seed-scope prompt"
     flags += " --logprobs-mode processed_logprobs --clamp-max-tokens --tool-call-parser hermes"
     flags += " --draft suffix --gpu-memory-utilization 0.5 --device cpu"
-    with Server("serve", model, *flags.split()) as server, Client(server.address) as client:
+    first, second = (adapters.save(models.llama(), tmp_path / str(it), it) for it in (1, 2))
+    flags += f" --enable-lora --max-lora-rank 8 --lora-modules a={first} b={second}"
+    flags += f" --allow-updates {tmp_path}"
+    env = {"SEEDSPEC_ADMIN_KEY": "sesame"}
+    with (
+        Server("serve", model, *flags.split(), env=env) as server,
+        Client(server.address) as client,
+    ):
         parts = client.model().fingerprint_parts
         assert (parts["reasoning_parser"], parts["sampling_defaults"]) == ("auto", '{"top_k": 2}')
         reply = client.generate([3] * 90, seed=1, max_tokens=65535, logprobs=0)
@@ -135,6 +142,18 @@ def test_a_command_line_for_vllm(target, tmp_path):
         assert reply.seed != 1
         with pytest.raises(InvalidRequestError, match="room"):  # the template has a system message
             client.generate([{"role": "user", "content": "Hi"}])
+
+        with pytest.raises(RequestError, match="admin key"):
+            client.load_adapter("c", second)
+        with Client(server.address, admin_key="sesame") as admin:
+            admin.load_adapter("c", second)
+        base, a, b, c = (
+            client.generate([3] * 9, model=it, seed=1, max_tokens=9) for it in (None, *"abc")
+        )
+        assert len({base.token_ids, a.token_ids, b.token_ids}) == 3
+        assert bits(b) == bits(c)
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        assert "sesame" not in str([it.cmdline() for it in children]) + server.log
     assert "--tool-call-parser has no effect" in server.log
     assert "--gpu-memory-utilization has no effect on a CPU" in server.log
 
