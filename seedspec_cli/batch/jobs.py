@@ -60,13 +60,17 @@ class Jobs:
             line = self._read(text)
             yield Job(number, index, line.labels, line.request, line.digest(parses_reasoning))
 
-    def digests(self, parses_reasoning: bool = False) -> Iterator[tuple[int, str | None, str]]:
-        """Yields each line's number, model and digest."""
-        query = "SELECT number, model, digest, text FROM lines ORDER BY number"
-        for number, model, digest, text in self._select(query):
-            yield number, model, digest or self._read(text).digest(parses_reasoning)
+    def digests(self, parses_reasoning: bool = False) -> Iterator[tuple[int, str]]:
+        """Yields each line's number and digest."""
+        query = "SELECT number, digest, text FROM lines ORDER BY number"
+        for number, digest, text in self._select(query):
+            yield number, digest or self._read(text).digest(parses_reasoning)
 
-    def models(self) -> Iterator[tuple[int, str | None]]:
+    def models(self) -> Iterator[str | None]:
+        """Yields the model that each line names."""
+        return (model for (model,) in self._select("SELECT model FROM lines ORDER BY number"))
+
+    def distinct_models(self) -> Iterator[tuple[int, str | None]]:
         """Yields each model that the lines name, in order, after the number of its first line."""
         return self._select(
             "SELECT min(number) AS first, model FROM lines GROUP BY 2 ORDER BY first"

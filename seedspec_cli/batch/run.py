@@ -85,7 +85,7 @@ def run_batch(
 def _fingerprints(jobs: Jobs, served: Served) -> list[str]:
     """Returns those of the policies that the lines ask for, or raises if one is not served."""
     found = {}
-    for number, name in jobs.models():
+    for number, name in jobs.distinct_models():
         try:
             model = served.named(name)
         except UnknownModelError as error:
@@ -101,12 +101,12 @@ def _check_stored(
     same.
     """
     tally, digests = _Tally(), jobs.digests(_parses_reasoning(served.base))
+    models = map(served.named, jobs.models())
     with progress_bar("stored rows checked") as step:
         for index, row in enumerate(stored):
             if index == len(jobs):
                 raise _cannot_resume(f"it has more rows than --input's {index} lines")
-            number, asked, digest = next(digests)
-            model = served.named(asked)
+            (number, digest), model = next(digests), next(models)
             if (row.get("index"), row.get("request")) != (index, digest):
                 raise _cannot_resume(
                     f"its row {index + 1} is not of line {number} of --input, with these flags"

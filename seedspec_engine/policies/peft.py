@@ -41,19 +41,21 @@ class PeftAdapter(Adapter):
 
 
 def read_adapter(
-    path: str, root: Path | None, model: Model, bases: Sequence[Mapping[str, str]] = ()
+    path: str, root: Path | None, model: Model, bases: Sequence[Mapping[str, str]] | None = None
 ) -> tuple[Source, PeftAdapter]:
     """Returns an adapter and its digest, or raises StartupError with the cause.
 
-    Its copies must suit one of `bases`, which are `table_digests`, or by default the model.
+    Its copies must suit one of `bases`, if there are any. Those are `table_digests`, and by default
+    the model's.
     """
     files = ModelFiles.in_folder(path, root, "adapter", ADAPTER_CONFIG)
     config = LoraConfig(files)
     with closing(Checkpoint(files, ADAPTER_WEIGHTS, only_finite=True)) as checkpoint:
         own_digest, adapter = _Reader(files, config, checkpoint, model).read()
     if adapter.copies:
-        tables = bases or [model.family.table_digests()]
-        if all(problems := [problem_with_copies(adapter.copies, it) for it in tables]):
+        tables = [model.family.table_digests()] if bases is None else bases
+        problems = [problem_with_copies(adapter.copies, it) for it in tables]
+        if problems and all(problems):
             raise StartupError(f"{files.title} {problems[0]}")
     return Source(own_digest, path), adapter
 
