@@ -27,26 +27,13 @@ _BACKLOG_SHARE = 0.05  # of the weights: how much may stay in memory only to be 
 # A stack of experts and its biases are asked for once for each expert, so the last two tensors are
 # kept. A large matrix is not, since it is asked for once.
 _NUM_RECENT, _MAX_RECENT_MATRIX_BYTES = 2, 8 << 20
-_CONVERTED_ROWS = 256  # at a time, which stay in the CPU's cache
+_CONVERTED_VALUES = 4 << 20  # at a time
 
 Digests: TypeAlias = dict[torch.dtype, str]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def digests_of(matrix: torch.Tensor) -> Digests:
-    """Returns a matrix's `Checkpoint.digest_of`, for each type that holds its values exactly."""
-    hashes = {dtype: hashlib.sha256() for dtype in _DTYPES.values()}
-    for rows in matrix.split(_CONVERTED_ROWS):
-        for dtype in [*hashes]:
-            converted = rows.to(dtype)
-            if dtype in (rows.dtype, torch.float32) or converted.float().equal(rows.float()):
-                hashes[dtype].update(converted.view(torch.uint8).numpy().data)
-            else:
-                del hashes[dtype]
-    return {dtype: f"{dtype_name(dtype)}:{it.hexdigest()}" for dtype, it in hashes.items()}
 
 
 class Checkpoint:
@@ -134,6 +121,20 @@ class Checkpoint:
         if name not in self._hashes:
             self._copy(name)
         return f"{dtype_name(self._dtype_of(name))}:{self._hashes[name][0].result()}"
+
+    def digests_of(self, name: str) -> Digests:
+        """Returns what `digest_of` would be in each type that holds a tensor's values exactly."""
+        tensor = self._copy(name)
+        hashes = {dtype: hashlib.sha256() for dtype in _DTYPES.values() if dtype != tensor.dtype}
+        for values in tensor.flatten().split(_CONVERTED_VALUES):
+            for dtype in [*hashes]:
+                converted = values.to(dtype)
+                if dtype == torch.float32 or converted.to(values.dtype).equal(values):
+                    hashes[dtype].update(converted.view(torch.uint8).numpy().data)
+                else:
+                    del hashes[dtype]
+        others = {dtype: f"{dtype_name(dtype)}:{it.hexdigest()}" for dtype, it in hashes.items()}
+        return others | {tensor.dtype: self.digest_of(name)}
 
     def unread(self) -> list[str]:
         """Returns the names of the tensors that have not been read."""

@@ -148,7 +148,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
 def _read_adapters(config: EngineConfig, model: Model) -> dict[str, tuple[Source, Adapter]]:
     if len(config.lora_modules) > MAX_ADAPTERS:
         raise StartupError(f"--lora-modules names more than {MAX_ADAPTERS} adapters")
-    adapters = {}
+    adapters: dict[str, tuple[Source, Adapter]] = {}
     for name, path in config.lora_modules.items():
         if problem := problem_with_name(name):
             raise StartupError(f"a name in --lora-modules {problem}")

@@ -57,7 +57,7 @@ def bench(
     asked = read_prompts(prompts, per_task) if prompts else DEFAULT_PROMPTS
     settings = {"max_tokens": max_tokens, "temperature": temperature}
     settings |= parse_object(extra_body, "--extra-body")
-    pairs = product(urls or [opt.DEFAULT_URL], models or [None])
+    pairs = product(urls or [opt.DEFAULT_URL], models or [""])  # the first that each lists
     servers = [Server(url, model, api_key, tls_ca) for url, model in pairs]
     if models and len(models) > 1:
         for server in servers:

@@ -16,7 +16,7 @@ from seedspec.errors import StartupError, one_line
 from seedspec.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles
 from seedspec.model.fingerprint import digest
 from seedspec.workers.policies import Source
-from seedspec_engine.checkpoint import Checkpoint, digests_of
+from seedspec_engine.checkpoint import Checkpoint
 from seedspec_engine.models.family import HEAD_MODULE
 from seedspec_engine.models.model import Model
 from seedspec_engine.policies.peft_config import LoraConfig
@@ -174,7 +174,7 @@ class _Reader:
     def _read_copy(self, name: str, module: str) -> Copy:
         shape = (self._model.embedding_rows, self._model.hidden_size)
         self._check_shape(name, shape, "the base has")
-        return Copy(self._targets[module].name, digests_of(self._checkpoint.read_as_stored(name)))
+        return Copy(self._targets[module].name, self._checkpoint.digests_of(name))
 
     def _check_shape(self, name: str, shape: tuple[int, int], reason: str) -> None:
         if (stored := self._checkpoint.shape_of(name)) != shape:

@@ -125,8 +125,13 @@ def gap_to_peft(running, base, folder):
     return (our_logprobs(running, folder) - theirs).abs().max()
 
 
-def on_backends(values):
-    return diagonal(values, [*map(pytest.param, BACKENDS)])
+def on_backends(names, further):
+    """Each name is usual on one backend, unless it is among the further ones."""
+    params = [*map(pytest.param, BACKENDS)]
+    usual = diagonal([it for it in names if it not in further], params)
+    return usual + [
+        case(it, on, is_usual=False) for it in names if it in further for on in BACKENDS
+    ]
 
 
 # Results.
@@ -165,14 +170,18 @@ OPTIONS = {
     **{it: ("llama", {"init_lora_weights": it}) for it in ("orthogonal", "mica", "nora")},
 }
 
+# These add no code of the reader's or a backend's to the others.
+FURTHER = {"defaults", "orthogonal", "mica", "nora", "tied head", "tying by the head"}
+FURTHER |= {"ministral", "mistral", "olmo3", "olmoe", "qwen2", "qwen3", "smollm3", "granitemoe"}
 
-@pytest.mark.parametrize(("name", "backend"), on_backends([*OPTIONS]))
+
+@pytest.mark.parametrize(("name", "backend"), on_backends(OPTIONS, FURTHER))
 def test_each_option_gives_pefts_logprobs(loaded, tmp_path, name, backend):
     base, options = OPTIONS[name]
     assert gap_to_peft(loaded(base, backend), base, trained(base, tmp_path, **options)) < LIMIT
 
 
-@pytest.mark.parametrize(("family", "backend"), on_backends([*SAMPLES, "gemma3"]))
+@pytest.mark.parametrize(("family", "backend"), on_backends([*SAMPLES, "gemma3"], FURTHER))
 def test_each_family_gives_pefts_logprobs(loaded, tmp_path, family, backend):
     running = loaded(family, backend)
     targets = ATTENTION if running.info.routed_share else "all-linear"
@@ -216,6 +225,16 @@ def test_a_copy_may_be_wider_than_the_base_and_is_checked_at_the_start_too(loade
     assert started.info.fingerprint_parts == served.info.fingerprint_parts
     with pytest.raises(StartupError, match="differs from the base's"):
         engine(loaded("llama").info.model, lora_modules={"a": str(folder)})
+
+
+def test_a_copy_may_be_narrower_than_the_base(loaded, tmp_path):
+    """Trainers save a bf16 model's frozen matrices in fp32."""
+    wide = engine(models.save(BUILDS["bf16"](), tmp_path / "base", torch.float32))
+    before = read(wide, folder := trained("bf16", tmp_path / "adapter", **TABLES))[0]
+    edit_tensors(
+        folder, lambda it: {k: v.bfloat16() if "_layer." in k else v for k, v in it.items()}
+    )
+    assert read(wide, folder)[0] == read(loaded("bf16"), folder)[0] == before
 
 
 def test_tied_terms_that_differ_are_refused(loaded, tmp_path):
