@@ -103,9 +103,10 @@ class LoraConfig:
             is_on = bool(value) or (value == {} and name.endswith(("_config", "_bdlora")))
             is_met = not is_on or bool(_HARMLESS.fullmatch(name))
         if not is_met:
+            may_be_a_note = isinstance(value, str) and name not in _VALUES
             raise StartupError(
                 f"{self._files.title} has {one_line(name, 60)} set to {one_line(repr(value), 60)}, "
-                "which seedspec does not implement"
+                f"which seedspec does not implement{'; if it is a note, remove it' * may_be_a_note}"
             )
 
     def _strength(self, rank: Any, alpha: Any) -> Strength:

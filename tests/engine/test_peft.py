@@ -374,6 +374,7 @@ def test_pefts_adapter_for_experts_is_refused(loaded, tmp_path, family):
     [
         ({"r": 4}, "has the shape [8, 72], but the model and its rank imply [4, 72]"),
         ({"r": 513}, "a rank must be from 1 to 512, not 513"),
+        ({"remarks": "checked"}, "does not implement; if it is a note, remove it"),
         ({"r": None}, "r cannot be None"),
         ({"lora_alpha": "8"}, "lora_alpha cannot be '8'"),
         ({"lora_alpha": float("nan")}, "an alpha must be a finite number, not nan"),
