@@ -172,6 +172,7 @@ OPTIONS = {
 
 # These add no code of the reader's or a backend's to the others.
 FURTHER = {"defaults", "orthogonal", "mica", "nora", "tied head", "tying by the head"}
+FURTHER |= {"regex", "rslora", "nothing to tie", "multimodal tables", "llama", "olmo2", "granite"}
 FURTHER |= {"ministral", "mistral", "olmo3", "olmoe", "qwen2", "qwen3", "smollm3", "granitemoe"}
 
 
