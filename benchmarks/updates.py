@@ -42,7 +42,7 @@ def save_steps(model: str, root: Path) -> int:
     for step in range(_NUM_FOLDERS):
         adapted = get_peft_model(network, config)
         adapted.save_pretrained(str(root / f"adapter-{step}"))
-        network = adapted.unload()
+        adapted.unload()
     return num_bytes
 
 

@@ -70,7 +70,7 @@ class Gateway:
         self.admission = Admission(config.requests)
         self.metrics = Metrics()
         _describe_flags(Defaults(config.replies, codec.generation_config), codec)
-        workers, holds = Compatibility(codec, config.draft), Holds()
+        workers, holds = Compatibility(codec, config.served_name, config.draft), Holds()
         self._fleet = fleet = Fleet(config, workers, holds, self.metrics)
         self._router, self._holds = fleet.router, holds
         self._hold_of: dict[RequestWatch, Hold] = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import logging
 import shutil
 import tempfile
@@ -99,11 +100,12 @@ def serve(
     opt.front_tls(tls_cert, tls_key)
     ApiKeys(api_key or ())
     UpdateAccess.of_flags(allow_updates, admin_key, host)
-    updates.parse_lora_modules(lora_modules)
+    adapters = updates.parse_lora_modules(lora_modules)
     if receipts:
         ReceiptLog(receipts)
     # Children get commits, so that all load the same one, after a restart too.
     given["revision"] = commit = resolve_commit(model, revision)
+    given["lora_modules"] = _pinned(adapters)
     if generation_config == "model":
         _check_generation_config(model, commit)
     if draft and draft != "suffix":
@@ -158,6 +160,13 @@ def resolve_commit(model: str, revision: str | None = None) -> str | None:
     if files.revision:
         logger.info("using %s", files.label)
     return files.revision
+
+
+def _pinned(adapters: dict[str, str]) -> list[str]:
+    """Returns --lora-modules with folders. That of an adapter on the hub is one commit's."""
+    from seedspec.model.files import locate_adapter
+
+    return [json.dumps({"name": name, "path": locate_adapter(it)}) for name, it in adapters.items()]
 
 
 def _check_generation_config(model: str, commit: str | None) -> None:

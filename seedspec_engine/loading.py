@@ -22,9 +22,8 @@ from seedspec_engine.engine import Engine, Origin
 from seedspec_engine.models import is_speculator, open_model, open_speculator
 from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import SpeculatorShape
-from seedspec_engine.policies.peft import read_adapter
-from seedspec_engine.policies.residents import Base, Residents
-from seedspec_engine.program.adapter import Adapter
+from seedspec_engine.policies.peft import PeftAdapter, read_adapter
+from seedspec_engine.policies.residents import Base, LoadedAdapter, Residents
 from seedspec_engine.sequences import CacheLimits, SequenceCache
 
 logger = logging.getLogger(__name__)
@@ -84,7 +83,8 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
 
     platform = self_check.first_sound(platforms, model) if config.self_check else platforms[0]
     loaded = {
-        source.digest: platform.load_adapter(adapter) for source, adapter in adapters.values()
+        source.digest: LoadedAdapter(platform.load_adapter(adapter), adapter.copies)
+        for source, adapter in adapters.values()
     }
     sources = {name: source for name, (source, _) in adapters.items()}
     del adapters
@@ -137,7 +137,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         windows,
     )
     grammars = GrammarCompiler(TokenBytes(vocabulary.tokenizer), model.vocab_size)
-    residents = Residents(Base(source, backend, model.num_bytes))
+    residents = Residents(Base(source, backend, model.num_bytes, model.family.table_digests()))
     residents.adapters |= loaded
     origin = Origin(config, files, vocabulary, platform, model, num_pages)
     cache = SequenceCache(limits, grammars, residents.find)
@@ -145,10 +145,10 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     return Engine(info, origin, residents, cache, warm_pages)
 
 
-def _read_adapters(config: EngineConfig, model: Model) -> dict[str, tuple[Source, Adapter]]:
+def _read_adapters(config: EngineConfig, model: Model) -> dict[str, tuple[Source, PeftAdapter]]:
     if len(config.lora_modules) > MAX_ADAPTERS:
         raise StartupError(f"--lora-modules names more than {MAX_ADAPTERS} adapters")
-    adapters: dict[str, tuple[Source, Adapter]] = {}
+    adapters = {}
     for name, path in config.lora_modules.items():
         if problem := problem_with_name(name):
             raise StartupError(f"a name in --lora-modules {problem}")

@@ -22,8 +22,8 @@ class Compatibility:
     first drafter. Drafters are checked only once a verifier has passed.
     """
 
-    def __init__(self, codec: TextCodec, draft: DraftSettings) -> None:
-        self._codec, self._draft = codec, draft
+    def __init__(self, codec: TextCodec, served_name: str, draft: DraftSettings) -> None:
+        self._codec, self._served_name, self._draft = codec, served_name, draft
         self._drafter: WorkerInfo | None = None
         self.verifier: WorkerInfo | None = None  # the first
         self.drafting_parts: dict[str, str] = {}  # what the ratio rule adds to the fingerprint
@@ -41,6 +41,10 @@ class Compatibility:
             raise StartupError(
                 f"refusing {worker}: it adds other tokens from tokenizer_config.json than this "
                 "gateway does; give both the same file, and upgrade both together"
+            )
+        if self._served_name in info.served_policies.adapters:
+            raise StartupError(
+                f"refusing {worker}: it has an adapter named {self._served_name!r}, as the base is"
             )
         ours = self._codec.revision
         if not self.verifier and ours and info.revision not in ("", ours):

@@ -22,7 +22,7 @@ from seedspec_engine.loading import fingerprint_parts, warn_of_unserved_weights
 from seedspec_engine.models import open_model
 from seedspec_engine.models.model import Model
 from seedspec_engine.policies.peft import read_adapter
-from seedspec_engine.policies.residents import Base
+from seedspec_engine.policies.residents import Base, LoadedAdapter
 
 logger = logging.getLogger(__name__)
 
@@ -114,16 +114,21 @@ class Reloader:
         # A second copy of the same texts would be most of what an update adds to the memory.
         is_alike = other and other.source.files_digest == source.files_digest
         texts = other.texts if other and is_alike else candidate.texts
-        return Base(source, backend, model.num_bytes, texts)
+        return Base(source, backend, model.num_bytes, model.family.table_digests(), texts)
 
-    def load_adapter(self, wanted: Source, root: Path | None) -> tuple[Source, object]:
-        source, adapter = read_adapter(wanted.path, root, self._origin.model)
+    def load_adapter(self, wanted: Source, root: Path | None) -> tuple[Source, LoadedAdapter]:
+        # One that is being restored may be older than the base. Only its requests are refused.
+        bases = [] if wanted.digest else self._engine.residents.bases.copy().values()
+        tables = [base.tables for base in bases]
+        source, adapter = read_adapter(wanted.path, root, self._origin.model, tables)
         files = ModelFiles(wanted.path, Path(wanted.path), None, kind="adapter")
         if wanted.digest not in ("", source.digest):
             raise changed(files)
         self._require_room(files, adapter.num_bytes)
         with sizing.enough_memory(replace(self._origin.config, model=wanted.path)):
-            return source, self._origin.platform.load_adapter(adapter)
+            return source, LoadedAdapter(
+                self._origin.platform.load_adapter(adapter), adapter.copies
+            )
 
     def free(self, digests: Collection[str], removed: list[Base]) -> None:
         """Frees what is left of bases and adapters that are no longer resident: their sequences,

@@ -1,12 +1,13 @@
 """The bases and adapters that a worker has loaded."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from seedspec.workers.messages import Refusal, RefusalReason
 from seedspec.workers.policies import PolicyId, Source
 from seedspec_engine.backends.interface import Backend
+from seedspec_engine.policies.peft_copies import Copy, problem_with_copies
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,7 +15,14 @@ class Base:
     source: Source
     backend: Backend
     num_bytes: int
+    tables: Mapping[str, str]  # its `table_digests`
     texts: Mapping[str, str] = field(default_factory=dict, repr=False)  # of an update's files
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    loaded: Any  # by the platform
+    copies: Sequence[Copy]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +39,7 @@ class Residents:
 
     def __init__(self, base: Base) -> None:
         self.bases = {base.source.digest: base}
-        self.adapters: dict[str, Any] = {}  # as the platform loaded them
+        self.adapters: dict[str, LoadedAdapter] = {}
         self.default = base.source.digest  # for a sequence that names no base. Empty refuses it.
 
     @property
@@ -54,4 +62,7 @@ class Residents:
         base, adapter = self.bases.get(digest), self.adapters.get(asked.adapter)
         if base is None or (asked.adapter and adapter is None):
             return Refusal(RefusalReason.NOT_READY, "its policy is not loaded")
-        return LoadedPolicy(PolicyId(digest, asked.adapter), base.backend, adapter)
+        if adapter and (problem := problem_with_copies(adapter.copies, base.tables)):
+            return Refusal(RefusalReason.FAILED, f"its adapter {problem}")
+        loaded = adapter.loaded if adapter else None
+        return LoadedPolicy(PolicyId(digest, asked.adapter), base.backend, loaded)

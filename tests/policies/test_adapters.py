@@ -5,10 +5,13 @@ import json
 
 import grpc
 import pytest
+from safetensors.torch import load_file, save_file
 
 from gateway.policies import updates
 from seedspec import AsyncClient, InvalidRequestError, RequestError
-from tests.policies.support import ASK, Underway, answer, gateway
+from seedspec.errors import StartupError
+from seedspec.model.files import ADAPTER_WEIGHTS
+from tests.policies.support import ASK, Underway, answer, gateway, network
 from tests.support.cluster import metric
 from tests.support.services import run, wait_until
 
@@ -55,6 +58,21 @@ def test_replies_finish_on_an_adapter_that_is_replaced_or_unloaded(front, verifi
     wait_until(lambda: not (verifier.engine.residents.adapters or verifier.engine.cache.kept_pages))
 
 
+def test_an_adapter_with_a_copy_of_the_head_runs_only_on_a_base_that_has_it(front, shelf):
+    client, folder = front.client, shelf.copy(shelf.adapter(1))
+    copy = {"base_model.model.lm_head.base_layer.weight": network(1).lm_head.weight.bfloat16()}
+    save_file(load_file(folder / ADAPTER_WEIGHTS) | copy, folder / ADAPTER_WEIGHTS)
+    with pytest.raises(InvalidRequestError, match="a copy of lm_head that differs"):
+        client.load_adapter("tuned", str(folder))
+    client.update_weights(shelf.base(1))
+    client.load_adapter("tuned", str(folder))
+    assert answer(client, "tuned") == shelf.fresh(shelf.base(1), str(folder))
+    client.update_weights(shelf.base(0))
+    with pytest.raises(RequestError, match="a copy of lm_head that differs"):
+        answer(client, "tuned")
+    assert answer(client) == shelf.fresh(shelf.base(0))
+
+
 def test_names_and_their_number_are_limited(front, shelf, monkeypatch):
     monkeypatch.setattr(updates, "MAX_ADAPTERS", 1)
     front.client.load_adapter("org/α 1", shelf.adapter(1))  # noqa: RUF001
@@ -62,6 +80,12 @@ def test_names_and_their_number_are_limited(front, shelf, monkeypatch):
     for name, cause in (causes | {"second": "1 adapters are loaded"}).items():
         with pytest.raises(InvalidRequestError, match=f"^name: .*{cause}"):
             front.client.load_adapter(name, shelf.adapter(1))
+
+
+def test_a_gateway_refuses_a_starting_adapter_with_the_bases_name(services, shelf):
+    verifier = services.verifier(shelf.base(0), lora_modules={"base": shelf.adapter(1)})
+    with pytest.raises(StartupError, match="an adapter named 'base', as the base is"):
+        gateway(services, shelf, verifier)
 
 
 def test_a_receipt_names_its_adapter_and_replay_finds_it_under_any_name(front, shelf):
