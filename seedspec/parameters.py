@@ -121,6 +121,7 @@ class Parameters(TypedDict, total=False):
     return_token_ids: Annotated[bool | None, _PLAIN]
     return_receipt: Annotated[bool | None, _PLAIN]
     return_origins: Annotated[bool | None, _PLAIN]
+    return_sampling_mask: Annotated[bool | None, _PLAIN]
     priority: Annotated[
         int | None,
         Parameter(0, (-(2**63), 2**63 - 1), help="Lower runs sooner. It changes no reply."),

@@ -123,6 +123,7 @@ class Completion:
     reasoning_content: str = ""
     tool_call_deltas: tuple[ToolCallDelta, ...] = ()
     stop_string: str = ""  # the one that ended it
+    sampling_mask: Sequence[Sequence[int]] = ()  # for each token, the ids that it was drawn from
 
     @staticmethod
     def join(pieces: Iterable["Completion"]) -> "Completion":
@@ -135,6 +136,7 @@ class Completion:
             logprobs=tuple(chain.from_iterable(part.logprobs for part in parts)),
             tool_calls=tuple(chain.from_iterable(part.tool_calls for part in parts)),
             origins=tuple(chain.from_iterable(part.origins for part in parts)),
+            sampling_mask=tuple(chain.from_iterable(part.sampling_mask for part in parts)),
             reasoning_content="".join(part.reasoning_content for part in parts),
             tool_call_deltas=(),
             finish_reason=parts[-1].finish_reason,

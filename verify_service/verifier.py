@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 
+import numpy as np
+
 from seedspec.model.grammar import GrammarError
 from seedspec.types import TokenLogprobs
 from seedspec.workers.messages import Refusal, RefusalReason, Verdict, VerifyEntry
@@ -119,6 +121,8 @@ class Verifier:
         verdict = Verdict(tokens)
         if segment.sampling.logprobs is not None:
             verdict.logprobs, verdict.prompt_logprobs = _logprobs(kept), _logprobs(scores)
+        if segment.sampling.with_support:
+            verdict.sampling_mask = [np.asarray(pick.support, "<u4").tobytes() for pick in kept]
         if entry.wants_hidden_state and kept and output.hidden_states is not None:
             verdict.hidden_state = encode_state(output.hidden_states[last_row])
         return verdict

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from seedspec.errors import StartupError
 from seedspec.types import TokenLogprobs
 from seedspec.workers.messages import (
     HIDDEN_VALUE_BYTES,
+    MASK_ID_BYTES,
     Draft,
     ProposeEntry,
     Refusal,
@@ -47,6 +50,10 @@ def problem_with_verdict(
     state = outcome.hidden_state
     if state and len(state) != HIDDEN_VALUE_BYTES * info.hidden_size:
         return f"a hidden state is not {info.hidden_size} values"
+    if (setup.sampling.with_support or outcome.sampling_mask) and (
+        problem := _problem_with_masks(outcome, setup, info)
+    ):
+        return problem
     if num_top is None:
         return "it has logprobs unasked" if outcome.logprobs or outcome.prompt_logprobs else None
     return _problem_with_logprobs(
@@ -87,6 +94,19 @@ def _was_guessed(accepted: Sequence[int], entry: VerifyEntry) -> bool:
         return False
     token = accepted[last]
     return token == draft[last] or any((it.index, it.token) == (last, token) for it in entry.leaves)
+
+
+def _problem_with_masks(verdict: Verdict, setup: SequenceSetup, info: WorkerInfo) -> str | None:
+    if len(verdict.sampling_mask) != len(verdict.tokens):
+        return "its sampling masks are not one for each token"
+    most_bytes = MASK_ID_BYTES * setup.most_mask_ids(info.vocab_size)
+    for token, mask in zip(verdict.tokens, verdict.sampling_mask, strict=True):
+        if len(mask) > most_bytes or len(mask) % MASK_ID_BYTES:
+            return "a sampling mask is larger than was asked for, or is not whole ids"
+        ids = np.frombuffer(mask, "<u4")
+        if token not in ids or ids[-1] >= info.vocab_size or (ids[1:] <= ids[:-1]).any():
+            return "a sampling mask is not ascending ids of the vocabulary, with its token"
+    return None
 
 
 def _problem_with_logprobs(

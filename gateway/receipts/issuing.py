@@ -86,9 +86,8 @@ async def with_receipts(
 def _recorded_part(piece: Completion) -> Completion:
     """Returns the piece without what no receipt has, which may be most of its memory."""
     own = [each.without_top() for each in arrays_in(piece.logprobs)]
-    return replace(
-        piece, logprobs=own[0] if own else (), prompt_logprobs=(), origins=(), tool_call_deltas=()
-    )
+    piece = replace(piece, logprobs=own[0] if own else (), prompt_logprobs=(), sampling_mask=())
+    return replace(piece, origins=(), tool_call_deltas=())
 
 
 def _receipt(request: ValidRequest, reply: Completion) -> Receipt:

@@ -1,5 +1,6 @@
 """Builds a reply's pieces from verified tokens."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -98,6 +99,7 @@ class ReplyBuilder:
         texts: list[str] = []
         logprobs: list[TokenLogprobs] = []
         origins: list[Origin] = []
+        masks: list[bytes] = []
         for verdict, draft in verdicts:
             if reader.finish_reason:
                 break
@@ -112,6 +114,7 @@ class ReplyBuilder:
                     break
             if request.logprobs is not None:
                 logprobs += self._likeliest(verdict.logprobs[:count], request.logprobs)
+            masks += verdict.sampling_mask[:count]
             if request.return_origins:
                 origins += origins_of(verdict.tokens, draft)
             if draft:
@@ -126,6 +129,7 @@ class ReplyBuilder:
             tool_calls=calls,
             tool_call_deltas=deltas,
             origins=tuple(map(TokenOrigin, origins, texts)),
+            sampling_mask=[array("I", mask) for mask in masks] if masks else (),
         )
         if reason := reader.finish_reason:
             piece = replace(

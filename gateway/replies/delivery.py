@@ -15,7 +15,8 @@ _TURN_BYTES = 256 << 10
 
 def is_long(piece: Completion) -> bool:
     """Returns whether encoding the piece in one go would hold up other streams."""
-    if len(piece.token_ids) + len(piece.prompt_token_ids) > _MOST_IDS:
+    num_mask_ids = sum(map(len, piece.sampling_mask))
+    if len(piece.token_ids) + len(piece.prompt_token_ids) + num_mask_ids > _MOST_IDS:
         return True
     arrays = arrays_in(piece.logprobs, piece.prompt_logprobs)
     return bool(arrays) and (

@@ -1,6 +1,7 @@
 """Joins a reply's pieces as they come, so that holding them costs only what they say."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gateway.replies.logprobs import LogprobArrays, arrays_in
@@ -21,6 +22,7 @@ class JoinedPieces:
         self._logprobs: LogprobArrays | None = None
         self._calls: list[ToolCall] = []
         self._origins: list[TokenOrigin] = []
+        self._masks: list[Sequence[int]] = []
         self.add(first)
 
     def add(self, piece: Completion) -> None:
@@ -33,6 +35,7 @@ class JoinedPieces:
         self._token_ids.extend(piece.token_ids)
         self._calls += piece.tool_calls
         self._origins += piece.origins
+        self._masks += piece.sampling_mask
         for more in arrays_in(piece.logprobs):
             if self._logprobs is None:
                 self._logprobs = LogprobArrays(more.token_bytes)
@@ -47,6 +50,7 @@ class JoinedPieces:
             logprobs=self._logprobs or (),
             tool_calls=tuple(self._calls),
             origins=tuple(self._origins),
+            sampling_mask=self._masks or (),
             reasoning_content=self._reasoning.decode(),
             tool_call_deltas=tuple(
                 replace(first, arguments=text.decode()) for first, text in self._deltas.values()

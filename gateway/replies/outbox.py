@@ -15,8 +15,8 @@ from gateway.replies.joining import JoinedPieces
 from gateway.replies.sizes import (
     check_reply_size,
     generated_bytes,
+    limited_bytes,
     prompt_bytes,
-    room_for_tokens,
     too_large,
 )
 from gateway.validation.request import ValidRequest
@@ -58,7 +58,7 @@ class Outbox:
         self._share, self._deadline, self._on_settled = share, deadline, on_settled
         self._running = self._unfinished = request.num_replies
         self._is_settled = False
-        self._tokens_left = room_for_tokens(request, limits.max_reply_bytes)  # in whole replies
+        self._room = limits.max_reply_bytes - prompt_bytes(request)  # for whole replies
         self._most_pieces = 0 if is_whole else _SPARE_PIECES + 2 * request.num_replies
         self._pieces: deque[Completion] = deque()
         self._joined: dict[int, JoinedPieces] = {}  # by index; they come after `_pieces`
@@ -73,7 +73,8 @@ class Outbox:
         if piece.tool_call_deltas and self._is_whole:
             piece = replace(piece, tool_call_deltas=())
         size = generated_bytes(piece)
-        self._tokens_left -= len(piece.token_ids)
+        if self._is_whole:
+            self._room -= limited_bytes(self._request, piece)
         if not self._joined and len(self._pieces) < self._most_pieces:
             self._pieces.append(piece)
             size += _PIECE_BYTES
@@ -148,8 +149,8 @@ class Outbox:
         self._unread_bytes += size
         self._share.add(size)
         if self._is_whole:
-            if self._tokens_left < 0:
-                self._drop(too_large(self._limits.max_reply_bytes))
+            if self._room < 0:
+                self._drop(too_large(self._request, self._limits.max_reply_bytes))
         elif self._unread_bytes > (limit := self._limits.max_unread_bytes) and not self._is_reading:
             cause = f"the client has left more than {limit} bytes of the reply unread"
             self._drop(RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, cause))

@@ -6,6 +6,7 @@ from seedspec.errors import InvalidRequestError
 from seedspec.types import Completion
 
 _ID_BYTES, _ORIGIN_BYTES = 4, 120
+_MASK_BYTES = 120  # of the array around a sampling mask's ids
 _MOST_CEILING = 4  # times the limit
 
 
@@ -15,6 +16,8 @@ def generated_bytes(piece: Completion) -> int:
     size += _ID_BYTES * len(piece.token_ids) + _ORIGIN_BYTES * len(piece.origins)
     if piece.logprobs:
         size += sum(each.num_bytes for each in arrays_in(piece.logprobs))
+    if piece.sampling_mask:
+        size += _mask_bytes(piece)
     if piece.tool_calls:
         size += sum(len(call.arguments) for call in piece.tool_calls)
     if piece.tool_call_deltas:
@@ -45,26 +48,47 @@ def check_reply_size(request: ValidRequest, is_whole: bool, limit: int) -> None:
         )
     fewest = request.n * sum(_fewest_tokens(request, prompt) for prompt in request.prompts)
     most = request.n * sum(it.max_tokens for it in request.prompts) * request.has_max_tokens
-    if is_whole and max(fewest, most // _MOST_CEILING) > room_for_tokens(request, limit):
-        raise too_large(limit)
+    each = _token_bytes(request) + _least_mask_bytes(request)
+    if is_whole and each * max(fewest, most // _MOST_CEILING) > limit - size:
+        raise too_large(request, limit)
 
 
-def room_for_tokens(request: ValidRequest, limit: int) -> int:
-    """Returns how many tokens its whole replies may have.
+def limited_bytes(request: ValidRequest, piece: Completion) -> int:
+    """Returns what a piece counts towards the limit on a request's whole replies.
 
-    Their text is left out, so that the number is known before the work.
+    Its text is left out, so that the limit is a number of tokens that is known before the work,
+    unless there are sampling masks.
     """
-    top = request.logprobs
-    each = _ID_BYTES + (0 if top is None else bytes_a_token(top))
-    return (limit - prompt_bytes(request)) // (each + _ORIGIN_BYTES * request.return_origins)
+    return _token_bytes(request) * len(piece.token_ids) + _mask_bytes(piece)
 
 
-def too_large(limit: int) -> InvalidRequestError:
-    return InvalidRequestError(
-        "max_tokens",
-        f"the replies could need more than the {limit} bytes that a request may hold; "
-        "stream them, or lower n, max_tokens or logprobs",
-    )
+def too_large(request: ValidRequest, limit: int) -> InvalidRequestError:
+    advice = "stream them, or lower n, max_tokens or logprobs"
+    if request.sampling.with_support:
+        advice += ", or top_k, which bounds each sampling mask"
+    problem = f"the replies could need more than the {limit} bytes that a request may hold"
+    return InvalidRequestError("max_tokens", f"{problem}; {advice}")
+
+
+def _token_bytes(request: ValidRequest) -> int:
+    logprobs = 0 if request.logprobs is None else bytes_a_token(request.logprobs)
+    return _ID_BYTES + logprobs + _ORIGIN_BYTES * request.return_origins
+
+
+def _mask_bytes(piece: Completion) -> int:
+    masks = piece.sampling_mask
+    return _MASK_BYTES * len(masks) + _ID_BYTES * sum(map(len, masks))
+
+
+def _least_mask_bytes(request: ValidRequest) -> int:
+    """Returns about the least that each token's sampling mask will take."""
+    sampling = request.sampling
+    if not sampling.with_support:
+        return 0
+    if sampling.top_p < 1 or sampling.min_p or any(it.grammar for it in request.prompts):
+        return _MASK_BYTES + _ID_BYTES
+    num_ids = request.setup_of(0).most_mask_ids(request.policy.model.vocab_size)
+    return _MASK_BYTES + _ID_BYTES * num_ids
 
 
 def _fewest_tokens(request: ValidRequest, prompt: ValidPrompt) -> int:

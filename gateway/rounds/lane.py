@@ -14,6 +14,7 @@ from gateway.fleet.links import HEARTBEAT_SECONDS, DrafterLink, VerifierLink, Wo
 from gateway.observing.metrics import Metrics
 from gateway.replies.writer import Writer
 from gateway.rounds.drafting import Drafting
+from gateway.rounds.mask_budget import fit_masks
 from gateway.rounds.planning import DraftPlan, Sparsity
 from gateway.rounds.ratio_drafting import RatioDrafting
 from gateway.rounds.scheduler import Scheduler, Work
@@ -138,10 +139,10 @@ class Lane:
         rows = sum([work.num_tokens + work.num_recorded for work in batch])
         drafts = self.drafting.planner.prune(self.drafting.drafts_of(batch), rows, plan)
         wants_hidden_state = self.drafting.wants_hidden_state
-        entries = [
-            _entry(work, draft, wants_hidden_state)
-            for work, draft in zip(batch, drafts, strict=True)
-        ]
+        assert self.verifier.info is not None
+        fitted = fit_masks(list(zip(batch, drafts, strict=True)), self.verifier.info)
+        batch = [work for work, _ in fitted]
+        entries = [_entry(work, draft, wants_hidden_state) for work, draft in fitted]
         setups, claim = [work.sequence.setup for work in batch], self.scheduler.claim
         start = time.perf_counter()
         try:

@@ -56,6 +56,8 @@ class Sequence:
         self._unwritten: list[tuple[Verdict, abc.Sequence[int]]] = []  # each with its draft
         self.setup = request.setup_of(index)
         self.setup_size = self.setup.size
+        self.most_mask_ids = self.setup.most_mask_ids(self.policy.model.vocab_size)
+        self.num_rounds_left_out = 0  # in a row, for want of room for its sampling masks
         self.grammar_bytes = self._prompt.grammar.reply_bytes if self._prompt.grammar else 0
         self._outbox = self.request_key = outbox
         self._parked_until = 0.0

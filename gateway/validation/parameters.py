@@ -45,6 +45,7 @@ def check_sampling(parameters: Parameters, vocab_size: int) -> Sampling:
         seed=fresh_seed() if seed is None else seed,
         logprobs=max((it for it in tops if it is not None), default=None),
         sampled_logprobs=checked(parameters, "logprobs_mode") == "sampled",
+        with_support=bool(parameters.get("return_sampling_mask")),
         logit_bias=_logit_bias(parameters.get("logit_bias") or {}, vocab_size),
         **numbers,
     )

@@ -263,6 +263,7 @@ def encode_completion(completion: Completion) -> pb.Completion:
             for it in completion.tool_call_deltas
         ],
         stop_string=completion.stop_string,
+        sampling_mask=[prompt_pb2.TokenIds(ids=mask) for mask in completion.sampling_mask],
     )
 
 
@@ -291,6 +292,7 @@ def decode_completion(completion: pb.Completion) -> Completion:
             for it in completion.tool_call_deltas
         ),
         stop_string=completion.stop_string,
+        sampling_mask=tuple(tuple(mask.ids) for mask in completion.sampling_mask),
     )
 
 

@@ -279,6 +279,7 @@ class Verdict(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATE_FIELD_NUMBER: _builtins.int
+    SAMPLING_MASK_FIELD_NUMBER: _builtins.int
     hidden_state: _builtins.bytes
     """If it was asked for: the output layer's input that produced the last token, in little-endian
     bfloat16.
@@ -297,6 +298,12 @@ class Verdict(_message.Message):
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_logprobs_pb2.TokenLogprobs]:
         """One for each of the entry's `scored_tokens`."""
 
+    @_builtins.property
+    def sampling_mask(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """One for each token, if the sequence's setup has `with_support`: the ids that it was drawn from,
+        in ascending order, as little-endian uint32.
+        """
+
     def __init__(
         self,
         *,
@@ -304,10 +311,11 @@ class Verdict(_message.Message):
         logprobs: _abc.Iterable[_logprobs_pb2.TokenLogprobs] | None = ...,
         prompt_logprobs: _abc.Iterable[_logprobs_pb2.TokenLogprobs] | None = ...,
         hidden_state: _builtins.bytes = ...,
+        sampling_mask: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_state", b"hidden_state", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_state", b"hidden_state", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling_mask", b"sampling_mask", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -427,6 +435,7 @@ class VerifyRoundsResponse(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     OTHERS_FIELD_NUMBER: _builtins.int
+    SAMPLING_MASKS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def load(self) -> _worker_pb2.WorkerLoad:
         """After the round."""
@@ -455,6 +464,10 @@ class VerifyRoundsResponse(_message.Message):
     def others(self) -> Global___Claim:
         """As in VerifyResponse."""
 
+    @_builtins.property
+    def sampling_masks(self) -> Global___PackedSamplingMasks:
+        """Absent if no verdict has any."""
+
     def __init__(
         self,
         *,
@@ -465,14 +478,45 @@ class VerifyRoundsResponse(_message.Message):
         prompt_logprobs: Global___PackedLogprobs | None = ...,
         hidden_states: _abc.Iterable[_builtins.bytes] | None = ...,
         others: Global___Claim | None = ...,
+        sampling_masks: Global___PackedSamplingMasks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "logprobs", b"logprobs", "others", b"others", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "logprobs", b"logprobs", "others", b"others", "prompt_logprobs", b"prompt_logprobs", "sampling_masks", b"sampling_masks", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "load", b"load", "logprobs", b"logprobs", "others", b"others", "prompt_logprobs", b"prompt_logprobs", "refusals", b"refusals", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "load", b"load", "logprobs", b"logprobs", "others", b"others", "prompt_logprobs", b"prompt_logprobs", "refusals", b"refusals", "sampling_masks", b"sampling_masks", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifyRoundsResponse: _TypeAlias = VerifyRoundsResponse  # noqa: Y015
+
+@_typing.final
+class PackedSamplingMasks(_message.Message):
+    """The sampling masks of a round's verdicts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each entry, how many of them are its own."""
+
+    @_builtins.property
+    def masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in Verdict."""
+
+    def __init__(
+        self,
+        *,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+        masks: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "masks", b"masks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PackedSamplingMasks: _TypeAlias = PackedSamplingMasks  # noqa: Y015
 
 @_typing.final
 class PackedLogprobs(_message.Message):

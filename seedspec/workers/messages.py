@@ -19,6 +19,7 @@ from seedspec.workers.processors import Processors
 from seedspec.workers.sampling import Constraints, Proposal, Sampling, ThinkingBudget
 
 HIDDEN_VALUE_BYTES = 2  # a hidden state travels as bfloat16
+MASK_ID_BYTES = 4  # a sampling mask travels as uint32
 
 _UNCONSTRAINED = Constraints()
 
@@ -38,6 +39,13 @@ class SequenceSetup:
         listed = len(self.sampling.logit_bias) + len(masks.end_token_ids)
         ids = self.prompt_length + len(masks.allowed_token_ids) + sum(map(len, masks.bad_words))
         return len((masks.grammar or "").encode()) + 16 * listed + 4 * ids
+
+    def most_mask_ids(self, vocab_size: int) -> int:
+        """Returns the size of the largest sampling mask that a token could have, or 0 for none."""
+        if not self.sampling.with_support:
+            return 0
+        top_k = self.sampling.top_k if self.sampling.temperature else 1
+        return min(top_k or vocab_size, len(self.constraints.allowed_token_ids) or vocab_size)
 
     def encode(self) -> worker_pb2.SequenceSetup:
         parts = (self.sampling, self.constraints)
@@ -281,6 +289,7 @@ class Verdict:
     logprobs: Sequence[TokenLogprobs] = ()
     prompt_logprobs: Sequence[TokenLogprobs] = ()
     hidden_state: bytes = b""
+    sampling_mask: Sequence[bytes] = ()
 
     @property
     def num_accepted(self) -> int:
@@ -292,6 +301,7 @@ class Verdict:
             logprobs=map(encode_logprobs, self.logprobs),
             prompt_logprobs=map(encode_logprobs, self.prompt_logprobs),
             hidden_state=self.hidden_state,
+            sampling_mask=self.sampling_mask,
         )
 
     @staticmethod
@@ -301,6 +311,7 @@ class Verdict:
             list(map(decode_logprobs, verdict.logprobs)),
             list(map(decode_logprobs, verdict.prompt_logprobs)),
             verdict.hidden_state,
+            verdict.sampling_mask[:] or (),
         )
 
 
@@ -332,6 +343,11 @@ class WorkerInfo:
     @property
     def paging(self) -> Paging:
         return Paging(self.page_size, self.group_windows)
+
+    @property
+    def returns_sampling_masks(self) -> bool:
+        """Whether a verifier heeds `with_support`, which came in one release with policies."""
+        return self.policies is not None
 
     @property
     def served_policies(self) -> Policies:

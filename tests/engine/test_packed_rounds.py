@@ -55,7 +55,7 @@ def sent(message):
 
 @given(
     few(st.builds(VerifyEntry, UPDATES, few(IDS), FLAGS, few(IDS), LEAVES, PROPOSALS, FLAGS)),
-    few(REFUSALS | st.builds(Verdict, few(IDS), LOGPROBS, LOGPROBS, STATES)),
+    few(REFUSALS | st.builds(Verdict, few(IDS), LOGPROBS, LOGPROBS, STATES, few(STATES))),
 )
 def test_a_verifiers_round_survives_packing(entries, outcomes):
     request = sent(verify.pack_request("", [], entries))

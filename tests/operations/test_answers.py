@@ -56,6 +56,7 @@ OF_A_VERIFIER = {
     "another token's logprob": with_logprobs(token_id=10**6),
     "no such top token": with_logprobs(top=(TopLogprob(10**6, -1.0),)),
     "half a hidden state": each(lambda it: replace(it, hidden_state=b"1")),
+    "a sampling mask unasked": each(lambda it: replace(it, sampling_mask=[b"1234"])),
     "a grammar that is not there": refusing(RefusalReason.NOT_READY),
 }
 

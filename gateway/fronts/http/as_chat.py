@@ -20,7 +20,7 @@ from seedspec.errors import InvalidRequestError, one_line
 from seedspec.parameters import PARAMETERS
 
 # These APIs have another name for each of these, or no place for what it returns.
-_NOT_PASSED = {"echo", "logprobs", "max_tokens", "n", "prompt_logprobs"}
+_NOT_PASSED = {"echo", "logprobs", "max_tokens", "n", "prompt_logprobs", "return_sampling_mask"}
 _BEYOND_PARAMETERS = {
     "add_generation_prompt",
     "chat_template_kwargs",

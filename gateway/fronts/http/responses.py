@@ -77,6 +77,7 @@ class ChoicesRenderer(Renderer):
             or piece.logprobs
             or piece.prompt_token_ids
             or piece.origins
+            or piece.sampling_mask
             or piece.finish_reason
         )
         if not (shown or self._request.return_token_ids or piece.index not in self._started):
@@ -128,6 +129,8 @@ class ChoicesRenderer(Renderer):
             choice["token_ids"] = piece.token_ids
         if request.return_origins:
             choice["origins"] = (each._asdict() for each in piece.origins)
+        if request.sampling.with_support:
+            choice["sampling_mask"] = Nested(piece.sampling_mask)
         if piece.receipt:
             choice["receipt"] = json.loads(piece.receipt)
         return choice

@@ -60,6 +60,7 @@ def pack_response(
         logprobs=_pack_logprobs([it.logprobs for it in verdicts]),
         prompt_logprobs=_pack_logprobs([it.prompt_logprobs for it in verdicts]),
         hidden_states=pack_column([it.hidden_state for it in verdicts]),
+        sampling_masks=_pack_masks([it.sampling_mask for it in verdicts]),
     )
 
 
@@ -70,8 +71,15 @@ def unpack_outcomes(response: pb.VerifyRoundsResponse, count: int) -> list[Verdi
         _unpack_logprobs(response.logprobs, count),
         _unpack_logprobs(response.prompt_logprobs, count),
         unpack_column(response.hidden_states, count, b""),
+        split(response.sampling_masks.masks[:], response.sampling_masks.counts, count),
     )
     return parts.with_refusals(verdicts, response.refusals)
+
+
+def _pack_masks(masks: Sequence[Sequence[bytes]]) -> pb.PackedSamplingMasks | None:
+    if not any(masks):
+        return None
+    return pb.PackedSamplingMasks(counts=list(map(len, masks)), masks=flatten(masks))
 
 
 def _pack_logprobs(logprobs: Sequence[Sequence[TokenLogprobs]]) -> pb.PackedLogprobs | None:
