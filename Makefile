@@ -70,8 +70,8 @@ build/clients/%/installed: tests/clients/requirements/%.txt | $(VENV)/installed
 	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-compile --requirement $<
 	touch $@
 
-# guidellm needs PyTorch. It finds the project's, after its own packages.
-build/clients/guidellm/installed: BORROW = realpath $(VENV)/lib/*/site-packages \
+# guidellm and TRL need PyTorch. They find the project's, after their own packages.
+build/clients/guidellm/installed build/clients/trl/installed: BORROW = realpath $(VENV)/lib/*/site-packages \
 	> $$(echo $(@D)/lib/*/site-packages)/project.pth
 
 check-install: install  ## Serve from a wheel, and from a git URL, each in a new environment.

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.policies.conftest import shelf  # noqa: F401 - a fixture
 from tests.support.http import Http
 
 

@@ -5,7 +5,7 @@ import importlib.metadata
 import jsonschema
 import pytest
 
-from tests.support.http import CHAT, COMPLETIONS
+from tests.support.http import CHAT, COMPLETIONS, GENERATE
 
 
 @pytest.fixture
@@ -50,7 +50,8 @@ def test_the_bodies_are_described_as_they_are_checked(http, document):
         schema = {**content["application/json"]["schema"], "components": document["components"]}
         return jsonschema.Draft202012Validator(schema).is_valid(body)
 
-    assert all("requestBody" in it["post"] for it in document["paths"].values() if "post" in it)
+    posts = [it["post"] for it in document["paths"].values() if "post" in it]
+    assert all("requestBody" in it or "501" in it["responses"] for it in posts)
     message = {"role": "user", "content": [{"type": "text", "text": "a"}], "id": "m"}
     for path, body, is_valid in [
         (COMPLETIONS, {"prompt": [[1]], "top_p": 0.5, "user": "a", "suffix": ""}, True),
@@ -63,5 +64,7 @@ def test_the_bodies_are_described_as_they_are_checked(http, document):
         (CHAT, {"messages": [{**message, "role": "pirate"}]}, False),
         ("/tokenize", {"messages": [message]}, True),
         ("/detokenize", {"tokens": ["a"]}, False),
+        (GENERATE, {"token_ids": [1], "sampling_params": {"max_tokens": 1, "top_k": 2}}, True),
+        (GENERATE, {"token_ids": [1], "sampling_params": {"top_p": 2}}, False),
     ]:
         assert is_described(path, body) == (http.call("POST", path, body)[0] == 200) == is_valid

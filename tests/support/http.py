@@ -5,6 +5,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+GENERATE = "/inference/v1/generate"
 
 
 def strict_json(data):
@@ -18,15 +19,15 @@ class Http:
     def __init__(self, url):
         self._address = url.removeprefix("http://")
 
-    def send(self, method, path, body=None):
+    def send(self, method, path, body=None, **headers):
         """Returns the connection, with the response yet to be read."""
         connection = HTTPConnection(self._address, timeout=60)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request(method, path, data, {"content-type": "application/json"})
+        connection.request(method, path, data, {"content-type": "application/json", **headers})
         return connection
 
-    def call(self, method, path, body=None):
-        with closing(self.send(method, path, body)) as connection:
+    def call(self, method, path, body=None, **headers):
+        with closing(self.send(method, path, body, **headers)) as connection:
             response = connection.getresponse()
             assert response.getheader("content-type") == "application/json"
             return response.status, strict_json(response.read())

@@ -13,16 +13,18 @@ from starlette.requests import ClientDisconnect
 
 from gateway.core import Gateway
 from gateway.fronts.http import errors, requests, tokenizing
+from gateway.fronts.http.admin_api import calls, commands, server_info
 from gateway.fronts.http.generation import Generation
 from gateway.fronts.http.messages_api.requests import COUNT_TOKENS, MESSAGES
 from gateway.fronts.http.openapi import describe_api
 from gateway.fronts.http.queries import Answer
 from gateway.fronts.http.responses_api.requests import RESPONSES, refuse_stored
 from gateway.fronts.http.routes import Json, Query, Route
+from gateway.fronts.http.tokens_api.requests import GENERATE
 from seedspec.errors import RequestError
 from seedspec.types import ModelInfo
 
-_POSTS: list[Route | Query] = [
+_POSTS: list[Route | Query | calls.Command] = [
     tokenizing.TOKENIZE,
     tokenizing.DETOKENIZE,
     requests.COMPLETIONS,
@@ -30,6 +32,8 @@ _POSTS: list[Route | Query] = [
     RESPONSES,
     MESSAGES,
     COUNT_TOKENS,
+    GENERATE,
+    *commands.COMMANDS,
 ]
 
 
@@ -40,6 +44,7 @@ def build_app(gateway: Gateway) -> FastAPI:
         openapi_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
+    app.add_middleware(server_info.UnderVllmPrefix)
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, errors.respond)
     for status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
@@ -51,6 +56,7 @@ def build_app(gateway: Gateway) -> FastAPI:
         _add_post(app, gateway, route)
     for add_route in (app.get, app.delete):
         add_route("/v1/responses/{id:path}", status_code=HTTPStatus.NOT_FOUND)(refuse_stored)
+    _add_trainers_routes(app, gateway)
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:
@@ -73,12 +79,14 @@ def build_app(gateway: Gateway) -> FastAPI:
             "system_fingerprint": model.fingerprint,
             "fingerprint_parts": model.fingerprint_parts,
             "revision": model.revision or None,
+            "parent": model.parent or None,
+            "weight_version": model.weight_version or None,
         }
 
     @app.get("/tokenizer_info")
-    async def tokenizer_info(request: Request) -> Json:
+    async def tokenizer_info(request: Request, model: str | None = None) -> Json:
         gateway.keys.check(request.headers)
-        return tokenizing.describe_tokenizer(gateway)
+        return tokenizing.describe_tokenizer((await gateway.latest_catalog()).named(model))
 
     @app.get("/version")
     async def version() -> Json:
@@ -106,11 +114,37 @@ def build_app(gateway: Gateway) -> FastAPI:
     return app
 
 
-def _add_post(app: FastAPI, gateway: Gateway, route: Route | Query) -> None:
+def _add_trainers_routes(app: FastAPI, gateway: Gateway) -> None:
+    """Adds the routes that trainers call, and that change nothing."""
+    for path in commands.NCCL_ROUTES:
+        app.post(path, status_code=HTTPStatus.NOT_IMPLEMENTED)(commands.refuse_nccl)
+
+    @app.get("/is_paused")
+    async def is_paused(request: Request) -> Json:
+        gateway.keys.check(request.headers)
+        return {"is_paused": gateway.updates.is_paused}
+
+    @app.get("/server_info")
+    async def describe_server(request: Request) -> Json:
+        gateway.keys.check(request.headers)
+        return await server_info.describe_server(gateway)
+
+    @app.get("/get_world_size")  # TRL asks this first, and would hide a refusal behind a KeyError
+    async def world_size() -> Json:
+        return {"world_size": 1}
+
+    @app.get(f"{server_info.VLLM_PREFIX}/version")
+    async def vllm_version() -> Json:
+        return {"version": server_info.VLLM_VERSION, "seedspec_version": app.version}
+
+
+def _add_post(app: FastAPI, gateway: Gateway, route: Route | Query | calls.Command) -> None:
     @app.post(route.path, summary=route.summary)
     async def post(request: Request) -> Response:
         if isinstance(route, Route):
             return Generation(gateway, request, route)
+        if isinstance(route, calls.Command):
+            return await calls.respond(gateway, request, route)
         return Answer(gateway, request, route)
 
 

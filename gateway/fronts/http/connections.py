@@ -40,6 +40,7 @@ class Connections:
         self.waiting: dict[Connection, None] = {}  # for their clients; the longest first
         self.answering: set[Connection] = set()
         self.most_answering = max(limit - max(limit // 16, 2), 1)
+        self.most_with_admins = (self.most_answering + limit) // 2
         self._limit = limit
 
     async def accept(self, listening: socket.socket) -> None:
@@ -96,9 +97,13 @@ class Connection(H11Protocol):
         self._opening.add_done_callback(lambda _: None if self.transport else accepted.close())
 
     @contextlib.contextmanager
-    def answering(self) -> Iterator[None]:
-        """Keeps the connection while its request runs, or raises RequestError."""
-        if len(self._all.answering) >= (most := self._all.most_answering):
+    def answering(self, is_admin: bool = False) -> Iterator[None]:
+        """Keeps the connection while its request runs, or raises RequestError.
+
+        An administrator has more room, or the requests that a pause keeps could shut out its end.
+        """
+        most = self._all.most_with_admins if is_admin else self._all.most_answering
+        if len(self._all.answering) >= most:
             raise queue_is_full(f"requests on {most} connections")
         self._stop_waiting()
         self._all.answering.add(self)

@@ -15,9 +15,20 @@ DescribeError: TypeAlias = Callable[[Exception], tuple[int, dict[str, Any]]]
 
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.FAILED_PRECONDITION: HTTPStatus.BAD_REQUEST,
     grpc.StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
+    grpc.StatusCode.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
+    grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
     grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
     grpc.StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+    # The request should be sent again, which TRL does only after a 5xx.
+    grpc.StatusCode.ABORTED: HTTPStatus.SERVICE_UNAVAILABLE,
+    grpc.StatusCode.UNIMPLEMENTED: HTTPStatus.NOT_IMPLEMENTED,
+}
+# For the causes that share a status with another.
+_CODES = {
+    grpc.StatusCode.ABORTED: "aborted",
+    grpc.StatusCode.FAILED_PRECONDITION: "failed_precondition",
 }
 _HEADERS: dict[int, dict[str, str]] = {
     HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
@@ -44,6 +55,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
         case RequestError():
             status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+            code = _CODES.get(error.code)
             if isinstance(error, InvalidRequestError) and error.field != "body":
                 param = error.field
             if isinstance(error, ContextLengthError):  # some clients read the code, some the words

@@ -10,6 +10,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
+from gateway.fronts.http.admin_api.calls import Command
 from gateway.fronts.http.routes import Endpoint, Json, Route
 
 _DESCRIPTION = "Any optional field may also be null."
@@ -27,8 +28,14 @@ def describe_api(app: FastAPI, posts: Sequence[Endpoint]) -> Json:
     for post in posts:
         operation = document["paths"][post.path]["post"]
         content = {"application/json": {"schema": references[post.body, "validation"]}}
-        operation["requestBody"] = {"required": True, "content": content}
+        is_required = any(it.is_required() for it in post.body.model_fields.values())
+        operation["requestBody"] = {"required": is_required, "content": content}
         operation["responses"]["default"] = _ERROR
         if isinstance(post, Route):
             operation["responses"]["200"]["content"]["text/event-stream"] = {}
+        if isinstance(post, Command):
+            options = post.options.model_json_schema()["properties"].items()
+            operation["parameters"] = [{"name": k, "in": "query", "schema": v} for k, v in options]
+            if post.is_text:
+                operation["responses"]["200"]["content"] = {"text/plain": {}}
     return document

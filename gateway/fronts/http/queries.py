@@ -39,9 +39,11 @@ class Answer(Response):
         gateway, request = self._gateway, self._request
 
         def work() -> bytes:  # in parts, between which the event loop can take the GIL
-            return b"".join(encode_in_parts(self._query.answer(gateway, body.parse())))
+            answer = self._query.answer(gateway.config, catalog, body.parse())
+            return b"".join(encode_in_parts(answer))
 
         with gateway.admission.input.share() as share, Body() as body:
             await body.read(request, gateway.config.requests.max_request_bytes, share)
             with request.state.connection.answering():
+                catalog = await gateway.latest_catalog()
                 return await gateway.off_loop(work, len(body))

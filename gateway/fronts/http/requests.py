@@ -15,6 +15,8 @@ from gateway.fronts.http.schemas import (
     CompletionBody,
     Conversation,
     GenerationBody,
+    SamplingFields,
+    StreamOptions,
 )
 from gateway.validation.parameters import check_bias_keys, require
 from gateway.validation.request import DecodedPrompt
@@ -114,17 +116,7 @@ def _translation(
     names: dict[str, str],
     renderer: type[ChoicesRenderer],
 ) -> Translation:
-    if (name := body.request_id) is not None:
-        rule = "1 to 128 printable ASCII characters, with no spaces"
-        require(bool(_REQUEST_ID.fullmatch(name)), "request_id", rule, repr(name[:40]))
-    asked = body.stream_options
-    options = Options(
-        include_usage=asked.include_usage,
-        continuous_usage=asked.include_usage and asked.continuous_usage_stats,
-        tokens_as_ids=body.return_tokens_as_token_ids,
-        prompt_logprobs=body.prompt_logprobs is not None,
-        ignore_eos=bool(body.ignore_eos),
-    )
+    options = options_of(body, body.stream_options, body.return_tokens_as_token_ids)
     return Translation(
         prompts=prompts,
         parameters=parameters,
@@ -132,7 +124,24 @@ def _translation(
         is_stream=body.stream,
         name_field=partial(name_field, names, len(prompts)),
         make_renderer=partial(renderer, options),
-        request_id=body.request_id,
+        request_id=check_request_id(body.request_id),
+    )
+
+
+def check_request_id(name: str | None) -> str | None:
+    if name is not None:
+        rule = "1 to 128 printable ASCII characters, with no spaces"
+        require(bool(_REQUEST_ID.fullmatch(name)), "request_id", rule, repr(name[:40]))
+    return name
+
+
+def options_of(fields: SamplingFields, stream: StreamOptions, tokens_as_ids: bool) -> Options:
+    return Options(
+        include_usage=stream.include_usage,
+        continuous_usage=stream.include_usage and stream.continuous_usage_stats,
+        tokens_as_ids=tokens_as_ids,
+        prompt_logprobs=fields.prompt_logprobs is not None,
+        ignore_eos=bool(fields.ignore_eos),
     )
 
 
@@ -159,9 +168,14 @@ def _message(source: ChatMessage, index: int) -> Message:
 
 
 def _shared(body: GenerationBody) -> tuple[Parameters, dict[str, str]]:
-    parameters: dict[str, Any] = {name: getattr(body, name) for name in (*SHARED, *_LISTS)}
     if body.best_of not in (None, 1, body.n):
         raise InvalidRequestError("best_of", "is not supported, unless it equals n")
+    return parameters_of(body)
+
+
+def parameters_of(body: SamplingFields) -> tuple[Parameters, dict[str, str]]:
+    """Returns the gateway's parameters, and the body's own names for those that have another."""
+    parameters: dict[str, Any] = {name: getattr(body, name) for name in (*SHARED, *_LISTS)}
     parameters["logit_bias"] = check_bias_keys(body.logit_bias)
 
     formats = [each for each in _formats(body) if each[2] is not None and each[2] is not False]
@@ -175,11 +189,21 @@ def _shared(body: GenerationBody) -> tuple[Parameters, dict[str, str]]:
     return cast(Parameters, parameters), {name: field for field, name, _ in formats}
 
 
-def _formats(body: GenerationBody) -> list[tuple[str, str, Any]]:
+def _formats(body: SamplingFields) -> list[tuple[str, str, Any]]:
     """Returns each way to ask for structured output: its field, the gateway's parameter, and its
     value.
     """
-    asked, outputs = body.response_format, body.structured_outputs
+    outputs = body.structured_outputs
+    structured: list[tuple[str, str, Any]] = [
+        ("structured_outputs.json", "json_schema", outputs.json_schema),
+        ("structured_outputs.json_object", "json_object", outputs.json_object),
+        ("structured_outputs.regex", "regex", outputs.regex),
+        ("structured_outputs.choice", "choice", outputs.choice),
+        ("structured_outputs.grammar", "grammar", outputs.grammar),
+    ]
+    if not isinstance(body, GenerationBody):
+        return structured
+    asked = body.response_format
     if asked and (asked.type == "json_schema") != (asked.json_schema is not None):
         raise InvalidRequestError(
             "response_format.json_schema", "must be given if the type is json_schema, and only then"
@@ -191,11 +215,7 @@ def _formats(body: GenerationBody) -> list[tuple[str, str, Any]]:
             "json_schema",
             asked and asked.json_schema and asked.json_schema.definition,
         ),
-        ("structured_outputs.json", "json_schema", outputs.json_schema),
-        ("structured_outputs.json_object", "json_object", outputs.json_object),
-        ("structured_outputs.regex", "regex", outputs.regex),
-        ("structured_outputs.choice", "choice", outputs.choice),
-        ("structured_outputs.grammar", "grammar", outputs.grammar),
+        *structured,
         ("guided_json", "json_schema", body.guided_json),
         ("guided_regex", "regex", body.guided_regex),
         ("guided_choice", "choice", body.guided_choice),

@@ -35,14 +35,16 @@ class Options:
 
 
 class ChoicesRenderer(Renderer):
-    """What the two routes' responses share."""
+    """What the responses that are a list of choices share."""
 
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    always_has_token_ids: ClassVar[bool] = False
 
     def __init__(self, options: Options, accepted: Accepted) -> None:
         request_id, request, model, codec = accepted
         self._options, self._request = options, request
+        self._has_token_ids = self.always_has_token_ids or request.return_token_ids
         self._eos_token_ids = () if options.ignore_eos else codec.eos_token_ids
         self._parses_thinking = any(it.thinking and it.thinking.is_parsed for it in request.prompts)
         self._started: set[int] = set()
@@ -80,7 +82,7 @@ class ChoicesRenderer(Renderer):
             or piece.sampling_mask
             or piece.finish_reason
         )
-        if not (shown or self._request.return_token_ids or piece.index not in self._started):
+        if not (shown or self._has_token_ids or piece.index not in self._started):
             return ()
         return [self._chunk(self._choice(piece, streamed=True))]
 
@@ -94,7 +96,7 @@ class ChoicesRenderer(Renderer):
 
     @abstractmethod
     def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
-        """Returns the fields of a choice in which the two routes differ."""
+        """Returns the fields of a choice in which the routes differ."""
 
     def _chunk(self, choice: Json) -> Event:
         chunk, index = self._envelope(self.chunk_object, [choice]), choice["index"]
@@ -125,7 +127,7 @@ class ChoicesRenderer(Renderer):
             choice["stop_reason"] = self._stop_reason(piece)
         if request.seed_scope == "prompt":
             choice["seed"] = piece.seed
-        if request.return_token_ids:
+        if self._has_token_ids:
             choice["token_ids"] = piece.token_ids
         if request.return_origins:
             choice["origins"] = (each._asdict() for each in piece.origins)
@@ -197,18 +199,13 @@ class CompletionRenderer(ChoicesRenderer):
         return content
 
 
-class ChatRenderer(ChoicesRenderer):
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+class OnePromptRenderer(ChoicesRenderer):
+    """Gives the ids and logprobs of a request's one prompt once, beside the choices."""
 
     def __init__(self, options: Options, accepted: Accepted) -> None:
         super().__init__(options, accepted)
         request = accepted.request
-        self._empty_message: Json = {"role": "assistant", "refusal": None}
-        if self._parses_thinking:
-            self._empty_message |= dict.fromkeys(_THINKING_FIELDS)
-        # What the next envelope says of the prompt: once, beside the choices, as in vLLM.
-        self._of_prompt: Json = {}
+        self._of_prompt: Json = {}  # for the next envelope
         if request.return_token_ids:
             self._of_prompt["prompt_token_ids"] = request.prompts[0].token_ids
         self._owes_prompt_logprobs = options.prompt_logprobs
@@ -219,6 +216,32 @@ class ChatRenderer(ChoicesRenderer):
             self._take_prompt_logprobs(first)
             replies = chain([first], rest)
         return super().whole(replies)
+
+    def piece_events(self, piece: Completion) -> Iterable[Event]:
+        if self._owes_prompt_logprobs:
+            self._take_prompt_logprobs(piece)
+        return super().piece_events(piece)
+
+    def _take_prompt_logprobs(self, first: Completion) -> None:
+        self._of_prompt["prompt_logprobs"] = prompt_logprobs(first.prompt_logprobs)
+        self._owes_prompt_logprobs = False
+
+    def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
+        envelope = super()._envelope(kind, choices)
+        if self._of_prompt:
+            envelope, self._of_prompt = envelope | self._of_prompt, {}
+        return envelope
+
+
+class ChatRenderer(OnePromptRenderer):
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, options: Options, accepted: Accepted) -> None:
+        super().__init__(options, accepted)
+        self._empty_message: Json = {"role": "assistant", "refusal": None}
+        if self._parses_thinking:
+            self._empty_message |= dict.fromkeys(_THINKING_FIELDS)
 
     def opening_events(self) -> list[Event]:
         """Returns a chunk with the role for each choice.
@@ -231,15 +254,6 @@ class ChatRenderer(ChoicesRenderer):
         indices = range(self._request.num_replies)
         self._started.update(indices)
         return [self._chunk({"index": index, **opening}) for index in indices]
-
-    def piece_events(self, piece: Completion) -> Iterable[Event]:
-        if self._owes_prompt_logprobs:
-            self._take_prompt_logprobs(piece)
-        return super().piece_events(piece)
-
-    def _take_prompt_logprobs(self, first: Completion) -> None:
-        self._of_prompt["prompt_logprobs"] = prompt_logprobs(first.prompt_logprobs)
-        self._owes_prompt_logprobs = False
 
     def _content(self, piece: Completion, is_first: bool, streamed: bool) -> Json:
         message: Json = {}
@@ -258,12 +272,6 @@ class ChatRenderer(ChoicesRenderer):
         if piece.logprobs_mode:
             logprobs = chat_logprobs(piece.logprobs, self._options.tokens_as_ids)
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
-
-    def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
-        envelope = super()._envelope(kind, choices)
-        if self._of_prompt:
-            envelope, self._of_prompt = envelope | self._of_prompt, {}
-        return envelope
 
 
 def _counts(prompt: int, completion: int) -> Json:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 from fastapi import Request
 from pydantic import BaseModel
 
+from gateway.config import GatewayConfig
 from gateway.core import Gateway
 from gateway.fronts.http.errors import DescribeError, describe
 from gateway.fronts.http.events import Event
 from gateway.observing.requests import ID_HEADER
+from gateway.policies.catalog import Catalog
 from gateway.text.codec import TextCodec
 from gateway.validation.request import DecodedPrompt, ValidRequest
 from seedspec.errors import InvalidRequestError, RequestError
@@ -111,7 +113,12 @@ class Route(Endpoint):
 class Query(Endpoint):
     """A route that only reads its body. `answer` runs off the event loop."""
 
-    answer: Callable[[Gateway, Json], Json]
+    answer: Callable[[GatewayConfig, Catalog, Json], Json]
+
+
+def adapter_fields(model: ModelInfo) -> Json:
+    """Returns what a query's answer adds if it is for an adapter."""
+    return {"model": model.name, "system_fingerprint": model.fingerprint} if model.parent else {}
 
 
 def renamed(error: InvalidRequestError, name_field: Callable[[str], str]) -> InvalidRequestError:

@@ -90,7 +90,32 @@ SHARED: dict[str, Any] = {
 }
 
 
-class GenerationBody(create_model("Shared", __base__=_Object, **SHARED)):  # type: ignore[misc]
+class SamplingFields(create_model("Shared", __base__=_Object, **SHARED)):  # type: ignore[misc]
+    """The parameters, as vLLM's SamplingParams has them."""
+
+    neutral: ClassVar = {
+        "bad_words": [],
+        "include_stop_str_in_output": False,
+        "skip_special_tokens": True,
+        "spaces_between_special_tokens": True,
+    }
+
+    stop: Items[str] | str | None = None
+    stop_token_ids: Items[int] | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Items[str] | None = None
+    logit_bias: dict[str, float] = Field(default_factory=dict)
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_first(cls, bias: Any) -> Any:
+        if isinstance(bias, dict):
+            check_list_length("logit_bias", bias)
+        return bias
+
+
+class GenerationBody(SamplingFields):
     harmless = frozenset(
         {
             "metadata",
@@ -105,11 +130,8 @@ class GenerationBody(create_model("Shared", __base__=_Object, **SHARED)):  # typ
         }
     )
     neutral: ClassVar = {
-        "bad_words": [],
-        "include_stop_str_in_output": False,
+        **SamplingFields.neutral,
         "length_penalty": 1,
-        "skip_special_tokens": True,
-        "spaces_between_special_tokens": True,
         "truncation_side": "left",
         "use_beam_search": False,
     }
@@ -117,27 +139,14 @@ class GenerationBody(create_model("Shared", __base__=_Object, **SHARED)):  # typ
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: Items[str] | str | None = None
-    stop_token_ids: Items[int] | None = None
-    allowed_token_ids: Items[int] | None = None
-    bad_words: Items[str] | None = None
-    logit_bias: dict[str, float] = Field(default_factory=dict)
     best_of: int | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
     return_tokens_as_token_ids: bool = False
     request_id: str | None = None
-
-    @field_validator("logit_bias", mode="before")
-    @classmethod
-    def _count_first(cls, bias: Any) -> Any:
-        if isinstance(bias, dict):
-            check_list_length("logit_bias", bias)
-        return bias
 
 
 class CompletionBody(GenerationBody):

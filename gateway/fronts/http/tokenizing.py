@@ -1,9 +1,11 @@
 """The tokenizer's routes, as vLLM has them."""
 
-from gateway.core import Gateway
+from gateway.config import GatewayConfig
 from gateway.fronts.http.requests import chat_of, name_field
-from gateway.fronts.http.routes import Json, Query, renamed
+from gateway.fronts.http.routes import Json, Query, adapter_fields, renamed
 from gateway.fronts.http.schemas import DetokenizeBody, TokenizeBody
+from gateway.policies.catalog import Catalog
+from gateway.policies.policy import Policy
 from gateway.validation.parameters import check_token_ids, require
 from gateway.validation.prompts import PromptChecker
 from gateway.validation.shapes import read_as
@@ -12,9 +14,9 @@ from seedspec.errors import InvalidRequestError
 from seedspec.types import Chat
 
 
-def _tokenize(gateway: Gateway, data: Json) -> Json:
+def _tokenize(_: GatewayConfig, catalog: Catalog, data: Json) -> Json:
     body = read_as(TokenizeBody, data)
-    policy = gateway.catalog.named(body.model)
+    policy = catalog.named(body.model)
     if (body.prompt is None) == (data.get("messages") is None):
         raise InvalidRequestError("prompt", "give either it or messages")
     check_json_size(
@@ -36,26 +38,28 @@ def _tokenize(gateway: Gateway, data: Json) -> Json:
         "token_strs": map(policy.codec.tokenizer.id_to_token, ids)
         if body.return_token_strs
         else None,
+        **adapter_fields(policy.model),
     }
 
 
-def _detokenize(gateway: Gateway, data: Json) -> Json:
+def _detokenize(config: GatewayConfig, catalog: Catalog, data: Json) -> Json:
     body = read_as(DetokenizeBody, data)
-    policy = gateway.catalog.named(body.model)
+    policy = catalog.named(body.model)
     codec, model = policy.codec, policy.model
     most = max(model.context_length, MAX_TOKENISED)
     require(len(body.tokens) <= most, "tokens", f"at most {most}", len(body.tokens))
     check_token_ids("tokens", body.tokens, model.vocab_size)
     pieces = [codec.token_bytes[token] for token in body.tokens]
-    size, most = sum(map(len, pieces)), gateway.config.requests.max_request_bytes
+    size, most = sum(map(len, pieces)), config.requests.max_request_bytes
     require(size <= most, "tokens", f"a text of at most {most} bytes", size)
     text = b"".join(pieces).decode(errors="replace")
-    return {"prompt": text.removeprefix(" ") if codec.has_space_prefix else text}
+    text = text.removeprefix(" ") if codec.has_space_prefix else text
+    return {"prompt": text, **adapter_fields(model)}
 
 
-def describe_tokenizer(gateway: Gateway) -> Json:
+def describe_tokenizer(policy: Policy) -> Json:
     """Returns the part of tokenizer_config.json that a client needs, as it is served."""
-    codec, model = gateway.catalog.base.codec, gateway.catalog.base.model
+    codec, model = policy.codec, policy.model
     try:
         template = codec.template_for(Chat([])).source
     except InvalidRequestError:
@@ -65,6 +69,7 @@ def describe_tokenizer(gateway: Gateway) -> Json:
         **codec.named_tokens,
         "chat_template": template,
         "model_max_length": model.context_length,
+        **adapter_fields(model),
     }
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from itertools import groupby
 
-from gateway.core import Gateway
+from gateway.config import GatewayConfig
 from gateway.fronts.http.as_chat import ChatDraft, chat_call, chat_format, chat_tool, joined
 from gateway.fronts.http.messages_api.errors import describe_error
 from gateway.fronts.http.messages_api.rendering import MessageRenderer
@@ -18,8 +18,9 @@ from gateway.fronts.http.messages_api.schemas import (
     ToolUseBlock,
     Turn,
 )
-from gateway.fronts.http.routes import Json, Query, Route, Translation
+from gateway.fronts.http.routes import Json, Query, Route, Translation, adapter_fields
 from gateway.observing.requests import ID_HEADER
+from gateway.policies.catalog import Catalog
 from gateway.validation.prompts import PromptChecker
 from gateway.validation.shapes import read_as
 from seedspec.errors import InvalidRequestError
@@ -38,16 +39,16 @@ def translate(data: Json) -> Translation:
     return _as_chat(read_as(MessagesBody, data))
 
 
-def count_tokens(gateway: Gateway, data: Json) -> Json:
+def count_tokens(_: GatewayConfig, catalog: Catalog, data: Json) -> Json:
     """Returns the length of the body's prompt, which may be more than the context's."""
     asked = _as_chat(read_as(CountBody, data))
-    checker = PromptChecker(gateway.catalog.named(asked.model))
+    policy = catalog.named(asked.model)
     adds_special = asked.parameters.get("add_special_tokens")
     try:
-        prompt = checker.tokenise(asked.prompts[0], "prompts[0]", adds_special, True)
+        prompt = PromptChecker(policy).tokenise(asked.prompts[0], "prompts[0]", adds_special, True)
     except InvalidRequestError as error:
         raise asked.rename(error) from None
-    return {"input_tokens": len(prompt.token_ids)}
+    return {"input_tokens": len(prompt.token_ids), **adapter_fields(policy.model)}
 
 
 MESSAGES = Route(

@@ -1,0 +1,1 @@
+"""The routes that update and pause a server, as SGLang, vLLM and prime-rl have them."""
