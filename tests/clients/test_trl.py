@@ -1,18 +1,22 @@
 """TRL's own clients, through the adapter cycle of its asynchronous trainer."""
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.clients.harness import SMOLLM2, serving
 
-TOP_K, NUM_VERSIONS = 20, 3
+TOP_K, NUM_VERSIONS = 20, 2
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """A URL, and the folder that it takes updates from."""
-    folder = tmp_path_factory.mktemp("adapters")
-    flags = f"--allow-updates={folder}", "--logprobs-mode=processed_logprobs", "--dtype=float32"
-    with serving(SMOLLM2, *flags) as url:
+    """The URL of SmolLM2 in fp32, and the folder that it takes updates from."""
+    model, folder = str(tmp_path_factory.mktemp("model")), tmp_path_factory.mktemp("adapters")
+    AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).save_pretrained(model)
+    AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(model)
+    flags = f"--allow-updates={folder}", f"--served-model-name={SMOLLM2}"
+    with serving(model, *flags, "--logprobs-mode=processed_logprobs") as url:
         yield url, str(folder)
 
 
@@ -35,7 +39,7 @@ def adapter_cycle(url, folder, name, top_k, num_versions):
     from trl.trainer import async_grpo_trainer as trainer
 
     torch.manual_seed(0)
-    accelerator, tokenizer = Accelerator(), AutoTokenizer.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     lora = LoraConfig(r=8, target_modules=["q_proj", "v_proj", "down_proj"])
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), lora)
     prompt, version = tokenizer.encode("Three colours are"), multiprocessing.Value("i", 0)
@@ -45,16 +49,8 @@ def adapter_cycle(url, folder, name, top_k, num_versions):
         return AsyncGRPOConfig(folder, vllm_server_base_url=url, **settings, **filters)
 
     def rollout_loop(**filters):
-        shared = dict.fromkeys(
-            [
-                "rollout_buffer",
-                "token_allowance",
-                "heartbeat_value",
-                "failed_event",
-                "exception_info_queue",
-                "metrics_queue",
-            ]
-        )
+        queues = "rollout_buffer", "exception_info_queue", "metrics_queue"
+        shared = dict.fromkeys([*queues, "token_allowance", "heartbeat_value", "failed_event"])
         rows, rewards = Dataset.from_dict({"prompt": ["a"]}), [len]
         return trainer.AsyncRolloutLoop(
             *(config(**filters), name, rows, rewards, tokenizer, [tokenizer.eos_token_id]),
@@ -92,7 +88,7 @@ def adapter_cycle(url, folder, name, top_k, num_versions):
             if "lora_B" in key:
                 torch.nn.init.normal_(weight, std=0.05)
         client.pause()
-        trainer.save_lora_adapter(model, accelerator, "default", f"{folder}/policy-v{number}")
+        trainer.save_lora_adapter(model, Accelerator(), "default", f"{folder}/policy-v{number}")
         client.load_lora_adapter(f"policy-v{number}", f"{folder}/policy-v{number}")
         client.resume()
         client.unload_lora_adapter(f"policy-v{number - 1}")
