@@ -181,9 +181,11 @@ def _long_piece(piece: Completion) -> Iterator[bytes]:
 
 def _fill(message: pb.Completion, piece: Completion) -> Iterator[bytes]:
     """Encodes a piece into a message. It yields nothing but a chance to pause, now and then."""
-    message.CopyFrom(
-        api_messages.encode_completion(replace(piece, logprobs=(), prompt_logprobs=()))
-    )
+    short = replace(piece, logprobs=(), prompt_logprobs=(), sampling_mask=())
+    message.CopyFrom(api_messages.encode_completion(short))
+    for mask in piece.sampling_mask:
+        message.sampling_mask.add(ids=mask)
+        yield b""
     for field, logprobs in [
         (message.logprobs, piece.logprobs),
         (message.prompt_logprobs, piece.prompt_logprobs),
