@@ -30,14 +30,15 @@ class Admission:
         return self._requests == 0
 
     @contextmanager
-    def in_progress(self) -> Iterator[None]:
+    def in_progress(self, needs_room: bool = True) -> Iterator[None]:
         """Counts a request for as long as it lasts, or refuses it.
 
         A request is refused here, if it can be, before any work is spent on it.
         """
         if self.draining:
             raise RequestError(grpc.StatusCode.UNAVAILABLE, "the gateway is shutting down")
-        self._require_room(1, 0)
+        if needs_room:
+            self._require_room(1, 0)
         self._requests += 1
         try:
             yield

@@ -15,7 +15,7 @@ import grpc
 from gateway.admission import Admission
 from gateway.config import GatewayConfig
 from gateway.deadlines import movable_deadline
-from gateway.fleet.compatibility import Compatibility
+from gateway.fleet.compatibility import Compatibility, check_features
 from gateway.fleet.membership import RECONNECT_SECONDS, Fleet
 from gateway.observing.metrics import Metrics
 from gateway.observing.requests import RequestWatch
@@ -135,7 +135,7 @@ class Gateway:
         if not self.config.access.admin_key:
             self.keys.check(headers)
         self.config.access.check(headers)
-        with self.admission.in_progress(), self.admission.holding(1, 0):
+        with self.admission.in_progress(needs_room=False):  # a pause fills the queue
             yield
 
     def drain(self) -> None:
@@ -304,15 +304,7 @@ class Gateway:
         """Returns the request with what its grammars cost. Refuses one whose grammars don't
         compile, or that a verifier would not heed.
         """
-        verifiers = (lane.verifier.info for lane in self.lanes)
-        if any(info and not info.applies_token_rules for info in verifiers) and any(
-            request.constraints_of(prompt).has_token_rules for prompt in request.prompts
-        ):
-            raise RequestError(
-                grpc.StatusCode.FAILED_PRECONDITION,
-                "a verifier is of a release that lacks allowed_token_ids, bad_words and "
-                "thinking_token_budget: upgrade it",
-            )
+        check_features(request, [link.info for link in self._fleet.verifiers if link.info])
         checked = {}
         for grammar in dict.fromkeys(each.grammar for each in request.prompts if each.grammar):
             try:

@@ -1,11 +1,14 @@
 """Which workers may serve together. A mismatch raises StartupError, naming both sides."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+
+import grpc
 
 from gateway.config import DraftSettings
 from gateway.text.codec import TextCodec
-from seedspec.errors import StartupError
+from gateway.validation.request import ValidRequest
+from seedspec.errors import RequestError, StartupError
 from seedspec.model.fingerprint import differing_parts, digest
 from seedspec.model.vocabulary import ADDED_TOKENS
 from seedspec.workers.messages import WorkerInfo
@@ -92,6 +95,20 @@ class Compatibility:
                 f"refusing {worker}: its model {info.model!r} has another tokenizer than "
                 f"{self._codec.model!r}"
             )
+
+
+def check_features(request: ValidRequest, verifiers: Sequence[WorkerInfo]) -> None:
+    """Raises RequestError if a verifier is of a release that would not heed all of a request."""
+    lacking = ""
+    if request.sampling.with_support and not all(it.returns_sampling_masks for it in verifiers):
+        lacking = "return_sampling_mask"
+    if not all(it.applies_token_rules for it in verifiers) and any(
+        request.constraints_of(prompt).has_token_rules for prompt in request.prompts
+    ):
+        lacking = "allowed_token_ids, bad_words and thinking_token_budget"
+    if lacking:
+        cause = f"a verifier is of a release that lacks {lacking}: upgrade it"
+        raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, cause)
 
 
 def _check_replica(

@@ -13,6 +13,7 @@ from opentelemetry import trace
 from gateway.config import GatewayConfig
 from gateway.fleet.links import Metadata, WorkerError, WorkerLink
 from gateway.fleet.membership import Fleet
+from gateway.memory import queue_is_full
 from gateway.observing.metrics import Metrics
 from gateway.observing.updates import watching_update
 from gateway.policies.catalog import Catalog
@@ -34,6 +35,8 @@ _Worker = TypeVar("_Worker")
 
 Headers: TypeAlias = Mapping[str, str]
 
+MOST_WAITING = 256  # updates, behind the one that runs
+
 
 class Updates:
     """Changes the policies, one update at a time. A front calls `Gateway.administering` first.
@@ -53,7 +56,7 @@ class Updates:
     ) -> None:
         self._config, self._keeper, self._serving = config, keeper, serving
         self._fleet, self._holds, self._metrics = fleet, holds, metrics
-        self._lock = asyncio.Lock()
+        self._lock, self._num_waiting = asyncio.Lock(), 0
 
     async def run(self) -> None:
         """Runs until it is cancelled, if it has anything to do."""
@@ -204,7 +207,13 @@ class Updates:
                 self._keeper.staged.clear()
                 self._lock.release()
 
-        await self._lock.acquire()
+        if self._num_waiting >= MOST_WAITING:
+            raise queue_is_full(f"{MOST_WAITING} updates")
+        self._num_waiting += 1
+        try:
+            await self._lock.acquire()
+        finally:
+            self._num_waiting -= 1
         outcome = await asyncio.shield(self._keeper.spawn(run()))
         if isinstance(outcome, Exception):
             raise outcome

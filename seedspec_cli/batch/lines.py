@@ -110,6 +110,8 @@ def check_ranges(parameters: Parameters) -> None:
     check_stops(parameters.get("stop"))
     if parameters.get("return_origins"):
         raise InvalidRequestError("return_origins", "varies with load, so no row may hold it")
+    if parameters.get("return_sampling_mask"):
+        raise InvalidRequestError("return_sampling_mask", "has no place in a row")
 
 
 def _unwrap(line: dict[str, Any], is_chat: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from gateway.config import RequestLimits
 from seedspec import RequestError
 from tests.policies.support import ASK, Underway, answer, gateway
 from tests.support.cluster import metric
@@ -57,6 +58,18 @@ def test_kept_replies_finish_if_an_update_needs_their_bases_room(front, shelf):
     assert not older.sequence.ended
     front.client.resume()
     assert older.finish() == shelf.fresh(shelf.base(1))
+
+
+def test_a_queue_that_a_pause_has_filled_holds_up_no_update(updatable, shelf, verifier, pool):
+    front = gateway(updatable, shelf, verifier, settings={"requests": RequestLimits(max_queue=2)})
+    front.client.pause()
+    waiting = [pool.submit(answer, front.client) for _ in range(2)]
+    wait_until(lambda: front.gateway.admission._replies == 2)
+    with pytest.raises(RequestError, match="the queue is full"):
+        answer(front.client)
+    front.client.update_weights(shelf.base(1))
+    front.client.resume()
+    assert {each.result() for each in waiting} == {shelf.fresh(shelf.base(1))}
 
 
 def test_a_pause_may_wait_for_replies(front, shelf, pool):

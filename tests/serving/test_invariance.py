@@ -107,7 +107,7 @@ class Trial:
         self.requests[0] = Many([5, 6] * 9, {**growing, "frequency_penalty": 0.5})
         # Its reply repeats itself, so that lookup has something to find.
         looping = {"seed": 2, "max_tokens": 60, "regex": "(abcde[fg])+", "min_tokens": 60}
-        self.requests[1] = Many([7], {**looping, "logprobs": 1})
+        self.requests[1] = Many([7], {**looping, "logprobs": 1, "return_sampling_mask": True})
         # Its replies stream side by side, and each has a stop string long before its end.
         stopping = {"seed": 3, "n": 6, "stop": ["a", "b"], "min_tokens": 16, "max_tokens": 30}
         biased = dict.fromkeys(letters("ab"), 100)
@@ -142,7 +142,7 @@ class Trial:
         assert set(+self.seen) == {
             *("accepted", "rejected", "preempted", "cached", "overlap", "leaf", "rollout"),
             *("stream", "unary call", "early prefill", "shared piece", "round after a stop"),
-            *("thinking budget", "banned tokens", "call after thinking"),
+            *("thinking budget", "banned tokens", "call after thinking", "sampling mask"),
             *POLICY_EVENTS,
             *("claim", "priority", *["pages given back"] * self.has_window),
         }
@@ -210,6 +210,7 @@ class Trial:
                 self.seen["thinking budget"] += 1
                 self.seen["banned tokens"] += bool(reply.text) and "ab" not in reply.text
                 self.seen["call after thinking"] += len(reply.tool_calls)
+            self.seen["sampling mask"] += sum(len(reply.sampling_mask) for reply in flat)
             self.seen.update(overlap=front.num_overlapped_rounds)
             self.seen.update(cached=sum(reply.usage.cached_tokens for reply in flat))
             self.seen.update(accepted=accepted, rejected=rejected, preempted=front.num_preemptions)

@@ -54,6 +54,7 @@ def draw_request(rng):
     }
     parameters["min_tokens"] = rng.choice([0, rng.randint(0, parameters["max_tokens"])])
     parameters["priority"] = [None, None, None, -1, 1][parameters["max_tokens"] % 5]
+    parameters["return_sampling_mask"] = parameters["max_tokens"] % 3 == 0
     rules = TOKEN_RULES[parameters["max_tokens"] % len(TOKEN_RULES)]
     if parameters.keys().isdisjoint(FORMATS) or "seed_scope" in rules:  # or no token might fit
         parameters |= rules
