@@ -34,6 +34,7 @@ from seedspec_engine.backends.cuda.sampler import Sampled
 from seedspec_engine.backends.cuda.tuning import tuning_for
 from seedspec_engine.backends.interface import Anchor, Pick, PickContext, Rollout, Segment
 from seedspec_engine.models import network
+from seedspec_engine.program.adapter import Adapter, LowRank
 from seedspec_engine.program.weights import INT8_GROUP, Matrix
 
 # The variations that Llama does not reach: windows, norms of heads, biases, layer norm, fp32,
@@ -75,11 +76,17 @@ def untouched_int8(matrix):
     return Matrix(torch.empty(outputs, inputs, dtype=torch.int8), matrix.bias, scales)
 
 
-def step(backend, vocab_size, rows, logprobs):
+def some_adapter(platform, rank):
+    """It has a term in each program. The kernels read its shapes, so they need not be right."""
+    terms = {0: [LowRank(0, torch.empty(rank, 1), torch.empty(1, rank), 1.0)]}
+    return platform.load_adapter(Adapter(terms, terms))
+
+
+def step(backend, vocab_size, rows, logprobs, adapter):
     masks = np.zeros((rows, -(-vocab_size // 32)), np.uint32)
     context = PickContext(masks=masks, proposals=[Proposal(1, [1], [0.0])] * (rows > 1))
-    sampling = Sampling(0, logprobs=logprobs, presence_penalty=1.0)
-    backend.step([Segment([1] * rows, 0, range(32), rows, sampling, context)])
+    sampling = Sampling(0, logprobs=logprobs, presence_penalty=1.0, with_support=True)
+    backend.step([Segment([1] * rows, 0, range(32), rows, sampling, context, adapter=adapter)])
     backend.roll_out([Rollout(Segment([1], 0, [0], 1, sampling), 2)] * rows)
 
 
@@ -124,6 +131,7 @@ def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     Sampled.read = lambda self: [Pick(0)] * len(self.rows)
     network.quantize = untouched_int8
+    Interpreter.copy = lambda *_: None
 
     platform = CudaPlatform(Interpreter(), TritonAttention(), tuning_for(f"sm_{capability}"))
     llama = model_of({**LLAMA_31_8B, "num_hidden_layers": 1}, untouched(torch.bfloat16))
@@ -135,7 +143,7 @@ def main(capability):
     ]
 
     def serve(rows, logprobs):
-        step(target, llama.vocab_size, rows, logprobs)
+        step(target, llama.vocab_size, rows, logprobs, some_adapter(platform, rank=rows))
         for drafter in drafters:
             drafter.speculate([Anchor(torch.zeros(4096), 1, 1, Sampling(0))] * rows, 2)
 
@@ -154,6 +162,8 @@ def main(capability):
         other = platform.load(model_of(config, untouched(dtype)), num_pages=8)
         for rows in (1, 100):
             other.step([Segment([1] * rows, 0, range(8), 0, Sampling(0))])
+        if dtype == torch.float32:
+            other.step([Segment([1], 0, [0], 0, Sampling(0), adapter=some_adapter(platform, 1))])
     buffer, tables = (torch.zeros(size, dtype=torch.int32) for size in (buffer_size(4, 2), (2, 4)))
     advance.follow(Batch.views(buffer, 4, tables), 16)
     others = [resources(kernel) for key, kernel in compiled.items() if key not in first]

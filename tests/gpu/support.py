@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import torch
 
 from seedspec.model.files import ModelFiles
@@ -6,6 +8,8 @@ from seedspec_engine.backends.cuda.batch import Batch, Layout, runs_of
 from seedspec_engine.backends.cuda.leases import Lease
 from seedspec_engine.backends.interface import Segment
 from seedspec_engine.models import open_model
+from seedspec_engine.program.adapter import Adapter, LowRank
+from seedspec_engine.program.ops import Embed, Linear
 from tests.support import models
 from tests.support.tokenizers import VOCAB_SIZE
 
@@ -56,3 +60,45 @@ def padded(rows, batch):
 
 def saved(built, folder, dtype):
     return open_model(ModelFiles.locate(models.save(built, folder, dtype)), VOCAB_SIZE)
+
+
+def adapter_for(model, seed, dtype=torch.float32, every=1):
+    """Terms of several ranks on each module of the `Linear` and `Embed` ops, or of `every` n-th."""
+
+    def terms_of(index, op):
+        (weight,), first = op.weights, 0
+        is_table = isinstance(op, Embed)
+        for size in [it.outputs for it in weight.modules[1:] and weight.modules] or [op.width]:
+            rank, key = 1 + (seed + index + first) % 7, 1000 * seed + index + first
+            down = normal(*(weight.outputs, rank) if is_table else (rank, weight.inputs), seed=key)
+            yield LowRank(first, down.to(dtype), normal(size, rank, seed=key + 1).to(dtype), 0.02)
+            first += size
+
+    listed = (
+        [it for it in enumerate(program.ops) if isinstance(it[1], Embed | Linear)][::every]
+        for program in model.programs()
+    )
+    return Adapter(*({index: [*terms_of(index, op)] for index, op in each} for each in listed))
+
+
+def output_bits(output):
+    return repr((output.scores, output.picks, output.leaves, output.hidden_states.tolist()))
+
+
+@contextmanager
+def one_wait(device, monkeypatch):
+    """On a GPU, PyTorch also raises if any of its operators waits."""
+    waits, wait = [], device.wait
+    watch = torch.cuda.set_sync_debug_mode if torch.cuda.is_available() else lambda _: None
+
+    def counted():
+        watch("default")
+        waits.append(wait())
+
+    monkeypatch.setattr(device, "wait", counted)
+    watch("error")
+    try:
+        yield
+    finally:
+        watch("default")
+    assert len(waits) == 1

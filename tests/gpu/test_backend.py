@@ -1,6 +1,5 @@
 """Whole steps of the CUDA backend."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -11,7 +10,7 @@ from seedspec_engine.backends.cuda import backend as cuda_backend
 from seedspec_engine.backends.cuda import batch
 from seedspec_engine.backends.cuda.kernels.matmul import DeviceMatrix
 from seedspec_engine.backends.interface import NO_TOKEN, LeafRow, PickContext, Segment
-from tests.gpu.support import PENALIZED, TOKENS, assert_same_bits, saved
+from tests.gpu.support import PENALIZED, TOKENS, assert_same_bits, one_wait, output_bits, saved
 from tests.support import speculating
 from tests.support.combinations import case
 from tests.support.families import SAMPLES
@@ -42,27 +41,8 @@ def test_each_family_matches_transformers(platform, tmp_path, family):
     )
 
 
-@contextmanager
-def one_wait(device, monkeypatch):
-    """On a GPU, PyTorch also raises if any of its operators waits."""
-    waits, wait = [], device.wait
-    watch = torch.cuda.set_sync_debug_mode if torch.cuda.is_available() else lambda _: None
-
-    def counted():
-        watch("default")
-        waits.append(wait())
-
-    monkeypatch.setattr(device, "wait", counted)
-    watch("error")
-    try:
-        yield
-    finally:
-        watch("default")
-    assert len(waits) == 1
-
-
 def test_passes_and_chunks_of_logits_change_no_bit_and_add_no_wait(device, backend, monkeypatch):
-    sampling = PENALIZED
+    sampling = replace(PENALIZED, top_k=5, with_support=True)
     segments = [
         Segment(TOKENS[:3], 0, [2], 0, SAMPLING),
         Segment(TOKENS[:13], 0, [0], 4, sampling, PickContext([], 2), TOKENS[7:10]),
@@ -70,8 +50,7 @@ def test_passes_and_chunks_of_logits_change_no_bit_and_add_no_wait(device, backe
     segments[1].leaves = [LeafRow(11, 9, [1])]  # it comes in the pass after its segment's last
 
     def bits():
-        outputs = backend.step(segments, hidden_states=True)
-        return repr([(it.scores, it.picks, it.leaves, it.hidden_states.tolist()) for it in outputs])
+        return [*map(output_bits, backend.step(segments, hidden_states=True))]
 
     expected = bits()
     backend.step([Segment(TOKENS[50:63], 0, [page], 0, SAMPLING) for page in (0, 1)])
@@ -83,12 +62,14 @@ def test_passes_and_chunks_of_logits_change_no_bit_and_add_no_wait(device, backe
 
 def test_a_leaf_has_the_bits_of_plain_decoding(backend):
     tokens, context = [token % 7 for token in TOKENS[:20]], PickContext([], 3)
+    sampling = replace(PENALIZED, top_k=5, with_support=True)
     (plain,) = backend.step(
-        [Segment([*tokens[:18], 9], 0, [0, 1], 1, PENALIZED, context)], hidden_states=True
+        [Segment([*tokens[:18], 9], 0, [0, 1], 1, sampling, context)], hidden_states=True
     )
-    chain = Segment(tokens[16:], 16, [0, 2], 4, PENALIZED, replace(context, history=tokens))
+    chain = Segment(tokens[16:], 16, [0, 2], 4, sampling, replace(context, history=tokens))
     (output,) = backend.step([replace(chain, leaves=[LeafRow(18, 9, [3])])], hidden_states=True)
     assert repr(output.leaves) == repr(plain.picks)
+    assert len(output.leaves[0].support) == 5
     assert_same_bits(output.hidden_states[4:], plain.hidden_states)
 
 

@@ -19,7 +19,7 @@ def check(backend, rollouts):
     """Returns the picks, once both ways have given them and written the same keys and values."""
     results = []
     for roll_out in (type(backend).roll_out, Backend.roll_out):
-        pages = [each.zero_() for each in backend._decoder._pages[0]]
+        pages = [each.zero_() for each in backend.pool.pages[0]]
         results.append((roll_out(backend, rollouts), torch.stack(pages)))
     (picks, written), (expected, expected_written) = results
     assert repr(picks) == repr(expected)

@@ -50,6 +50,7 @@ def assert_as_the_reference(picked, logits, row):
     else:
         expected = reference.score(logits, row.scored_token, row.sampling)
     assert (picked.token, picked.runner_up) == (expected.token, expected.runner_up)
+    assert [*picked.support] == [*expected.support]
     for name in ("confidence", "runner_up_confidence"):
         assert getattr(picked, name) == pytest.approx(getattr(expected, name), abs=0.005)
     if expected.logprobs is None:
@@ -92,7 +93,7 @@ def test_small_vocabularies_with_many_ties(device, case):
     logits[: len(raw)] = torch.tensor(raw)
     if context.masks is not None:
         context = replace(context, masks=np.pad(context.masks, [(0, 0), (0, 3)])[:, :3])
-    row = Row(sampling, context, 0, position)
+    row = Row(replace(sampling, with_support=position % 3 > 0), context, 0, position)
     assert_as_the_reference(sample(device, logits[None], [row])[0], logits, row)
 
 
@@ -119,6 +120,8 @@ def test_a_mixed_batch_over_several_blocks_has_each_rows_lone_bits(device):
     rows.append(
         Row(Sampling(0, logprobs=3, sampled_logprobs=True), PickContext(masks=masks), -1, 9, 8999)
     )
+    for row in rows[:2] + rows[3:]:
+        row.sampling = replace(row.sampling, with_support=True)
     for index, picked in enumerate(sample(device, logits, rows)):
         assert_as_the_reference(picked, logits[index], rows[index])
         assert repr(sample(device, logits[index, None], [rows[index]])) == repr([picked])
@@ -142,7 +145,9 @@ def test_unusable_logits_give_no_token_and_harm_no_neighbour(device):
     hiding = PickContext(masks=np.array([[0b101]], np.uint32))
     nothing = PickContext(masks=np.array([[0]], np.uint32))
     contexts = [hiding, PickContext(), PickContext(), nothing, PickContext()]
-    picks = sample(device, logits, [Row(Sampling(0, logprobs=1), it, 0, 1) for it in contexts])
+    sampling = Sampling(0, logprobs=1, with_support=True)
+    picks = sample(device, logits, [Row(sampling, it, 0, 1) for it in contexts])
+    assert [[*pick.support] for pick in picks] == [[]] * 4 + [[0, 1, 2]]
     assert [pick.token for pick in picks] == [NO_TOKEN] * 4 + [1]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import models, speculators
+from tests.support import adapters, models, speculators
 from tests.support.processes import Server
 
 try:
@@ -37,3 +37,32 @@ def test_a_small_model_and_its_speculator_generate_end_to_end(tmp_path):
     assert list(replies[0].token_ids) == expected
     assert draft_counts(replies[:1])[0] >= 6
     assert replies[1].token_ids == on_the_cpu.token_ids  # the same noise, and no near tie
+
+
+@pytest.mark.timeout(600)
+def test_updates_and_adapters_give_a_fresh_servers_bits(tmp_path):
+    built = models.without_eos(models.llama(num_hidden_layers=1, intermediate_size=16))
+    old = models.save(built, tmp_path / "old")
+    new = models.save(models.blurred(built, 0.05), tmp_path / "new")
+    tuned = adapters.save(built, tmp_path / "tuned", modules=["v_proj"])
+    requests = [ask([5, 6, 7], seed=1, max_tokens=2, model=name) for name in (None, "tuned")]
+
+    def serve(folder, **options):
+        verifier = services.verifier(
+            folder, backend="triton", device="auto", kv_cache_tokens=512, **options
+        )
+        return verifier.engine, services.gateway(folder, verifier).client
+
+    with Services().allow_updates(tmp_path) as services:
+        _, fresh = serve(new, lora_modules={"tuned": tuned})
+        expected = [bits(request.send(fresh)) for request in requests]
+        assert expected[0] != expected[1]
+        for in_place in (False, True):
+            engine, client = serve(old, update_in_place=in_place)
+            backend = engine.backend
+            client.load_adapter("tuned", tuned)
+            if in_place:  # it then has a graph for adapters, which must see the new weights
+                assert bits(requests[1].send(client)) != expected[1]
+            client.update_weights(new)
+            assert (engine.backend is backend, engine.backend.pool) == (in_place, backend.pool)
+            assert [*map(bits, together(client, requests))] == expected

@@ -31,12 +31,12 @@ def last_rounds(platform, model, length):
     table.resize(length + 3)
     for seed, (group, layer) in enumerate(model.kv_groups.places):
         own = table.pages[group :: paging.num_groups]
-        for stored in backend._decoder._pages[layer]:
+        for stored in backend.pool.pages[layer]:
             stored[own] = normal(*stored[own].shape, seed=seed).to(stored)
     given_back = table.slide(length)
 
     free = allocator.allocate(allocator.num_free)
-    for keys, values in backend._decoder._pages:  # as bad as KvPages lets them be
+    for keys, values in backend.pool.pages:  # as bad as KvPages lets them be
         keys[free], values[free] = torch.nan, torch.finfo(values.dtype).max
     segment = Segment([5, 6], length, table.pages, 2, SAMPLING)
     leaf = LeafRow(length + 1, 7, free[-paging.num_groups :])

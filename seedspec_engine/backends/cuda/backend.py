@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seedspec_engine.backends.cuda.attention import Attention
+from seedspec_engine.backends.cuda.adapters import DeviceAdapter
 from seedspec_engine.backends.cuda.batch import cut_into_passes, runs_of
-from seedspec_engine.backends.cuda.counts import Counts
 from seedspec_engine.backends.cuda.decoder import Decoder
-from seedspec_engine.backends.cuda.device import Device
+from seedspec_engine.backends.cuda.device import Device, Tenant
+from seedspec_engine.backends.cuda.pool import Pool
 from seedspec_engine.backends.cuda.rollouts import RolloutGraphs, fit_the_graph
 from seedspec_engine.backends.cuda.rows import HEAD_ROWS, Row, head_rows, past_of
 from seedspec_engine.backends.cuda.sampler import Sampled, Sampler
@@ -21,29 +21,27 @@ from seedspec_engine.backends.interface import Backend, Pick, Rollout, Segment, 
 from seedspec_engine.models.model import Model
 
 
-class CudaBackend(Backend):
+class CudaBackend(Tenant, Backend):
     """Runs a model on Triton kernels.
 
     The layers are a graph. In a step, the head's few kernels are not: the host prepares and queues
     them while the layers run.
     """
 
-    def __init__(
-        self, model: Model, num_pages: int, attention: Attention, tuning: Tuning, device: Device
-    ) -> None:
-        self._hidden_size, self._context_length = model.hidden_size, model.context_length
-        self._vocab_size, self._tuning = model.vocab_size, tuning
-        self._num_pages, self._page_size, self._device = num_pages, attention.page_size, device
-        self._num_groups = len(model.kv_groups)
+    def __init__(self, model: Model, pool: Pool, tuning: Tuning, device: Device) -> None:
+        super().__init__(device)
+        self._hidden_size, self._vocab_size = model.hidden_size, model.vocab_size
+        self._context_length = min(model.context_length, pool.context_length)
+        self._page_size, self._num_groups = pool.layout.page_size, pool.layout.num_groups
+        self.pool, self._tuning = pool, tuning
         with device.current():
-            self._decoder = Decoder(model, num_pages, attention, tuning, device)
-            self._counts = Counts(HEAD_ROWS, model.vocab_size, device)
+            self._decoder = Decoder(model, pool, tuning, device)
 
     def step(
         self, segments: Sequence[Segment], *, hidden_states: bool = False
     ) -> list[SegmentOutput]:
         states = [self._open(segment) for segment in segments]
-        with self._device.current():
+        with self._device.turn():
             sampled, inputs = self._queue(segments, states, hidden_states)
             self._device.wait()
 
@@ -69,7 +67,7 @@ class CudaBackend(Backend):
             return super().roll_out(rollouts)
 
         states = [self._open_rollout(rollout) for rollout in rollouts]
-        with self._device.current():
+        with self._device.turn():
             graphs = self._rollout_graphs
             first, _ = self._queue([it.segment for it in rollouts], states, hidden_states=False)
             picks = graphs.run(picking, [states[number].table for number in numbers], first)
@@ -79,13 +77,17 @@ class CudaBackend(Backend):
     def discard_pages(self, pages: Sequence[int]) -> None:
         """Does nothing: the graphs hold the pool's address, so it keeps its memory."""
 
+    def overwrite(self, model: Model) -> bool:
+        with self._device.current():
+            return self._decoder.overwrite(model)
+
     @cached_property
     def _rollout_graphs(self) -> RolloutGraphs:
         """The graphs that feed picks back.
 
         They are captured on first use, as a verifier has none.
         """
-        return RolloutGraphs(self._decoder, self._counts, self._device)
+        return RolloutGraphs(self._decoder, self._device)
 
     def _queue(
         self, segments: Sequence[Segment], states: Sequence[SlotState], hidden_states: bool
@@ -97,16 +99,17 @@ class CudaBackend(Backend):
         whole = (run for segment, state in opened for run in runs_of(segment, state.table))
         for runs in cut_into_passes(whole):
             normalized, end = self._decoder.run(runs), 0
-            rows, numbers = list[Row](), list[int]()
+            rows, numbers, adapters = list[Row](), list[int](), list[DeviceAdapter | None]()
             for run in runs:
                 own, end = head_rows(run, pasts[run.table]), end + run.end - run.begin
                 rows += own
                 numbers += range(end - len(own), end)
+                adapters += [run.segment.adapter] * len(own)
             for first in range(0, len(rows), HEAD_ROWS):
                 chunk = slice(first, first + HEAD_ROWS)
                 inputs = normalized.index_select(0, device.upload(np.array(numbers[chunk])))
-                logits = self._decoder.logits(inputs)
-                sampled.append(Sampler(rows[chunk], self._counts, device).sample(logits))
+                logits = self._decoder.logits(inputs, adapters[chunk])
+                sampled.append(Sampler(rows[chunk], self.pool.counts, device).sample(logits))
                 if hidden_states:
                     all_inputs.append(device.download(inputs))
         return sampled, all_inputs
@@ -115,6 +118,8 @@ class CudaBackend(Backend):
         segment = rollout.segment
         if segment.num_picks > 1 or len(segment.scored_tokens) or segment.leaves:
             raise ValueError("a rollout's segment has more than one row to sample")
+        if segment.adapter:
+            raise ValueError("a rollout's segment has an adapter")
         if rollout.steps > 1 and (segment.context.masks is not None or segment.context.proposals):
             raise ValueError("a rollout's segment has masks or proposals, and goes on")
         return self._open(segment, ahead=max(rollout.steps - 1, 0) * segment.num_picks)
@@ -143,7 +148,7 @@ class CudaBackend(Backend):
                 raise ValueError("a leaf does not follow its segment's first pick")
             if len(leaf.pages) != self._num_groups:
                 raise ValueError("a leaf needs a page in each group")
-            if not 0 <= min(leaf.pages) <= max(leaf.pages) < self._num_pages:
+            if not 0 <= min(leaf.pages) <= max(leaf.pages) < self.pool.num_pages:
                 raise ValueError("no such KV page")
         if not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise ValueError("a token id is out of range")

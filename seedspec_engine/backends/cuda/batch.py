@@ -94,8 +94,8 @@ class Layout:
     def table_at(self, lease: Lease) -> int:
         return lease.row * self.table_pages
 
-    def lay_out(self, runs: Sequence[Run]) -> tuple[int, NDArray[np.int32]]:
-        """Returns one pass's bucket, and the start of its buffer."""
+    def lay_out(self, runs: Sequence[Run], least: int = 0) -> tuple[int, NDArray[np.int32]]:
+        """Returns one pass's bucket, of at least so many rows, and the start of its buffer."""
         size, groups, num_rows = self.page_size, self.num_groups, 0
         # Lines of a page for each group. Rows and tiles name a line, so that the work done here for
         # each of them does not grow with the groups. Line 0 is no page.
@@ -120,7 +120,7 @@ class Layout:
                     rows += (token, at, line * size + at, 0)
             num_rows += end - begin
 
-        bucket = next(bucket for bucket in BUCKETS if bucket >= num_rows)
+        bucket = next(bucket for bucket in BUCKETS if bucket >= max(num_rows, least))
         buffer, num_tiles = np.zeros(buffer_size(bucket, groups), np.int32), len(tiles) // 5
         arrays, buffer[0] = buffer[_HEADER:].reshape(-1, bucket), num_tiles
         by_row = np.array(rows, np.int32).reshape(-1, 4).T

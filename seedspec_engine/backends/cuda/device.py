@@ -1,9 +1,11 @@
 """All that the backend asks of CUDA, apart from kernels. Nothing else in it names `torch.cuda`."""
 
 import gc
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seedspec.errors import StartupError, one_line
+from seedspec_engine.backends.cuda import turns
 
 Result = TypeVar("Result")
 Program: TypeAlias = Callable[[], Result]
@@ -39,7 +42,7 @@ class Device(ABC):
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Kernels may be launched within it, on any thread.
+        """Tensors may be made and copied to within it, on any thread.
 
         A lost CUDA context raises torch.AcceleratorError, even if Triton was first to notice.
         """
@@ -50,11 +53,31 @@ class Device(ABC):
                 self.wait()  # every call fails once the context is lost, and this one is PyTorch's
                 raise
 
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """`current`, for one thread at a time: to launch kernels, capture, or free graphs.
+
+        A step is one turn. A load takes one for each graph, and none while it reads and copies.
+        """
+        with turns.turn(), self.current():
+            yield
+
     @abstractmethod
     def _selected(self) -> AbstractContextManager[object]: ...
 
     @abstractmethod
-    def free_memory(self) -> int: ...
+    def free_memory(self) -> int:
+        """Returns the bytes that no tensor holds, which include those in PyTorch's cache."""
+
+    @abstractmethod
+    def release_cache(self) -> None:
+        """Gives the memory in PyTorch's cache back to the card. It needs a turn."""
+
+    @abstractmethod
+    def copy(self, source: Tensor, into: Tensor) -> None:
+        """Copies from the host, after the work queued so far, and returns when that is done. Work
+        that another thread queues meanwhile does not wait for it.
+        """
 
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Tensor: ...
@@ -74,10 +97,28 @@ class Device(ABC):
     def new_graph_pool(self) -> Any: ...
 
     @abstractmethod
-    def capture(self, programs: Sequence[Program[Result]], pool: Any) -> list[Program[Result]]:
-        """Returns programs that replay these, which come largest first. They read the same tensors
-        again. A pool's programs share their memory: a result lasts until the next replay of any.
+    def capture(self, program: Program[Result], pool: Any) -> Program[Result]:
+        """Returns a program that replays this one, which it may run once. It needs a turn.
+
+        A replay reads the same tensors again. A pool's programs share their memory, so the largest
+        should come first, and a result lasts until the next replay of any.
         """
+
+
+class Tenant:
+    """Something whose memory goes back to the card when it is dropped."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def __del__(self) -> None:
+        if sys.is_finalizing():  # a thread that has a turn may never end it
+            return
+        device = self._device
+        # A graph must not be freed in the middle of a capture. A lost context holds no memory.
+        with suppress(torch.AcceleratorError), device.turn():
+            vars(self).clear()
+            device.release_cache()
 
 
 class Gpu(Device):
@@ -101,13 +142,22 @@ class Gpu(Device):
         return scope
 
     def free_memory(self) -> int:
-        gc.collect()  # such as the self-check's backend
+        gc.collect()  # such as the self-check's graphs
         try:
-            with self._selected():
-                torch.cuda.empty_cache()
-                return torch.cuda.mem_get_info()[0]
+            with turns.turn(), self._selected():
+                cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+                return torch.cuda.mem_get_info()[0] + cached
         except RuntimeError as error:  # it is the first call that needs a context on the card
             raise StartupError(f"cannot use {self.name}: {one_line(error)}") from error
+
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def copy(self, source: Tensor, into: Tensor) -> None:
+        # What is queued may still use this memory, for a tensor that the host has since freed.
+        self._copying.wait_stream(torch.cuda.current_stream(self.location))
+        with torch.cuda.stream(self._copying):
+            into.copy_(source)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         # A copy from pageable memory would wait for the queue.
@@ -125,23 +175,42 @@ class Gpu(Device):
         return event.synchronize
 
     def new_graph_pool(self) -> Any:
-        # PyTorch reuses a block only on the stream that it was first used on.
-        return torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.location)
+        return torch.cuda.graph_pool_handle()
 
-    def capture(self, programs: Sequence[Program[Result]], pool: Any) -> list[Program[Result]]:
-        gc.collect()  # an older graph must not be freed in the middle of a capture
-        handle, stream = pool
+    def capture(self, program: Program[Result], pool: Any) -> Program[Result]:
+        program()  # compiles and loads its kernels, which a capture may not do
+        graph = torch.cuda.CUDAGraph()
+        # In this mode, other threads may go on allocating and copying.
+        capturing = torch.cuda.graph(
+            graph, pool, self._capturing, capture_error_mode="thread_local"
+        )
+        with _no_collection(), capturing:
+            result = program()
 
-        def capture(program: Program[Result]) -> Program[Result]:
-            program()  # compiles and loads its kernels, which a capture may not do
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, handle, stream, capture_error_mode="thread_local"):
-                result = program()
+        def replay() -> Result:
+            graph.replay()
+            return result
 
-            def replay() -> Result:
-                graph.replay()
-                return result
+        return replay
 
-            return replay
+    @cached_property
+    def _capturing(self) -> torch.cuda.Stream:
+        """The stream of all captures: PyTorch reuses a block only on its first stream."""
+        return torch.cuda.Stream(self.location)
 
-        return list(map(capture, programs))
+    @cached_property
+    def _copying(self) -> torch.cuda.Stream:
+        """The stream of `copy`. PyTorch deals streams out again, but each priority has its own."""
+        return torch.cuda.Stream(self.location, priority=-1)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Holds the garbage collector off, which might free an older graph during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

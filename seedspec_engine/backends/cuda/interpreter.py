@@ -1,6 +1,6 @@
 """Triton's interpreter as a device, so that the kernels can be tested with no GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -25,7 +25,7 @@ _prepared_modules: set[str] = set()  # in this launch
 class Interpreter(Device):
     """Stands in for a GPU, with Triton's interpreter.
 
-    It runs one kernel at a time, in NumPy, and only one thread may use it.
+    It runs one kernel at a time, in NumPy, so threads must take turns.
     """
 
     location = torch.device("cpu")
@@ -47,6 +47,12 @@ class Interpreter(Device):
     def free_memory(self) -> int:
         return host.available_memory()
 
+    def release_cache(self) -> None:
+        """Does nothing: it caches no memory."""
+
+    def copy(self, source: Tensor, into: Tensor) -> None:
+        into.copy_(source)
+
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).clone()
 
@@ -62,8 +68,8 @@ class Interpreter(Device):
     def new_graph_pool(self) -> None:
         """Does nothing: it captures no graphs."""
 
-    def capture(self, programs: Sequence[Program[Result]], pool: Any) -> list[Program[Result]]:
-        return list(programs)
+    def capture(self, program: Program[Result], pool: Any) -> Program[Result]:
+        return program
 
 
 def _run(kernel: Any, *arguments: object, **options: object) -> Any:

@@ -3,15 +3,18 @@
 import triton
 
 from seedspec.errors import StartupError
+from seedspec_engine.backends.cuda.adapters import DeviceAdapter
 from seedspec_engine.backends.cuda.attention import Attention, FlashAttention, TritonAttention
 from seedspec_engine.backends.cuda.backend import CudaBackend
 from seedspec_engine.backends.cuda.device import WORKING_BYTES, Device, Gpu
 from seedspec_engine.backends.cuda.kernels.matmul import operand_dtype
+from seedspec_engine.backends.cuda.pool import Pool
 from seedspec_engine.backends.cuda.speculator import CudaSpeculator
 from seedspec_engine.backends.cuda.tuning import Tuning, tuning_for
 from seedspec_engine.backends.interface import Backend, Platform, SpeculatorBackend
 from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import Speculator
+from seedspec_engine.program.adapter import Adapter
 from seedspec_engine.self_check import Boundaries
 
 
@@ -46,7 +49,17 @@ class CudaPlatform(Platform):
         return values * operand_dtype(model.dtype).itemsize
 
     def load(self, model: Model, num_pages: int) -> Backend:
-        return CudaBackend(model, num_pages, self._attention, self._tuning, self._device)
+        with self._device.turn():
+            pool = Pool(model, num_pages, self._attention, self._tuning, self._device)
+        return CudaBackend(model, pool, self._tuning, self._device)
+
+    def load_beside(self, model: Model, num_pages: int, other: Backend) -> Backend:
+        assert isinstance(other, CudaBackend)
+        return CudaBackend(model, other.pool, self._tuning, self._device)
+
+    def load_adapter(self, adapter: Adapter) -> DeviceAdapter:
+        with self._device.current():
+            return DeviceAdapter(adapter, self._device)
 
     def load_speculator(self, speculator: Speculator) -> SpeculatorBackend:
         return CudaSpeculator(speculator, self._tuning, self._device)

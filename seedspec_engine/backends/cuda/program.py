@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -11,31 +10,13 @@ from torch import Tensor
 from seedspec_engine.backends.cuda.attention import Attend
 from seedspec_engine.backends.cuda.batch import Batch
 from seedspec_engine.backends.cuda.kernels import experts, rowwise
-from seedspec_engine.backends.cuda.kernels.kv import HeadNorms, KvPages, Turning, rotate_and_store
-from seedspec_engine.backends.cuda.kernels.matmul import DeviceMatrix, empty_rows
-from seedspec_engine.backends.cuda.tuning import Tuning
-from seedspec_engine.models.network import Network
+from seedspec_engine.backends.cuda.kernels.kv import HeadNorms, KvPages, rotate_and_store
+from seedspec_engine.backends.cuda.kernels.low_rank import Tiles
+from seedspec_engine.backends.cuda.kernels.matmul import empty_rows
+from seedspec_engine.backends.cuda.uploader import Uploader
 from seedspec_engine.program import ops
 from seedspec_engine.program.ops import Op
 from seedspec_engine.program.program import Program
-from seedspec_engine.program.weights import Vector, Weight
-
-
-class Uploader:
-    """Copies one network's weights to the device, each once."""
-
-    def __init__(self, network: Network, location: torch.device, tuning: Tuning) -> None:
-        def matrix(weight: Weight) -> DeviceMatrix:
-            return DeviceMatrix.of(network.read(weight), location, tuning)
-
-        def stack(weights: tuple[Weight, ...]) -> DeviceMatrix:
-            return DeviceMatrix.stack([*map(matrix, weights)])
-
-        self.location, self.matrix = location, cache(matrix)
-        self.stack, self.turning = cache(stack), cache(partial(Turning.of, device=location))
-
-    def vector(self, vector: Vector) -> Tensor:
-        return vector().to(self.location)
 
 
 class KvLayer(NamedTuple):
@@ -54,6 +35,7 @@ class Pass:
     tokens: Tensor | None = None
     batch: Batch | None = None  # any group's
     layers: list[KvLayer] = field(default_factory=list)
+    tiles: Tiles | None = None  # if some rows have an adapter
 
 
 _Value = TypeVar("_Value")
@@ -65,7 +47,8 @@ class DeviceProgram:
     """Results are fp32, but one that only matmuls read is written in the type that they take.
 
     Two patterns are fused: an `Add` with the `Norm` that follows it, and the norms of heads with
-    the `Attend` that they feed.
+    the `Attend` that they feed. Adapters' terms are not: they are added to finished results, so a
+    row with none goes through the same kernels in any pass.
     """
 
     def __init__(self, program: Program, uploader: Uploader, output_dtype: torch.dtype) -> None:
@@ -74,7 +57,7 @@ class DeviceProgram:
         self._fused: set[Op] = set()  # each runs in the launch of a later op
         # Each launch, its op, and the results that it is the last to need.
         self._steps: list[tuple[_Launch, Op, list[Op]]] = []
-        launches = [self._launch_of(op) for op in program.ops]
+        launches = [self._launch_of(op, index) for index, op in enumerate(program.ops)]
         expiries, expired = program.expiries(), list[Op]()
         for op, launch in zip(program.ops, launches, strict=True):
             expired += expiries[op]
@@ -91,15 +74,12 @@ class DeviceProgram:
                 results.pop(result, None)
         return results[self._program.output]
 
-    def _launch_of(self, op: Op) -> _Launch:
+    def _launch_of(self, op: Op, index: int) -> _Launch:
         match op:
             case ops.Input():
                 return lambda _, given: _required(given.given)
             case ops.Embed():
-                table = self._uploader.matrix(op.table)
-                if op.by_position:
-                    return lambda _, given: table.look_up(_required(given.batch).positions)
-                return lambda _, given: table.look_up(_required(given.tokens))
+                return self._embed(op, index)
             case ops.Slice():
                 return lambda results, _: results[op.x].narrow(1, op.start, op.width)
             case ops.Scale():
@@ -109,8 +89,7 @@ class DeviceProgram:
             case ops.Norm():
                 return self._norm(op)
             case ops.Linear():
-                matrix = self._uploader.matrix(op.weight)
-                return lambda results, _: matrix.apply(results[op.x])
+                return self._linear(op, index)
             case ops.Activate():
                 dtype = self._dtype_of(op)
                 return lambda results, _: rowwise.activate(results[op.x], op.activation, dtype)
@@ -120,11 +99,34 @@ class DeviceProgram:
                 return self._experts(op)
         raise NotImplementedError(type(op).__name__)
 
+    def _embed(self, op: ops.Embed, index: int) -> _Launch:
+        table = self._uploader.matrix(op.table)
+
+        def launch(_: _Results, given: Pass) -> Tensor:
+            indices = _required(given.batch).positions if op.by_position else given.tokens
+            out = table.look_up(indices := _required(indices))
+            if given.tiles:
+                given.tiles.add_rows(index, table, indices, out)
+            return out
+
+        return launch
+
+    def _linear(self, op: ops.Linear, index: int) -> _Launch:
+        matrix = self._uploader.matrix(op.weight)
+
+        def launch(results: _Results, given: Pass) -> Tensor:
+            x = results[op.x].to(matrix.operand_dtype).contiguous()
+            out = matrix.apply(x)
+            if given.tiles:
+                given.tiles.add_products(index, x, out)
+            return out
+
+        return launch
+
     def _norm(self, op: ops.Norm) -> _Launch:
-        vector, source, dtype = self._uploader.vector, op.x, self._dtype_of(op)
-        norm = rowwise.Norm(
-            vector(op.gain), vector(op.bias) if op.bias else None, op.eps, op.center
-        )
+        place, source, dtype = self._uploader.place, op.x, self._dtype_of(op)
+        gain, bias = place(op.gain()), place(op.bias()) if op.bias else None
+        norm = rowwise.Norm(gain, bias, op.eps, op.center)
         if not (isinstance(source, ops.Add) and self._follow_each_other(source, op)):
             return lambda results, _: rowwise.normalize(results[source], norm, dtype)
         self._fused.add(source)
@@ -139,14 +141,14 @@ class DeviceProgram:
     def _attend(self, op: ops.Attend) -> _Launch:
         uploader, layer, queries, keys = self._uploader, self._layers[op], op.queries, op.keys
         turning = uploader.turning(op.rope) if op.rope else None
-        sinks, head_norms = uploader.vector(op.sinks) if op.sinks else None, None
+        sinks, head_norms = uploader.place(op.sinks()) if op.sinks else None, None
         if (
             isinstance(queries, ops.Norm)
             and isinstance(keys, ops.Norm)
             and self._are_head_norms(queries, keys, op)
         ):
             self._fused |= {queries, keys}
-            gains = torch.stack([uploader.vector(queries.gain), uploader.vector(keys.gain)])
+            gains = uploader.place(torch.stack([queries.gain(), keys.gain()]))
             head_norms, queries, keys = HeadNorms(gains, keys.eps), queries.x, keys.x
 
         def launch(results: _Results, given: Pass) -> Tensor:
@@ -158,7 +160,7 @@ class DeviceProgram:
         return launch
 
     def _experts(self, op: ops.Experts) -> _Launch:
-        ups, downs = self._uploader.stack(tuple(op.ups)), self._uploader.stack(tuple(op.downs))
+        ups, downs = self._uploader.stack(op.ups), self._uploader.stack(op.downs)
 
         def launch(results: _Results, given: Pass) -> Tensor:
             slots = given.batch.slots if given.batch else None
@@ -195,7 +197,7 @@ class DeviceProgram:
         if isinstance(op, ops.Linear):
             return self._uploader.matrix(op.weight).operand_dtype
         if isinstance(op, ops.Experts):
-            return self._uploader.stack(tuple(op.ups)).operand_dtype
+            return self._uploader.stack(op.ups).operand_dtype
         return torch.float32
 
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Run, buffer_size
-from seedspec_engine.backends.cuda.counts import Counts
+from seedspec_engine.backends.cuda.batch import BUCKETS, Batch, Run
 from seedspec_engine.backends.cuda.decoder import Decoder
 from seedspec_engine.backends.cuda.device import Device
 from seedspec_engine.backends.cuda.edits import bias_and_penalize, list_edits
@@ -35,8 +34,8 @@ def fit_the_graph(rollouts: Sequence[Rollout]) -> bool:
 
 
 class RolloutGraphs:
-    def __init__(self, decoder: Decoder, counts: Counts, device: Device) -> None:
-        self._decoder, self._counts, self._device = decoder, counts, device
+    def __init__(self, decoder: Decoder, device: Device) -> None:
+        self._decoder, self._pool, self._device = decoder, decoder.pool, device
         zeros = partial(torch.zeros, dtype=torch.int32, device=device.location)
         # Capturing runs each program once. Rows of zeros have ended, and write no page.
         self._lists = zeros(HEAD_ROWS * _LIST_ROOM)
@@ -48,11 +47,14 @@ class RolloutGraphs:
 
         buckets = [bucket for bucket in reversed(BUCKETS) if bucket <= HEAD_ROWS]
         # A program writes its buffer, which would then be no batch of another size.
-        tables = decoder.tables.pages
-        self._buffers = {rows: zeros(buffer_size(rows, len(tables))) for rows in buckets}
-        batches = [Batch.views(self._buffers[rows], rows, tables) for rows in buckets]
-        graphs = device.capture([partial(self._step, each) for each in batches], decoder.pool)
-        self._graphs = dict(zip(buckets, graphs, strict=True))
+        pool, tables = self._pool, self._pool.tables.pages
+        self._buffers = {rows: device.upload(pool.layout.lay_out([], rows)[1]) for rows in buckets}
+        self._graphs = {
+            rows: device.capture(
+                partial(self._step, Batch.views(buffer, rows, tables)), pool.graph_memory
+            )
+            for rows, buffer in self._buffers.items()
+        }
 
     def run(
         self, rollouts: Sequence[Rollout], tables: Sequence[Lease], first: Sequence[Sampled]
@@ -98,12 +100,12 @@ class RolloutGraphs:
             length = len(segment.tokens)
             reaches.append(Run(segment, table, length - 1, length + steps_left))
             last_rows.append(Run(segment, table, length - 1, length))
-        self._decoder.tables.update(reaches)
+        self._pool.tables.update(reaches)
         for segment, table, _, end, _ in last_rows:
             table.num_valid = segment.start + end  # the slot's owner has yet to see the rest
 
         # Each row is laid out as the one that made its first pick, and `advance` moves it on.
-        bucket, batch = self._decoder.layout.lay_out(last_rows)
+        bucket, batch = self._pool.layout.lay_out(last_rows)
         self._buffers[bucket].copy_(self._device.upload(batch))
         self._fill(self._lists, lists)
         self._fill(self._settings, list_settings(rows))
@@ -122,9 +124,9 @@ class RolloutGraphs:
 
         It is captured, so only tensors' contents may differ from one step to the next.
         """
-        decoder, counts = self._decoder, self._counts
+        decoder, counts, layout = self._decoder, self._pool.counts, self._pool.layout
         last, tables = (self._tokens, self._confidences), (self._settings, self._edits, self._lists)
-        advance.advance(batches, last, self._plans, self._chances, tables, decoder.layout.page_size)
+        advance.advance(batches, last, self._plans, self._chances, tables, layout.page_size)
         raw = decoder.logits(decoder.forward(batches))
         edited = bias_and_penalize(raw, self._edits, self._lists, counts)
         vocab_size = counts.replied.shape[1]

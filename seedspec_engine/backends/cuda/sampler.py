@@ -1,5 +1,6 @@
 """Queues the sampling of rows of logits, and later reads the picks."""
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from seedspec_engine.backends.cuda.kernels import UNFUSED, ranking, settings
 from seedspec_engine.backends.cuda.kernels.logprobs import report
 from seedspec_engine.backends.cuda.kernels.matmul import empty_rows
 from seedspec_engine.backends.cuda.kernels.pick import pick
+from seedspec_engine.backends.cuda.kernels.support import mark_supports
 from seedspec_engine.backends.cuda.rows import Row
 from seedspec_engine.backends.interface import NO_TOKEN, Pick
 
@@ -29,6 +31,7 @@ class Picked(NamedTuple):
     runners_up: Tensor
     confidences: Tensor  # [rows, 2]: the token's, and the runner-up's
     reported: Sequence[Tensor]  # if asked: the token's logprob, and the top ranks and logprobs
+    floors: Tensor  # of the ranks that could have been picked
 
 
 class Sampled:
@@ -38,6 +41,11 @@ class Sampled:
         self.rows, self.picked = rows, picked
         self._columns = [*map(device.download, picked[:3])]
         self._reported = [*map(device.download, picked.reported)]
+        self._supports: dict[int, Tensor] = {}  # by row, as bits
+
+    def add_supports(self, numbers: Sequence[int], marks: Tensor) -> None:
+        """Gives some rows' picks their supports, from marks on their way to the host."""
+        self._supports = dict(zip(numbers, marks, strict=True))
 
     def read(self) -> list[Pick]:
         """Returns the picks, once the device has been waited for."""
@@ -47,6 +55,10 @@ class Sampled:
             is_reported = token != NO_TOKEN and row.sampling.logprobs is not None
             logprobs = self._logprobs(index, token) if is_reported else None
             picks.append(Pick(token, logprobs, confidence, runner_up, second))
+        for index, marks in self._supports.items():
+            if picks[index].token != NO_TOKEN:
+                bits = np.unpackbits(marks.numpy(), bitorder="little").view(np.bool_)
+                picks[index].support = array("I", np.flatnonzero(bits).astype(np.uint32).tobytes())
         return picks
 
     def _logprobs(self, index: int, token: int) -> TokenLogprobs:
@@ -70,6 +82,11 @@ class Sampler:
         self._edits = Edits(rows, counts, device)
         asked = [row.sampling.logprobs for row in rows if row.sampling.logprobs is not None]
         self._top_width = max(min(max(asked), self._vocab_size), 1) if asked else 0
+        self._supported = [
+            number
+            for number, row in enumerate(rows)
+            if row.sampling.with_support and row.scored_token is None
+        ]
 
     def sample(self, raw: Tensor, ahead: int = 0) -> Sampled:
         """Queues the picks from fp32 logits, which may be padded, at `ahead` positions past the
@@ -77,7 +94,12 @@ class Sampler:
         """
         logits = raw, self._edits.apply(raw), self._draft_logprobs(raw)
         picked = queue_picks(logits, self._table, self._vocab_size, self._top_width, ahead)
-        return Sampled(self._rows, picked, self._device)
+        sampled = Sampled(self._rows, picked, self._device)
+        if self._supported:
+            numbers = self._device.upload(np.array(self._supported, np.int64))
+            marks = mark_supports(logits[1], picked.floors, numbers, self._vocab_size)
+            sampled.add_supports(self._supported, self._device.download(marks))
+        return sampled
 
     def _draft_logprobs(self, logits: Tensor) -> Tensor:
         if not any(row.context.proposals for row in self._rows):
@@ -146,4 +168,4 @@ def queue_picks(
             num_warps=16,
             **UNFUSED,
         )
-    return Picked(tokens, runners_up, confidences, reported)
+    return Picked(tokens, runners_up, confidences, reported, floors)

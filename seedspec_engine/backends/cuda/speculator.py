@@ -7,24 +7,23 @@ from collections.abc import Sequence
 import torch
 
 from seedspec_engine.backends.cuda.counts import Counts, Past
-from seedspec_engine.backends.cuda.device import Device
+from seedspec_engine.backends.cuda.device import Device, Tenant
 from seedspec_engine.backends.cuda.kernels.matmul import operand_dtype
-from seedspec_engine.backends.cuda.program import DeviceProgram, Pass, Uploader
+from seedspec_engine.backends.cuda.program import DeviceProgram, Pass
 from seedspec_engine.backends.cuda.rows import HEAD_ROWS, Row
 from seedspec_engine.backends.cuda.sampler import Sampled, Sampler
 from seedspec_engine.backends.cuda.slots import open_slot
 from seedspec_engine.backends.cuda.tuning import Tuning
+from seedspec_engine.backends.cuda.uploader import Uploader
 from seedspec_engine.backends.interface import Anchor, Pick, SpeculatorBackend
 from seedspec_engine.models.speculator import Speculator
 
 
-class CudaSpeculator(SpeculatorBackend):
+class CudaSpeculator(Tenant, SpeculatorBackend):
     def __init__(self, speculator: Speculator, tuning: Tuning, device: Device) -> None:
-        self._shape, self._device = speculator.shape, device
-        uploader, dtype = (
-            Uploader(speculator, device.location, tuning),
-            operand_dtype(speculator.dtype),
-        )
+        super().__init__(device)
+        self._shape = speculator.shape
+        uploader, dtype = Uploader(speculator, device, tuning), operand_dtype(speculator.dtype)
         self._stages = [
             (DeviceProgram(body, uploader, dtype), DeviceProgram(head, uploader, torch.float32))
             for body, head in speculator.stages
@@ -38,7 +37,7 @@ class CudaSpeculator(SpeculatorBackend):
                 raise ValueError("a token id is out of range")
             if anchor.hidden_state.shape != (self._shape.hidden_size,):
                 raise ValueError("a hidden state has the wrong size")
-        with self._device.current():
+        with self._device.turn():
             firsts = range(0, len(anchors), HEAD_ROWS)
             chunks = [
                 self._queue(anchors[first : first + HEAD_ROWS], num_stages) for first in firsts

@@ -14,6 +14,9 @@ class Tuning:
     # The most rows for a matmul's decoding tile, and for its middle one. None: always the middle.
     tile_limits: tuple[int, int] | None = (32, 128)
     rolls_out: bool = True  # whether a draft model's steps run in a graph
+    # The programs that take turns at a small pass's tiles of adapted rows, and at a term's ranks.
+    tile_lanes: int = 8
+    rank_lanes: int = 4
 
     def plain(self) -> "Tuning":
         """Returns a tuning with one form of everything, for a card that fails this one."""
@@ -22,7 +25,8 @@ class Tuning:
 
 def tuning_for(architecture: str) -> Tuning:
     if architecture == "interpreter":  # it is too slow to reach a GPU's boundaries
-        return Tuning(split_keys=16, query_block=64, spread_rows=8, tile_limits=(4, 8))
+        small = Tuning(split_keys=16, query_block=64, spread_rows=8, tile_limits=(4, 8))
+        return replace(small, tile_lanes=1, rank_lanes=1)
     if architecture == "sm_90":  # its four warps multiply as one, 64 rows at a time
         return Tuning(query_block=64)
     return Tuning()

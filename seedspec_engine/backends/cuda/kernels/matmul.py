@@ -1,7 +1,6 @@
 """Weight matrices on the device: products with them, and rows of them."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,17 +80,6 @@ class DeviceMatrix:
             None if scales is None else scales.to(device).T.float().contiguous(),
             None if bias is None else bias.to(device),
             tuning,
-        )
-
-    @staticmethod
-    def stack(experts: Sequence["DeviceMatrix"]) -> "DeviceMatrix":
-        scales = [expert.scales for expert in experts if expert.scales is not None]
-        biases = [expert.bias for expert in experts if expert.bias is not None]
-        return DeviceMatrix(
-            torch.stack([expert.weight for expert in experts]),
-            torch.stack(scales) if scales else None,
-            torch.stack(biases) if biases else None,
-            experts[0].tuning,
         )
 
     @property
