@@ -28,6 +28,7 @@ PARTS = {
     "waves": "waves:send_waves",
     "check": "commands:run_check",
     "speed": "speed:time_streams",
+    "policies": "policies:change_policies",
 }
 _LOG_LINES = 80  # the most that a record keeps
 
@@ -58,7 +59,7 @@ class Job:
         verdicts = {name: self._run_part(name) for name in parts}
         print()
         for name, passed in verdicts.items():
-            print(f"{name:6} {'passed' if passed else 'FAILED'}")
+            print(f"{name:8} {'passed' if passed else 'FAILED'}")
         print(f"The results are in {self._results.path}", flush=True)
         return all(verdicts.values())
 

@@ -39,6 +39,11 @@ class Plan:
     stream_tokens: int
     repeats: int
 
+    updated_setups: tuple[Setup, ...]
+    num_adapters: int
+    policy_prompt_length: int
+    adapted_stream_counts: tuple[int, ...]
+
 
 def _llama(name: str, noise: float, context: int, **sizes: int) -> Recipe:
     """Returns a Llama-3.1 of other sizes."""
@@ -56,12 +61,13 @@ _SMALL_SIZES = {
     "num_key_value_heads": 2,
 }
 _SMALL = Setup(_llama("small", 0.3, context=16_384, **_SMALL_SIZES), kv_cache_tokens=65_536)
+_LARGE = Setup(
+    Recipe("llama-8b", LLAMA_31_8B, code_size=64, noise=0.12),
+    Recipe("llama-1b", LLAMA_32_1B, code_size=64, noise=0.04),
+)
 FULL = Plan(
     name="8b",
-    setup=Setup(
-        Recipe("llama-8b", LLAMA_31_8B, code_size=64, noise=0.12),
-        Recipe("llama-1b", LLAMA_32_1B, code_size=64, noise=0.04),
-    ),
+    setup=_LARGE,
     draft_tokens=4,
     pinned_setups=(_SMALL, replace(_SMALL, quantize="int8")),
     pinned_prompt_lengths=(9000, 1020, 250, 3),
@@ -75,6 +81,11 @@ FULL = Plan(
     stream_prompt_length=897,  # halfway through its reply, a stream has 1k of context
     stream_tokens=256,
     repeats=3,
+    # The large model's pool fills the card, so it is updated in place. The small one's does not.
+    updated_setups=(_LARGE, _SMALL),
+    num_adapters=4,
+    policy_prompt_length=300,
+    adapted_stream_counts=(1, 8),
 )
 
 _TINY_SIZES = {
@@ -109,6 +120,10 @@ TINY = Plan(
     stream_prompt_length=17,
     stream_tokens=5,
     repeats=1,
+    updated_setups=(_TINY,),
+    num_adapters=1,
+    policy_prompt_length=2,
+    adapted_stream_counts=(1,),
 )
 
 PLANS = {plan.name: plan for plan in (FULL, TINY)}

@@ -37,7 +37,7 @@ class Services:
 
     def start(self, models: Path, backend: str) -> None:
         """Writes the checkpoints if need be, and waits for the workers."""
-        setup = self.setup
+        setup, self._folder = self.setup, models
         with self._timed("checkpoints"):
             self._model = ensure_checkpoint(setup.target, models)
             draft = setup.draft and ensure_checkpoint(setup.draft, models)
@@ -50,7 +50,7 @@ class Services:
                 self._launcher.address_of(drafter)
         with self._timed("verifier"):
             own = {"model": self._model, "backend": backend, "quantize": setup.quantize}
-            verifier = self._start("verify", **own, **flags)
+            verifier = self._start("verify", **own, **flags, allow_updates=models)
             self._verifier = self._launcher.address_of(verifier)
         self._drafter = drafter and self._launcher.address_of(drafter)
 
@@ -66,6 +66,7 @@ class Services:
                 grpc_port=0,
                 http_port=0,
                 no_request_log=True,
+                allow_updates=self._folder,
             )
             client = self._exit.enter_context(Client(self._launcher.address_of(child)))
             self._gateways[num_draft_tokens] = Gateway(client, child.url)

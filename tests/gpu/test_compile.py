@@ -40,9 +40,9 @@ def test_kernels_compile_once_overlap_their_loads_and_do_not_spill(capability):
         # The library's sine and cosine keep a table of 32 bytes there.
         assert kernel["stack"] <= 32 * (kernel["name"] == "_rotate_and_store"), kernel
     for kernel in report["llama"]:
-        assert kernel["tensor_cores"] == (kernel["name"] in ("_matmul", "_attend"))
+        assert kernel["tensor_cores"] == (kernel["name"] in ("_matmul", "_attend", "_down", "_up"))
     for kernel in report["llama"] + report["others"]:
-        if kernel["name"] in ("_matmul", "_attend", "_merge_splits"):
+        if kernel["name"] in ("_matmul", "_attend", "_merge_splits", "_down"):
             # Attention's copies are of pages' numbers, keys and values: this is a block ahead.
             assert kernel["copies_in_flight"] >= (3 if kernel["name"] == "_attend" else 2), kernel
 

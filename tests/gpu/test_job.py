@@ -71,6 +71,14 @@ def test_speed_is_given_beside_the_floor(run):
     assert 0 < fixed["acceptance"] < 1
 
 
+@pytest.mark.large
+def test_policies_keep_their_bits_in_a_batch_and_through_updates(run):
+    (row,) = run.part("policies")["rows"]
+    assert (len(row["adapter_seconds"]), len(row["update_seconds"])) == (1, 2)
+    (speeds,) = row["speeds"]
+    assert speeds["base"] > 0 < speeds["adapted"]
+
+
 def test_the_floor_of_llama_8b_at_3_terabytes_a_second():
     from benchmarks.gpu_job.parts.speed import floor_seconds
 

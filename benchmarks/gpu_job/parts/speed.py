@@ -12,6 +12,7 @@ from benchmarks.gpu_job.job import Job
 from benchmarks.gpu_job.models.recipe import Recipe
 from benchmarks.gpu_job.results import Record
 from seedspec import AsyncClient
+from seedspec.parameters import Parameters
 from seedspec.types import Completion
 
 _TEMPERATURE = 0.8
@@ -61,11 +62,13 @@ def time_streams(job: Job, record: Record) -> None:
         ]
         # This leaves the prompts in both workers' caches, so that the runs time decoding.
         warm_up = min(_WARM_UP_TOKENS, plan.stream_tokens)
-        asyncio.run(_run(clients[plan.draft_tokens].address, prompts, warm_up))
+        asyncio.run(run_streams(clients[plan.draft_tokens].address, prompts, warm_up))
         runs: dict[int | str, list[Run]] = {count: [] for count in clients}
         for _ in range(plan.repeats):
             for count, client in clients.items():
-                runs[count].append(asyncio.run(_run(client.address, prompts, plan.stream_tokens)))
+                runs[count].append(
+                    asyncio.run(run_streams(client.address, prompts, plan.stream_tokens))
+                )
 
         floor = floor_seconds(target, streams, context, bandwidth)
         for count, own in runs.items():
@@ -79,16 +82,22 @@ def time_streams(job: Job, record: Record) -> None:
         record.fail(problem)
 
 
-async def _run(address: str, prompts: Sequence[list[int]], max_tokens: int) -> Run:
-    """Streams all the replies at once. The rate is from their start until the first one ends."""
+async def run_streams(
+    address: str, prompts: Sequence[list[int]], max_tokens: int, models: Sequence[str] = ()
+) -> Run:
+    """Streams all the replies at once. The rate is from their start until the first one ends.
+
+    The streams take turns at the adapters that `models` names.
+    """
     arrivals: list[tuple[float, int]] = []
     ends: list[float] = []
 
     async def read(client: AsyncClient, index: int) -> Completion:
         pieces = []
-        async for piece in client.stream(
-            prompts[index], seed=index, temperature=_TEMPERATURE, max_tokens=max_tokens
-        ):
+        own: Parameters = {"seed": index, "temperature": _TEMPERATURE, "max_tokens": max_tokens}
+        if models:
+            own["model"] = models[index % len(models)]
+        async for piece in client.stream(prompts[index], **own):
             arrivals.append((time.perf_counter(), len(piece.token_ids)))
             pieces.append(piece)
         ends.append(time.perf_counter())

@@ -38,6 +38,8 @@ COLUMN_STEP = tl.constexpr(16)
 
 _RANK_BLOCK, _OUTPUT_BLOCK = tl.constexpr(16), tl.constexpr(128)
 _MOST_SPLITS, _LEAST_SPLIT = 8, 256
+# With no limit on registers, the assembler may spill to fit one more program.
+_OPTIONS = {**UNFUSED, "maxnreg": 255}
 
 
 def tiles_size(rows: int) -> int:
@@ -60,7 +62,7 @@ class Tiles(NamedTuple):
         _down[self._lanes(out), splits, self.tuning.rank_lanes](
             *(self.table, x, inner, op, inputs, split, depth, _precision(x.dtype)),
             num_stages=4,
-            **UNFUSED,
+            **_OPTIONS,
         )
         self._add(op, inner, out, x.dtype)
 
@@ -75,7 +77,7 @@ class Tiles(NamedTuple):
         _up[self._lanes(out), triton.cdiv(outputs, _OUTPUT_BLOCK.value)](
             *(self.table, inner, out, op, outputs, splits, _precision(operands)),
             num_stages=1,
-            **UNFUSED,
+            **_OPTIONS,
         )
 
     def _inner(self, out: Tensor, splits: int) -> Tensor:
@@ -111,9 +113,9 @@ def _matrix(table: tl.tensor, place: tl.tensor, TYPE: tl.constexpr) -> tl.tensor
 
 @triton.jit(do_not_specialize=["op"])
 def _look_down(
-    tiles: tl.tensor, indices: tl.tensor, inner: tl.tensor, op: tl.tensor, SIZE: tl.constexpr
+    tiles: tl.tensor, indices: tl.tensor, inner: tl.tensor, op: tl.tensor, size: tl.tensor
 ) -> None:
-    """Looks up each row's values in an `Embed`'s `down` matrices, each of which is [SIZE, rank]."""
+    """Looks up each row's values in an `Embed`'s `down` matrices, each of which is [size, rank]."""
     for tile in range(tl.program_id(0), tl.load(tiles).to(tl.int32), tl.num_programs(0)):
         rows, table, line, rank = _open_tile(tiles, tile, op)
         index = tl.load(indices + rows, rows >= 0, other=0)
@@ -122,7 +124,7 @@ def _look_down(
             before, own = tl.load(term + FIRST_RANK), tl.load(term + OWN_RANK)
             for first in range(0, own.to(tl.int32), _RANK_BLOCK):
                 ranks = first + tl.arange(0, _RANK_BLOCK)[None, :]
-                at, inside = before * SIZE + index * own + ranks, (rows >= 0) & (ranks < own)
+                at, inside = before * size + index * own + ranks, (rows >= 0) & (ranks < own)
                 values = _load(table, line + DOWN, tl.load(line + DTYPE), at, inside)
                 tl.store(inner + rows * MOST_RANK + before + ranks, values, inside)
 
@@ -133,26 +135,25 @@ def _down(
     x: tl.tensor,
     inner: tl.tensor,
     op: tl.tensor,
-    INPUTS: tl.constexpr,
-    SPLIT: tl.constexpr,
+    inputs: tl.tensor,  # not constants, so that matrices share compilations
+    split: tl.tensor,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Multiplies one split of the inputs by a `Linear`'s `down`, which is [rank, inputs]."""
-    SPLITS: tl.constexpr = (INPUTS + SPLIT - 1) // SPLIT
     for tile in range(tl.program_id(0), tl.load(tiles).to(tl.int32), tl.num_programs(0)):
         rows, table, line, rank = _open_tile(tiles, tile, op)
         for first in range(tl.program_id(2) * _RANK_BLOCK, rank, tl.num_programs(2) * _RANK_BLOCK):
             ranks, dtype = first + tl.arange(0, _RANK_BLOCK)[None, :], tl.load(line + DTYPE)
             # The type is chosen outside the loop over the inputs, so that this loads ahead.
-            sides = (x, rows, table, line + DOWN, ranks, rank)
+            sides = (x, rows, table, line + DOWN, ranks, rank, inputs, split)
             if dtype == 0:
-                total = _sum_split(sides, tl.bfloat16, INPUTS, SPLIT, DEPTH, PRECISION)
+                total = _sum_split(sides, tl.bfloat16, DEPTH, PRECISION)
             elif dtype == 1:
-                total = _sum_split(sides, tl.float16, INPUTS, SPLIT, DEPTH, PRECISION)
+                total = _sum_split(sides, tl.float16, DEPTH, PRECISION)
             else:
-                total = _sum_split(sides, tl.float32, INPUTS, SPLIT, DEPTH, PRECISION)
-            at = (rows * SPLITS + tl.program_id(1)) * MOST_RANK + ranks
+                total = _sum_split(sides, tl.float32, DEPTH, PRECISION)
+            at = (rows * tl.num_programs(1) + tl.program_id(1)) * MOST_RANK + ranks
             tl.store(inner + at, total, (rows >= 0) & (ranks < rank))
 
 
@@ -160,19 +161,17 @@ def _down(
 def _sum_split(
     sides: tl.tuple,
     TYPE: tl.constexpr,
-    INPUTS: tl.constexpr,
-    SPLIT: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    x, rows, table, place, ranks, rank = sides
-    down, start = _matrix(table, place, TYPE), tl.program_id(1) * SPLIT
+    x, rows, table, place, ranks, rank, inputs, split = sides
+    down, start = _matrix(table, place, TYPE), tl.program_id(1) * split
     total = tl.zeros([TILE_ROWS, _RANK_BLOCK], tl.float32)
-    for first in range(start, tl.minimum(start + SPLIT, INPUTS), DEPTH):
+    for first in range(start, tl.minimum(start + split, inputs), DEPTH):
         depths = tl.multiple_of(first, DEPTH) + tl.arange(0, DEPTH)
         across, along = depths[None, :], depths[:, None]
-        left = tl.load(x + rows * INPUTS + across, (rows >= 0) & (across < INPUTS), other=0.0)
-        right = tl.load(down + ranks * INPUTS + along, (ranks < rank) & (along < INPUTS), other=0.0)
+        left = tl.load(x + rows * inputs + across, (rows >= 0) & (across < inputs), other=0.0)
+        right = tl.load(down + ranks * inputs + along, (ranks < rank) & (along < inputs), other=0.0)
         total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=PRECISION)
     return total
 
@@ -183,7 +182,7 @@ def _up(
     inner: tl.tensor,
     out: tl.tensor,
     op: tl.tensor,
-    OUTPUTS: tl.constexpr,
+    width: tl.tensor,
     SPLITS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
@@ -193,7 +192,7 @@ def _up(
     for tile in range(tl.program_id(0), tl.load(tiles).to(tl.int32), tl.num_programs(0)):
         rows, table, line, rank = _open_tile(tiles, tile, op)
         if rank > 0:
-            at, inside = out + rows * OUTPUTS + outputs, (rows >= 0) & (outputs < OUTPUTS)
+            at, inside = out + rows * width + outputs, (rows >= 0) & (outputs < width)
             result, dtype = tl.load(at, inside), tl.load(line + DTYPE)
             terms, own = table + tl.load(line + TERMS), inner + rows * SPLITS * MOST_RANK
             for number in range(tl.load(line + NUM_TERMS).to(tl.int32)):
