@@ -40,7 +40,7 @@ def _change(job: Job, setup: Setup, record: Record) -> dict[str, Any]:
 
     prompt = replies.random_prompt(target, "policies", plan.policy_prompt_length)
     usual: Parameters = {"seed": 1, "max_tokens": plan.pinned_tokens, "logprobs": 1}
-    asked: list[Parameters] = [usual, *({**usual, "model": name} for name in names)]
+    asked: list[Parameters] = [{**usual, "model": name} for name in (None, *names)]
     alone = [client.generate(prompt, **it) for it in asked]
     if len({repr(replies.spelt(reply)) for reply in alone}) < len(alone):
         record.fail(f"{target.name}: two policies give the same reply")

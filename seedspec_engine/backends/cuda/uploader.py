@@ -1,8 +1,6 @@
 """Copies a network's weights to the device, into new tensors or over another network's."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +14,6 @@ from seedspec_engine.program.rope import Rope
 from seedspec_engine.program.weights import Weight
 
 _HOST = torch.device("cpu")
-_PARTS = ("weight", "scales", "bias")
 
 
 class Uploader:
@@ -36,21 +33,20 @@ class Uploader:
 
     def matrix(self, weight: Weight) -> DeviceMatrix:
         if weight not in self._matrices:
-            read = self._read(weight)
-            placed = {name: self.place(part) for name, part in _parts_of(read).items()}
-            self._matrices[weight] = replace(read, **placed)
+            placed = {name: self.place(part) for name, part in self._read(weight).items()}
+            self._matrices[weight] = self._matrix_of(placed)
         return self._matrices[weight]
 
     def stack(self, experts: Sequence[Weight]) -> DeviceMatrix:
         """Returns a layer's experts as one matrix. The host holds only one of them at a time."""
         key, stacks = tuple(experts), dict[str, Tensor]()
         if key not in self._matrices:
-            for index, read in enumerate(map(self._read, experts)):
-                for name, part in _parts_of(read).items():
+            for index, parts in enumerate(map(self._read, experts)):
+                for name, part in parts.items():
                     if not index:
                         stacks[name] = self._room((len(experts), *part.shape), part.dtype)
                     self._device.copy(part, stacks[name][index])
-            self._matrices[key] = replace(read, **stacks)
+            self._matrices[key] = self._matrix_of(stacks)
         return self._matrices[key]
 
     def turning(self, rope: Rope) -> Turning:
@@ -64,8 +60,14 @@ class Uploader:
         self._device.copy(values, placed)
         return placed
 
-    def _read(self, weight: Weight) -> DeviceMatrix:
-        return DeviceMatrix.of(self._network.read(weight), _HOST, self._tuning)
+    def _read(self, weight: Weight) -> dict[str, Tensor]:
+        """Returns the tensors that a matrix has, on the host, laid out for the kernels."""
+        matrix = DeviceMatrix.of(self._network.read(weight), _HOST, self._tuning)
+        parts = {"weight": matrix.weight, "scales": matrix.scales, "bias": matrix.bias}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _matrix_of(self, parts: Mapping[str, Tensor]) -> DeviceMatrix:
+        return DeviceMatrix(parts["weight"], parts.get("scales"), parts.get("bias"), self._tuning)
 
     def _room(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._over is None:
@@ -76,7 +78,3 @@ class Uploader:
                 raise ValueError("a tensor is not like the one that it is to overwrite")
         self.tensors.append(room)
         return room
-
-
-def _parts_of(matrix: DeviceMatrix) -> dict[str, Any]:
-    return {name: part for name in _PARTS if (part := getattr(matrix, name)) is not None}

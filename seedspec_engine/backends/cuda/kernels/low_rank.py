@@ -26,7 +26,7 @@ from seedspec_engine.backends.cuda.tuning import Tuning
 
 TILE_ROWS = tl.constexpr(16)
 MOST_RANK = tl.constexpr(2048)  # of one op's terms together
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # the kernels branch on their numbers
 
 # An op's line: its terms' ranks together; their `down` matrices, end to end; the number in DTYPES
 # of all its matrices' type; and where its terms' lines are in the table.
@@ -44,7 +44,7 @@ _OPTIONS = {**UNFUSED, "maxnreg": 255}
 
 def tiles_size(rows: int) -> int:
     """Returns the most words in the tiles of so many rows, which may each have their own."""
-    return 1 + rows * (1 + TILE_ROWS.value)
+    return 1 + rows * (1 + int(TILE_ROWS.value))
 
 
 class Tiles(NamedTuple):
