@@ -85,7 +85,7 @@ def test_experts_give_a_row_the_same_bits_in_any_company(platform, tmp_path, lau
     assert len({it["TILE_ROWS"] for it in launches["_matmul"] if it["grid"][2] > 1}) == 2
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", [case("llama", is_usual=False), "mixtral"])
 def test_a_drafted_token_that_overflows_harms_no_row_before_it(platform, tmp_path, family):
     built = SAMPLES[family].build()
     built.model.embed_tokens.weight[9] = torch.nan
@@ -142,7 +142,7 @@ def test_a_speculators_stages_are_the_formats(platform, tmp_path, layout):
     assert speculating.largest_error(backend, module) < 2e-5
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("int8", [case(False, is_usual=False), True])
 def test_a_speculator_waits_once_and_gives_lone_bits(device, platform, tmp_path, monkeypatch, int8):
     backend = speculating.load(platform, Speculator().save(tmp_path), int8)
     anchors = speculating.some_anchors(3)

@@ -1,4 +1,4 @@
-"""`seedspec serve` on the Triton kernels, as real processes."""
+"""The services on the Triton kernels."""
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ except Exception as error:  # the stubs raise errors of their own under an older
     pytest.skip(f"the services can't run here: {error!r}", allow_module_level=True)
 
 
+@pytest.mark.large
 @pytest.mark.timeout(600)
 def test_a_small_model_and_its_speculator_generate_end_to_end(tmp_path):
     built = models.without_eos(models.llama(max_position_embeddings=24)).bfloat16().float()

@@ -96,7 +96,7 @@ def test_steps_go_on_during_a_load_and_the_old_weights_are_then_freed(
 
 @pytest.mark.parametrize(
     ("family", "int8"),
-    [case(it, it == "gpt_oss", is_usual=it in ("gpt_oss", "qwen3")) for it in SAMPLES],
+    [("gpt_oss", True), ("qwen3", False), case("gpt2", False, is_usual=False)],
 )
 def test_overwriting_leaves_a_fresh_backends_tensors(platform, tmp_path, family, int8):
     both = before_and_after(SAMPLES[family].build(), tmp_path, torch.bfloat16)

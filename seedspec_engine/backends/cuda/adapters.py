@@ -52,13 +52,13 @@ def head_tiles(by_row: Sequence[DeviceAdapter | None]) -> NDArray[np.int64] | No
 
 
 def _tiles(rows_by_table: Mapping[int, list[int]]) -> NDArray[np.int64] | None:
-    size, words = low_rank.TILE_ROWS.value, [0]
+    size, listed = low_rank.TILE_ROWS.value, [0]
     for table, rows in rows_by_table.items():
         for first in range(0, len(rows), size):
             own = rows[first : first + size]
-            words += (table, *own, *[-1] * (size - len(own)))
-            words[0] += 1
-    return np.array(words, np.int64) if words[0] else None
+            listed += (table, *own, *[-1] * (size - len(own)))
+            listed[0] += 1
+    return np.array(listed, np.int64) if listed[0] else None
 
 
 class _Parts:
