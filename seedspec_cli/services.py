@@ -247,6 +247,7 @@ def verify(
         gpu_memory_fraction=pool_fraction,
         gpu_memory_utilization=gpu_memory_utilization,
         lora_modules=adapters,
+        allows_updates=allow_updates is not None,
         update_in_place=update_in_place,
     )
     with exporting("verifier"):

@@ -20,4 +20,5 @@ class EngineConfig:
     revision: str | None = None  # a commit, tag or branch of a model on the hub
     gpu_memory_utilization: float | None = None  # the most that it takes of the whole card
     lora_modules: Mapping[str, str] = field(default_factory=dict)  # PEFT folders, by name
+    allows_updates: bool = False
     update_in_place: bool = False  # even where a second base would fit

@@ -37,6 +37,7 @@ class Origin:
     platform: Platform
     model: Model  # it holds no weights
     num_pages: int
+    budget: int  # the bytes that it had for weights and a pool
 
     @cached_property
     def tokens_digest(self) -> str:

@@ -79,12 +79,12 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     platforms = select_platforms(config.backend, config.device, threads)
     model = open_model(files, vocabulary.size, int8=config.quantize == "int8")
     sizing.spare_memory(config, platforms[0], model.num_bytes)  # before any weights are read
+    budget = sizing.spare_memory(config, platforms[0], weights=0)
     adapters = _read_adapters(config, model)
 
     platform = self_check.first_sound(platforms, model) if config.self_check else platforms[0]
     loaded = {
-        source.digest: LoadedAdapter(platform.load_adapter(adapter), adapter.copies)
-        for source, adapter in adapters.values()
+        source.digest: LoadedAdapter.on(platform, adapter) for source, adapter in adapters.values()
     }
     sources = {name: source for name, (source, _) in adapters.items()}
     del adapters
@@ -139,7 +139,7 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     grammars = GrammarCompiler(TokenBytes(vocabulary.tokenizer), model.vocab_size)
     residents = Residents(Base(source, backend, model.num_bytes, model.family.table_digests()))
     residents.adapters |= loaded
-    origin = Origin(config, files, vocabulary, platform, model, num_pages)
+    origin = Origin(config, files, vocabulary, platform, model, num_pages, budget)
     cache = SequenceCache(limits, grammars, residents.find)
     warm_pages = _WARM_BYTES * len(windows) // platform.page_bytes(model)
     return Engine(info, origin, residents, cache, warm_pages)

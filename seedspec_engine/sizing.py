@@ -15,6 +15,7 @@ from seedspec_engine.models.model import Model
 logger = logging.getLogger(__name__)
 
 _MAX_DEFAULT_KV_TOKENS = 1 << 20
+_ADAPTER_SHARE = 0.1  # of what the weights leave: the least that a pool leaves for adapters
 
 
 @contextmanager
@@ -50,17 +51,15 @@ def spare_memory(config: EngineConfig, platform: Platform, weights: int, pool: i
     return spare
 
 
-def room_beside(config: EngineConfig, platform: Platform, held: int, unused_pool: int) -> int:
-    """Returns the bytes that a serving engine may still take, when it holds so many.
+def room_beside(platform: Platform, budget: int, held: int, unused_pool: int) -> int:
+    """Returns the bytes that a serving engine may still take.
 
-    A CPU's pool takes its memory as it fills, so the unused part is not free.
+    `budget` is its `spare_memory` before it held any, and `held` its weights and its pool. A CPU's
+    pool takes its memory as it fills, so the unused part is not free.
     """
-    available = platform.available_memory()
-    if not platform.gpu:
-        return available - unused_pool - platform.working_bytes
-    if share := config.gpu_memory_utilization:
-        available = min(available, int(share * platform.gpu_bytes) - held)
-    return available - platform.working_bytes
+    if platform.gpu:  # some of its working room is taken for good, and some only during a step
+        return min(platform.available_memory(), budget - held)
+    return platform.available_memory() - unused_pool - platform.working_bytes
 
 
 def size_pool(config: EngineConfig, model: Model, platform: Platform, share: float) -> int:
@@ -73,6 +72,8 @@ def size_pool(config: EngineConfig, model: Model, platform: Platform, share: flo
     else:
         if platform.gpu and config.gpu_memory_fraction is not None:
             share = config.gpu_memory_fraction
+        if config.allows_updates or config.lora_modules:
+            share = min(share, 1 - _ADAPTER_SHARE)
         fitting = int(share * spare_memory(config, platform, model.num_bytes)) // page_bytes
         num_pages = max(1, min(fitting, _MAX_DEFAULT_KV_TOKENS // platform.page_size))
     spare_memory(config, platform, model.num_bytes, num_pages * page_bytes)

@@ -126,9 +126,7 @@ class Reloader:
             raise changed(files)
         self._require_room(files, adapter.num_bytes)
         with sizing.enough_memory(replace(self._origin.config, model=wanted.path)):
-            return source, LoadedAdapter(
-                self._origin.platform.load_adapter(adapter), adapter.copies
-            )
+            return source, LoadedAdapter.on(self._origin.platform, adapter)
 
     def free(self, digests: Collection[str], removed: list[Base]) -> None:
         """Frees what is left of bases and adapters that are no longer resident: their sequences,
@@ -236,8 +234,9 @@ class Reloader:
     def _room(self, bases: list[Base]) -> int:
         pages, pool = self._engine.cache.pages, self._pool_bytes(self._pooled)
         unused = pool - pool * pages.num_backed // pages.num_pages
-        held = pool + sum(base.num_bytes for base in bases)
-        return sizing.room_beside(self._origin.config, self._origin.platform, held, unused)
+        adapters = self._engine.residents.adapters.copy().values()
+        held = pool + sum(it.num_bytes for it in bases) + sum(it.num_bytes for it in adapters)
+        return sizing.room_beside(self._origin.platform, self._origin.budget, held, unused)
 
     def _require_room(self, files: ModelFiles, num_bytes: int) -> None:
         if num_bytes > (room := self._room([*self._engine.residents.bases.copy().values()])):

@@ -6,7 +6,8 @@ from typing import Any
 
 from seedspec.workers.messages import Refusal, RefusalReason
 from seedspec.workers.policies import PolicyId, Source
-from seedspec_engine.backends.interface import Backend
+from seedspec_engine.backends.interface import Backend, Platform
+from seedspec_engine.policies.peft import PeftAdapter
 from seedspec_engine.policies.peft_copies import Copy, problem_with_copies
 
 
@@ -23,6 +24,11 @@ class Base:
 class LoadedAdapter:
     loaded: Any  # by the platform
     copies: Sequence[Copy]
+    num_bytes: int
+
+    @staticmethod
+    def on(platform: Platform, adapter: PeftAdapter) -> "LoadedAdapter":
+        return LoadedAdapter(platform.load_adapter(adapter), adapter.copies, adapter.num_bytes)
 
 
 @dataclass(frozen=True, slots=True)

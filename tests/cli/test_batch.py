@@ -276,6 +276,7 @@ PROMPT, CHAT = {"prompt": "a"}, {"messages": MESSAGES}
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
+        ({**PROMPT, "return_sampling_mask": True}, "return_sampling_mask: has no place in a row"),
         ({"url": "/v1/embeddings", "body": PROMPT}, "url: must be .*, not '/v1/embeddings'"),
         (
             {"url": "/v1/embeddings", "body": {"input": "a"}},
