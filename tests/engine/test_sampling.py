@@ -1,6 +1,7 @@
 """Both samplers against docs/sampling.md, which `edited` and `survivors` follow line by line."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from seedspec.workers.sampling import Sampling
 from seedspec_engine.backends.cpu import _native
 from seedspec_engine.backends.cpu.backend import native_proposal, read_pick
 from seedspec_engine.backends.cpu.slots import NativeSlots
-from seedspec_engine.backends.interface import NO_TOKEN, PickContext
+from seedspec_engine.backends.interface import NO_TOKEN, LeafRow, PickContext, Segment
 from seedspec_engine.backends.reference import noise, sampler
 from tests.support.cpu import NATIVE_PATHS
 from tests.support.picks import cases
+from tests.support.services import engine
 
 ONES = 0xFFFFFFFF
 SAMPLERS = [*NATIVE_PATHS, "reference"]
@@ -136,8 +138,9 @@ def judged(kept, proposal, sampling, position):
 @given(cases())
 def test_picks_follow_the_specification(which, case):
     raw, sampling, context, allowed, position = case
-    picked = pick(which, raw, sampling, position, context)
+    picked = pick(which, raw, replace(sampling, with_support=True), position, context)
     kept = survivors(edited(raw, sampling, context, allowed), sampling)
+    assert list(picked.support) == sorted(kept)
     if context.proposals:
         assert picked.token == judged(kept, context.proposals[0], sampling, position)
     else:
@@ -156,3 +159,21 @@ def test_logprobs_are_finite_at_the_smallest_temperature(which):
     sampling = Sampling(0, temperature=2.0**-126, logprobs=3, sampled_logprobs=True)
     top = pick(which, [0, -50, -math.inf], sampling).logprobs.top
     assert [each[:2] for each in top] == [(0, 0.0), (1, -torch.finfo(torch.float32).max)]
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_step_gives_a_support_to_the_picks_and_leaves_that_ask(target, backend):
+    loaded, usual = engine(target, backend=backend).backend, Sampling(0, top_k=5, vocab_limit=99)
+
+    def rows(**changes):
+        sampling, leaves = replace(usual, **changes), [LeafRow(3, 9, [1])]
+        asked = Segment([5, 6, 7, 8], 0, [0], 2, sampling, scored_tokens=[7], leaves=leaves)
+        (output,) = loaded.step([asked])
+        return [*output.scores, *output.picks, *output.leaves]
+
+    scored, *picked = rows(logprobs=9, sampled_logprobs=True)
+    expected = [[], *(sorted(top.token_id for top in it.logprobs.top) for it in picked)]
+    assert [len(ids) for ids in expected] == [0, 5, 5, 5]
+    assert [list(it.support) for it in rows(with_support=True)] == expected
+    assert [it.token for it in rows(with_support=True)] == [it.token for it in [scored, *picked]]
+    assert not any(it.support for it in [scored, *picked])

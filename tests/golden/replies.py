@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from seedspec_engine.backends.interface import NUMERICS_VERSION
-from tests.support import models
+from tests.support import adapters, models
 from tests.support.families import SAMPLES
 from tests.support.services import Services
 
@@ -60,6 +61,7 @@ class Subject:
     dtype: torch.dtype = torch.bfloat16
     quantize: str = "none"
     acceptance: str = "coupled"
+    adapter: torch.dtype | None = None  # the type of the adapter that its requests name
 
 
 def _llama(family=models.llama, rope=_ROPE):
@@ -75,6 +77,10 @@ SUBJECTS = {
     "mistral-ratio": Subject(_llama(models.mistral), acceptance="ratio"),
     **{name: Subject(SAMPLES[name].build) for name in SAMPLES if name not in _NAMED},
     "gpt_oss-int8": Subject(SAMPLES["gpt_oss"].build, quantize="int8"),
+    "llama-bf16-adapter-fp32": Subject(_llama(), adapter=torch.float32),
+    "qwen2-int8-adapter-bf16": Subject(
+        _llama(models.qwen2), quantize="int8", adapter=torch.bfloat16
+    ),
     "smollm2-135m": Subject(None),
     "smollm2-135m-int8": Subject(None, quantize="int8"),
 }
@@ -82,29 +88,46 @@ GENERATED = [name for name, subject in SUBJECTS.items() if subject.build]
 PUBLISHED = [name for name in SUBJECTS if name not in GENERATED]
 
 
-def _save(subject, folder):
+def _hashed(name, like):
     """PyTorch's generators differ between versions and CPUs, so the weights come from a hash."""
+    stream = bytearray(hashlib.shake_256(name.encode()).digest(2 * like.numel()))
+    return torch.frombuffer(stream, dtype=torch.int16).view_as(like) / 2**16
+
+
+def _save(subject, folder):
     model = subject.build()
     for name, weight in model.named_parameters():
-        stream = bytearray(hashlib.shake_256(name.encode()).digest(2 * weight.numel()))
         is_gain = weight.dim() == 1 and name.endswith("weight")
-        weight.copy_(torch.frombuffer(stream, dtype=torch.int16).view_as(weight) / 2**16 + is_gain)
+        weight.copy_(_hashed(name, weight) + is_gain)
     return models.save(model, folder, subject.dtype)
+
+
+def _save_adapter(subject, folder):
+    """It is on every matrix, and its scale is no power of two."""
+    adapters.save(subject.build(), folder, rank=19, modules=["proj", "embed_tokens", "lm_head"])
+    path = folder / "adapter_model.safetensors"
+    tensors = load_file(path)
+    save_file({name: _hashed(name, it).to(subject.adapter) for name, it in tensors.items()}, path)
+    return str(folder)
 
 
 def replies_of(name, backend, folder):
     """Its weights' digest, then a line for each reply, with each token and the likeliest."""
     subject = SUBJECTS[name]
     model = _save(subject, folder) if subject.build else PRETRAINED
+    modules = {"tuned": _save_adapter(subject, folder / "tuned")} if subject.adapter else {}
+    usual = {**_USUAL, "model": next(iter(modules), None)}
     with Services() as services:
-        verifier = services.verifier(model, backend=backend, quantize=subject.quantize)
+        verifier = services.verifier(
+            model, backend=backend, quantize=subject.quantize, lora_modules=modules
+        )
         drafter = None
         if subject.acceptance == "ratio":
             drafter = services.drafter(model, backend=backend, quantize="int8")
         client = services.gateway(model, verifier, drafter, acceptance=subject.acceptance).client
         lines = [f"weights {client.model().fingerprint_parts['weights']}"]
         for prompt, parameters in REQUESTS:
-            for reply in client.generate_many([prompt], **_USUAL, **parameters):
+            for reply in client.generate_many([prompt], **usual, **parameters):
                 lines.append(" ".join(map(_spelt, reply.logprobs)))
     return lines
 

@@ -99,8 +99,9 @@ class Packer:
 
 def _typed_bytes(matrix: torch.Tensor) -> tuple[_native.DType, NDArray[np.uint8]]:
     # Flat first: a matrix with one column counts as contiguous whatever that column's stride.
-    as_bytes = matrix.contiguous().view(-1).view(torch.uint8).unflatten(0, (len(matrix), -1))
-    return native_dtype(matrix.dtype), as_bytes.numpy()
+    as_bytes = matrix.contiguous().view(-1).view(torch.uint8)
+    shape = len(matrix), matrix.shape[1] * matrix.itemsize
+    return native_dtype(matrix.dtype), as_bytes.view(shape).numpy()
 
 
 def _floats(vector: Vector | None) -> list[float]:
