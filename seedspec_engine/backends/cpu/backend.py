@@ -56,7 +56,8 @@ class CpuPlatform(Platform):
         head, body = packer.program(model.head), packer.program(model.body)
         decoder = _native.Decoder(
             *(body, head, native_dtype(model.dtype), model.vocab_size),
-            *(self._path, self._threads, num_pages, model.kv_groups.places, beside),
+            *(self._path, self._threads, num_pages, model.kv_groups.places),
+            beside=beside,
         )
         slots = NativeSlots(model.vocab_size, num_pages, len(model.kv_groups))
         return CpuBackend(decoder, slots, model.hidden_size)
