@@ -1,12 +1,11 @@
 """From a model's name to a running engine, or to one line that says why not."""
 
 import logging
-import os
 import uuid
 from dataclasses import dataclass, replace
 
 from seedspec.errors import StartupError
-from seedspec.model.files import ADAPTER_CONFIG, ModelFiles
+from seedspec.model.files import ADAPTER_CONFIG, ModelFiles, locate_adapter
 from seedspec.model.fingerprint import config_digest
 from seedspec.model.grammar import GrammarCompiler
 from seedspec.model.token_bytes import TokenBytes
@@ -23,9 +22,8 @@ from seedspec_engine.engine import Engine, Origin
 from seedspec_engine.models import is_speculator, open_model, open_speculator
 from seedspec_engine.models.model import Model
 from seedspec_engine.models.speculator import SpeculatorShape
-from seedspec_engine.policies.peft import read_adapter
-from seedspec_engine.policies.residents import Base, Residents
-from seedspec_engine.program.adapter import Adapter
+from seedspec_engine.policies.peft import PeftAdapter, read_adapter
+from seedspec_engine.policies.residents import Base, LoadedAdapter, Residents
 from seedspec_engine.sequences import CacheLimits, SequenceCache
 
 logger = logging.getLogger(__name__)
@@ -81,11 +79,12 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
     platforms = select_platforms(config.backend, config.device, threads)
     model = open_model(files, vocabulary.size, int8=config.quantize == "int8")
     sizing.spare_memory(config, platforms[0], model.num_bytes)  # before any weights are read
+    budget = sizing.spare_memory(config, platforms[0], weights=0)
     adapters = _read_adapters(config, model)
 
     platform = self_check.first_sound(platforms, model) if config.self_check else platforms[0]
     loaded = {
-        source.digest: platform.load_adapter(adapter) for source, adapter in adapters.values()
+        source.digest: LoadedAdapter.on(platform, adapter) for source, adapter in adapters.values()
     }
     sources = {name: source for name, (source, _) in adapters.items()}
     del adapters
@@ -138,23 +137,22 @@ def _load(config: EngineConfig, memory_share: float) -> Engine:
         windows,
     )
     grammars = GrammarCompiler(TokenBytes(vocabulary.tokenizer), model.vocab_size)
-    residents = Residents(Base(source, backend, model.num_bytes))
+    residents = Residents(Base(source, backend, model.num_bytes, model.family.table_digests()))
     residents.adapters |= loaded
-    origin = Origin(config, files, vocabulary, platform, model, num_pages)
+    origin = Origin(config, files, vocabulary, platform, model, num_pages, budget)
     cache = SequenceCache(limits, grammars, residents.find)
     warm_pages = _WARM_BYTES * len(windows) // platform.page_bytes(model)
     return Engine(info, origin, residents, cache, warm_pages)
 
 
-def _read_adapters(config: EngineConfig, model: Model) -> dict[str, tuple[Source, Adapter]]:
+def _read_adapters(config: EngineConfig, model: Model) -> dict[str, tuple[Source, PeftAdapter]]:
     if len(config.lora_modules) > MAX_ADAPTERS:
         raise StartupError(f"--lora-modules names more than {MAX_ADAPTERS} adapters")
     adapters = {}
     for name, path in config.lora_modules.items():
         if problem := problem_with_name(name):
             raise StartupError(f"a name in --lora-modules {problem}")
-        folder = os.path.realpath(os.path.expanduser(path))  # noqa: PTH111 - Path's may raise
-        adapters[name] = read_adapter(folder, None, model)
+        adapters[name] = read_adapter(locate_adapter(path), None, model)
     return adapters
 
 

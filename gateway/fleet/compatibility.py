@@ -1,11 +1,14 @@
 """Which workers may serve together. A mismatch raises StartupError, naming both sides."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+
+import grpc
 
 from gateway.config import DraftSettings
 from gateway.text.codec import TextCodec
-from seedspec.errors import StartupError
+from gateway.validation.request import ValidRequest
+from seedspec.errors import RequestError, StartupError
 from seedspec.model.fingerprint import differing_parts, digest
 from seedspec.model.vocabulary import ADDED_TOKENS
 from seedspec.workers.messages import WorkerInfo
@@ -22,8 +25,8 @@ class Compatibility:
     first drafter. Drafters are checked only once a verifier has passed.
     """
 
-    def __init__(self, codec: TextCodec, draft: DraftSettings) -> None:
-        self._codec, self._draft = codec, draft
+    def __init__(self, codec: TextCodec, served_name: str, draft: DraftSettings) -> None:
+        self._codec, self._served_name, self._draft = codec, served_name, draft
         self._drafter: WorkerInfo | None = None
         self.verifier: WorkerInfo | None = None  # the first
         self.drafting_parts: dict[str, str] = {}  # what the ratio rule adds to the fingerprint
@@ -41,6 +44,10 @@ class Compatibility:
             raise StartupError(
                 f"refusing {worker}: it adds other tokens from tokenizer_config.json than this "
                 "gateway does; give both the same file, and upgrade both together"
+            )
+        if self._served_name in info.served_policies.adapters:
+            raise StartupError(
+                f"refusing {worker}: it has an adapter named {self._served_name!r}, as the base is"
             )
         ours = self._codec.revision
         if not self.verifier and ours and info.revision not in ("", ours):
@@ -88,6 +95,20 @@ class Compatibility:
                 f"refusing {worker}: its model {info.model!r} has another tokenizer than "
                 f"{self._codec.model!r}"
             )
+
+
+def check_features(request: ValidRequest, verifiers: Sequence[WorkerInfo]) -> None:
+    """Raises RequestError if a verifier is of a release that would not heed all of a request."""
+    lacking = ""
+    if request.sampling.with_support and not all(it.returns_sampling_masks for it in verifiers):
+        lacking = "return_sampling_mask"
+    if not all(it.applies_token_rules for it in verifiers) and any(
+        request.constraints_of(prompt).has_token_rules for prompt in request.prompts
+    ):
+        lacking = "allowed_token_ids, bad_words and thinking_token_budget"
+    if lacking:
+        cause = f"a verifier is of a release that lacks {lacking}: upgrade it"
+        raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, cause)
 
 
 def _check_replica(

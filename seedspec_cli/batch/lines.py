@@ -86,6 +86,10 @@ def read_line(
     if body.get("logprobs") is False:
         given.pop("logprobs", None)
     parameters = cast(Parameters, given)
+    # The model stays out of the digest, as in the first release. A row's fingerprint tells it.
+    default_model = parameters.pop("model", None)
+    if request.model is None:
+        request = replace(request, model=default_model)
     try:
         check_ranges(parameters)
         encoded: list[Encoded] = [
@@ -106,6 +110,8 @@ def check_ranges(parameters: Parameters) -> None:
     check_stops(parameters.get("stop"))
     if parameters.get("return_origins"):
         raise InvalidRequestError("return_origins", "varies with load, so no row may hold it")
+    if parameters.get("return_sampling_mask"):
+        raise InvalidRequestError("return_sampling_mask", "has no place in a row")
 
 
 def _unwrap(line: dict[str, Any], is_chat: bool) -> dict[str, Any]:
