@@ -88,7 +88,7 @@ class _Seeds:
     """Gives each completion a seed from the trainer's, the step, and its place in the step.
 
     Nothing is carried from one step to the next, so a run that resumes gets the same. Evaluation
-    counts its batches apart, so it changes no training.
+    counts its batches apart, so it changes no seed of the training's.
     """
 
     def __init__(self) -> None:

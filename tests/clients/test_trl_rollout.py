@@ -79,6 +79,8 @@ def test_a_run_repeats_with_evaluation_and_from_a_checkpoint(client, model, tmp_
         trainer = make_trainer(
             model, Rollout(client), tmp_path / name, adapter(lora), **accumulation, **settings
         )
+        # A DataLoader draws from the generator that TRL shuffles each batch with.
+        trainer.evaluate = torch.random.fork_rng(devices=[])(trainer.evaluate)
         trainer.train(checkpoint)
         return trainer
 
