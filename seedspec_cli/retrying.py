@@ -1,28 +1,19 @@
 """How a command that sends many requests takes the failure of one."""
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import grpc
 
-from seedspec.errors import QUEUE_IS_FULL, RequestError
+from seedspec.errors import RequestError
+from seedspec.retries import with_retries
 
 _Result = TypeVar("_Result")
 
-_LONGEST_WAIT_SECONDS = 5.0
-
 
 def retry_while_full(send: Callable[[], _Result]) -> _Result:
-    """Waits for as long as the server's queue is full."""
-    wait = 0.05
-    while True:
-        try:
-            return send()
-        except RequestError as error:
-            if not str(error).startswith(QUEUE_IS_FULL):
-                raise
-        time.sleep(wait := min(2 * wait, _LONGEST_WAIT_SECONDS))
+    """Waits for as long as the server's queue is full, but not for one that is unavailable."""
+    return with_retries(send, patience=0)
 
 
 def is_about_the_request(error: RequestError) -> bool:

@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import set_tqdm_hook
 from trl import GRPOTrainer
 
-from seedspec.bulk import with_retries
 from seedspec.client import Client
 from seedspec.errors import SeedspecError
+from seedspec.retries import with_retries
 
 _DEFAULT_FOLDER = "_policies"  # in output_dir; `push_to_hub` leaves out names that start so
 _SAVED = re.compile(r"policy-\d+-[0-9a-f]{8}")

@@ -9,11 +9,12 @@ from accelerate.utils import broadcast_object_list, gather_object
 from trl import GRPOTrainer
 
 from seedspec.admin import Folder
-from seedspec.bulk import PATIENCE_SECONDS, send_each
+from seedspec.bulk import send_each
 from seedspec.client import Client
 from seedspec.errors import SeedspecError
 from seedspec.llm import LLM
 from seedspec.parameters import Parameters
+from seedspec.retries import PATIENCE_SECONDS
 from seedspec.trl.pushing import Pusher
 from seedspec.trl.settings import check_supported, sampling_parameters, tokenize
 from seedspec.types import Completion
