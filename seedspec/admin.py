@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
+from seedspec.errors import InvalidRequestError
 from seedspec.transport.api_messages import decode_model, encode_pause_mode
 from seedspec.types import ModelInfo, PauseMode
 from seedspec.v1 import admin_pb2 as pb
@@ -31,17 +32,17 @@ class Admin(ABC):
 
     def update_draft_weights(self, path: Folder, *, timeout: float | None = None) -> None:
         """Gives the drafters new weights, which changes no reply."""
-        self._administer(pb.UpdateDraftWeightsRequest(path=os.fspath(path)), timeout)
+        self._administer(pb.UpdateDraftWeightsRequest(path=_path(path)), timeout)
 
     def load_adapter(
         self, name: str, path: Folder, *, replace: bool = False, timeout: float | None = None
     ) -> ModelInfo:
         """Serves a PEFT folder to the requests that give `name` as their `model`."""
-        request = pb.LoadAdapterRequest(name=name, path=os.fspath(path), replace=replace)
+        request = pb.LoadAdapterRequest(name=_text("name", name), path=_path(path), replace=replace)
         return decode_model(self._administer(request, timeout).model)
 
     def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
-        self._administer(pb.UnloadAdapterRequest(name=name), timeout)
+        self._administer(pb.UnloadAdapterRequest(name=_text("name", name)), timeout)
 
     def pause(
         self, mode: PauseMode = "keep", *, clear_cache: bool = False, timeout: float | None = None
@@ -79,16 +80,16 @@ class AsyncAdmin(ABC):
         return decode_model((await self._administer(request, timeout)).model)
 
     async def update_draft_weights(self, path: Folder, *, timeout: float | None = None) -> None:
-        await self._administer(pb.UpdateDraftWeightsRequest(path=os.fspath(path)), timeout)
+        await self._administer(pb.UpdateDraftWeightsRequest(path=_path(path)), timeout)
 
     async def load_adapter(
         self, name: str, path: Folder, *, replace: bool = False, timeout: float | None = None
     ) -> ModelInfo:
-        request = pb.LoadAdapterRequest(name=name, path=os.fspath(path), replace=replace)
+        request = pb.LoadAdapterRequest(name=_text("name", name), path=_path(path), replace=replace)
         return decode_model((await self._administer(request, timeout)).model)
 
     async def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
-        await self._administer(pb.UnloadAdapterRequest(name=name), timeout)
+        await self._administer(pb.UnloadAdapterRequest(name=_text("name", name)), timeout)
 
     async def pause(
         self, mode: PauseMode = "keep", *, clear_cache: bool = False, timeout: float | None = None
@@ -114,4 +115,20 @@ def method_for(request: Message) -> str:
 
 
 def _update_request(path: Folder, abort: bool, weight_version: str) -> Message:
-    return pb.UpdateWeightsRequest(path=os.fspath(path), abort=abort, weight_version=weight_version)
+    label = _text("weight_version", weight_version)
+    return pb.UpdateWeightsRequest(path=_path(path), abort=abort, weight_version=label)
+
+
+def _path(path: Folder) -> str:
+    return _text("path", os.fspath(path) if isinstance(path, os.PathLike) else path)
+
+
+def _text(field: str, value: object) -> str:
+    """Refuses by name what protobuf would refuse without one."""
+    if not isinstance(value, str):
+        raise InvalidRequestError(field, f"must be text, not {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(field, "holds bytes that are not UTF-8") from None
+    return value

@@ -4,12 +4,14 @@ with LLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
     replies = llm.generate(["Once upon a time", "The sea"], seed=7, max_tokens=32)
 """
 
+import os
 import secrets
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
@@ -18,7 +20,7 @@ from seedspec.bulk import REPLIES_AT_ONCE, send_each
 from seedspec.child_server import ChildServer
 from seedspec.client import Client
 from seedspec.errors import InvalidRequestError, SeedspecError, StartupError
-from seedspec.parameters import Parameters
+from seedspec.parameters import MAX_TOP_LOGPROBS, Parameters
 from seedspec.transport.api_keys import ApiKeys
 from seedspec.types import Chat, Completion, Prompt, TokenLogprobs
 
@@ -104,7 +106,7 @@ class LLM(Admin):
 
         `seed` is for every prompt, and `seeds` has one for each.
         """
-        listed = _listed("prompts", prompts)
+        listed = _listed_prompts(prompts)
         own_seeds: Sequence[int | None] = [parameters.get("seed")] * len(listed)
         if seeds is not None:
             if parameters.get("seed") is not None:
@@ -113,7 +115,8 @@ class LLM(Admin):
 
         def send(client: Client, index: int) -> list[Completion]:
             own = parameters | Parameters(seed=own_seeds[index])
-            return client.generate_many([listed[index]], **own)
+            with _renaming("seed", "seed" if seeds is None else f"seeds[{index}]"):
+                return client.generate_many([listed[index]], **own)
 
         n = parameters.get("n")  # the server refuses a wrong one
         at_once = max(REPLIES_AT_ONCE // n, 1) if isinstance(n, int) and n else REPLIES_AT_ONCE
@@ -135,8 +138,10 @@ class LLM(Admin):
 
         A completion that is text is tokenised apart from its prompt, and gets no special tokens.
         """
-        listed = _listed("prompts", prompts)
+        listed = _listed_prompts(prompts)
         endings = None if completions is None else _listed("completions", completions, len(listed))
+        if not (isinstance(top, Integral) and 0 <= top <= MAX_TOP_LOGPROBS):
+            raise InvalidRequestError("top", f"must be from 0 to {MAX_TOP_LOGPROBS}, not {top!r}")
         asked = Parameters(model=model, max_tokens=0)
         scoring = asked | Parameters(prompt_logprobs=top)
 
@@ -145,12 +150,16 @@ class LLM(Admin):
                 return client.generate(listed[index], **scoring).prompt_logprobs
             tokenising = asked | Parameters(return_token_ids=True)
             start = client.generate(listed[index], **tokenising).prompt_token_ids
+            own = f"completions[{index}]"
             if isinstance(text := endings[index], str):
                 tokenising["add_special_tokens"] = False
-                ending = client.generate(text, **tokenising).prompt_token_ids if text else ()
+                with _renaming("prompts[0]", own):
+                    ending = client.generate(text, **tokenising).prompt_token_ids if text else ()
             else:
-                ending = _listed(f"completions[{index}]", text)
-            return client.generate([*start, *ending], **scoring).prompt_logprobs[len(start) - 1 :]
+                ending = _listed(own, text)
+            with _renaming("prompts[0]", f"prompts[{index}] + {own}"):
+                whole = client.generate([*start, *ending], **scoring)
+            return whole.prompt_logprobs[len(start) - 1 :]
 
         return [*self._send_each(send, len(listed), REPLIES_AT_ONCE, progress)]
 
@@ -166,7 +175,7 @@ class LLM(Admin):
 
     def _administer(self, request: Any, timeout: float | None) -> Any:
         if getattr(request, "path", ""):  # the caller may have changed its working folder
-            request.path = str(Path(request.path).expanduser().absolute())
+            request.path = str(Path.cwd() / os.path.expanduser(request.path))  # noqa: PTH111
         return self.client._administer(request, timeout)
 
     def _send_each(
@@ -203,9 +212,28 @@ def _as_flag(value: object) -> object:
     return value
 
 
+@contextmanager
+def _renaming(field: str, argument: str) -> Iterator[None]:
+    """Has the refusal of a request's field name the argument that it came from."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if error.field.partition(".")[0] != field:
+            raise
+        raise InvalidRequestError(argument, error.problem) from None
+
+
+def _listed_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
+    listed = _listed("prompts", prompts)
+    for kind, whole in [(Mapping, "chat"), (Integral, "list of ids")]:
+        if listed and isinstance(listed[0], kind):
+            raise InvalidRequestError("prompts", f"must be a list of prompts, not one {whole}")
+    return listed
+
+
 def _listed(name: str, items: Iterable[_Item], count: int | None = None) -> list[_Item]:
     """Returns an argument as a list, which must have `count` items if that is given."""
-    if isinstance(items, str | Chat) or not isinstance(items, Iterable):
+    if isinstance(items, str | bytes | Chat | Mapping) or not isinstance(items, Iterable):
         raise InvalidRequestError(name, f"must be a list, not one {type(items).__name__}")
     listed = list(items)
     if count not in (None, len(listed)):
