@@ -165,6 +165,11 @@ def test_a_long_body_is_refused(http):
     assert http.call("POST", FROM_DISK, {"model_path": "a" * 70_000})[0] == 413
 
 
+def test_an_option_in_the_body_is_pointed_to_the_query(http):
+    _, refusal = http.call("POST", "/pause", {"mode": "keep"})
+    assert refusal["error"]["message"] == "mode: goes in the query string, as in /pause?mode=..."
+
+
 def test_by_default_a_pause_aborts_the_replies_of_every_dialect(http, live):
     asked = [
         (path, it | {"stream": way}) for path, it in GENERATING.items() for way in (False, True)

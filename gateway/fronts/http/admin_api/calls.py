@@ -53,6 +53,7 @@ async def respond(gateway: Gateway, request: Request, command: Command) -> Respo
         except ClientLeftError:
             return Response()
         command.check(data)
+        _refuse_options_in_body(command, data)
         call = Call(gateway.updates, headers, read_as(command.body, data), options)
         try:
             with request.state.connection.answering(is_admin=True):
@@ -71,6 +72,13 @@ def _refuse_web_pages(gateway: Gateway, request: Request) -> None:
     if "origin" in request.headers and not (config.access.admin_key or config.api_keys):
         cause = "a request with an Origin header, as a web page's has, needs --admin-key"
         raise RequestError(grpc.StatusCode.PERMISSION_DENIED, cause)
+
+
+def _refuse_options_in_body(command: Command, data: Json) -> None:
+    for name in command.options.model_fields:
+        if data.get(name) is not None:
+            problem = f"goes in the query string, as in {command.path}?{name}=..."
+            raise InvalidRequestError(name, problem)
 
 
 async def _read(gateway: Gateway, request: Request) -> Json:
