@@ -66,7 +66,8 @@ def _in_choice(record: Json, reply: Json, receipt: Json) -> Iterator[str]:
     is_completion = record.get("object") == "text_completion"
     # A completion's chunk has no usage or, with continuous_usage_stats, no details in it.
     has_details = "prompt_tokens_details" in (record.get("usage") or ())
-    is_chunk = "delta" in reply or (is_completion and not has_details)
+    is_chunk = "delta" in reply or record.get("object") == "generate.chunk"
+    is_chunk |= is_completion and not has_details
     holders = [reply, *(reply[name] for name in ("message", "delta") if reply.get(name))]
     for name, shown in _shown(reply, holders):
         recorded = receipt.get(name)

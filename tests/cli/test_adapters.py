@@ -10,7 +10,7 @@ from seedspec_cli.app import build_app
 from seedspec_cli.batch.jobs import read_jobs
 from seedspec_cli.batch.run import run_batch
 from tests.policies.support import Shelf, gateway
-from tests.support.http import Http
+from tests.support.http import GENERATE, Http
 from tests.support.services import Services
 
 APP = build_app()
@@ -141,3 +141,15 @@ def test_check_and_bench_aim_at_an_adapter(front, tmp_path):
     assert [row["model"] for row in json.loads(output.read_text())["results"]] == ["base", "a"]
     assert "x a" in shown
     assert "'c' is not served" in str(invoke("bench", front.url, "--model", "c").exception)
+
+
+def test_a_stream_of_token_ids_is_held_to_its_receipt(front, tmp_path):
+    sampling = SAMPLING | {"logprobs": 0, "return_receipt": True}
+    chunks = Http(front.url).stream(GENERATE, token_ids=[5], model="a", sampling_params=sampling)
+    assert len(chunks) > 1
+    last, path = chunks[-1], tmp_path / "chunk.json"
+    path.write_text(json.dumps(last))
+    assert invoke("replay", path, "--grpc-port", front.port).exit_code == 0
+    last["choices"][0]["token_ids"][-1] += 1
+    path.write_text(json.dumps(last))
+    assert "token_ids" in invoke("replay", path, "--grpc-port", front.port).output
