@@ -1,9 +1,10 @@
 """Sends any number of prompts, within a server's limits and through its restarts."""
 
+import multiprocessing
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from seedspec.retries import PATIENCE_SECONDS, with_retries
 _Result = TypeVar("_Result")
 
 REPLIES_AT_ONCE = 512  # twice the default batch, so that the next are always waiting
+_WAKING_SECONDS = 0.1  # a Ctrl-C may reach another thread, and then wakes no waiting one
 
 
 def send_each(
@@ -45,7 +47,7 @@ def send_each(
 
     if not count:
         return []
-    results = {}
+    results: dict[int, _Result] = {}
     # Unlike an executor's threads, these are not waited for after an error or a Ctrl-C.
     with (
         ExitStack() as ending,
@@ -53,7 +55,10 @@ def send_each(
         tqdm(total=count, unit="prompt", disable=not (progress and sys.stderr)) as bar,
     ):
         ending.callback(is_over.set)
-        for index, result in pool.imap_unordered(numbered, range(count)):
-            results[index] = result
-            bar.update()
+        finished = pool.imap_unordered(numbered, range(count))
+        while len(results) < count:
+            with suppress(multiprocessing.TimeoutError):
+                index, result = finished.next(_WAKING_SECONDS)
+                results[index] = result
+                bar.update()
     return [results[index] for index in range(count)]

@@ -1,6 +1,8 @@
 """Sending many prompts, with no server."""
 
+import signal
 import threading
+import time
 
 import grpc
 import pytest
@@ -26,3 +28,22 @@ def test_nothing_is_sent_again_once_a_prompt_has_failed():
     has_failed.set()
     senders[0].join()
     assert len(senders) == 1
+
+
+def test_a_ctrl_c_that_another_thread_receives_ends_the_wait():
+    is_interrupted, answered = threading.Event(), []
+
+    def send(index):
+        time.sleep(0.05)  # so that the caller is waiting
+        signal.raise_signal(signal.SIGINT)
+        is_interrupted.wait(10)
+        answered.append(index)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            send_each(send, 1)
+        assert not answered
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        is_interrupted.set()
