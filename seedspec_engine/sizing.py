@@ -55,11 +55,11 @@ def room_beside(platform: Platform, budget: int, held: int, unused_pool: int) ->
     """Returns the bytes that a serving engine may still take.
 
     `budget` is its `spare_memory` before it held any, and `held` its weights and its pool. A CPU's
-    pool takes its memory as it fills, so the unused part is not free.
+    pool takes its memory as it fills: `unused_pool` is what to leave for that.
     """
-    if platform.gpu:  # some of its working room is taken for good, and some only during a step
-        return min(platform.available_memory(), budget - held)
-    return platform.available_memory() - unused_pool - platform.working_bytes
+    # Some of a GPU's working room is taken for good, and some only during a step.
+    reserved = 0 if platform.gpu else unused_pool + platform.working_bytes
+    return min(platform.available_memory() - reserved, budget - held)
 
 
 def size_pool(config: EngineConfig, model: Model, platform: Platform, share: float) -> int:

@@ -49,12 +49,13 @@ class Keeper:
         self.catalog: Catalog | None = None  # the record's, once its base's codec is known
         self.unreadable = ""  # why that codec can't be made
         self.staged: set[str] = set()  # what an update has loaded, and is yet to publish
+        self.heard_at = 0.0  # it knows of every update that had returned by then
         self.on_change: Callable[[], None] = lambda: None
         self._config, self._workers, self._fleet, self._holds = config, workers, fleet, holds
         self._replicas: dict[VerifierLink, Replica] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._describing, self._catching_up = asyncio.Lock(), asyncio.Lock()
-        self._caught_up_at = 0.0
+        self._asked_at, self._is_updating = 0.0, False
         self._file = RecordFile(config.policies_file) if config.policies_file else None
         if self._file and (stored := self._file.read()):
             self.adopt(stored)
@@ -92,17 +93,31 @@ class Keeper:
             if self._file:
                 self._file.write(record)
 
-    async def catch_up(self) -> None:
-        """Hears of any update that another gateway has finished. Callers share one question."""
-        asked_at = time.monotonic()
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Lasts for an update, during which it listens closely and holds what is `staged`."""
+        self._is_updating = True
+        try:
+            yield
+        finally:
+            self._is_updating = False
+            self.staged.clear()
+
+    async def catch_up(self) -> bool:
+        """Hears of any update that another gateway has finished. Callers share one question.
+
+        Returns whether a verifier answered.
+        """
+        called_at = time.monotonic()
         async with self._catching_up:
-            if self._caught_up_at < asked_at:
-                began = time.monotonic()
+            if self._asked_at < called_at:
+                self._asked_at = time.monotonic()
                 for answer in asyncio.as_completed(self._sync_all()):
-                    if await answer:
+                    await answer
+                    if self.heard_at >= self._asked_at:
                         break
                 await self._describe()
-                self._caught_up_at = began
+        return self.heard_at >= called_at
 
     async def sync_all(self) -> None:
         """Tells every verifier what is held and what is current, and hears the same of each."""
@@ -137,7 +152,7 @@ class Keeper:
             return
         held, horizon = self._held(), time.monotonic() - _RENEW_SECONDS
         for replica in replicas:
-            is_due = replica.held != held or replica.held_at < horizon or bool(self.staged)
+            is_due = replica.held != held or replica.held_at < horizon or self._is_updating
             if replica.syncing.locked():
                 continue
             if is_due:
@@ -161,9 +176,13 @@ class Keeper:
         await asyncio.gather(*(it.hold((), 0) for it in self.updatable), return_exceptions=True)
 
     def _held(self) -> set[str]:
-        """Returns what the verifiers must keep: all that a request has, or could be given now."""
-        current = self.record.digests - self._holds.leaving if self.record else set()
-        return current | self._holds.digests | self.staged - {""}
+        """Returns what the verifiers must keep: all that a request has, or could be given soon.
+
+        A staged base makes way too, or two loads could each wait for the other's room. It is
+        loaded again if it is published.
+        """
+        coming = self.staged | (self.record.digests if self.record else set())
+        return (coming - self._holds.leaving) | self._holds.digests
 
     def _wanted(self) -> Iterator[tuple[Source, bool]]:
         """Yields what each verifier should have, and whether it is a base.
@@ -178,26 +197,29 @@ class Keeper:
             if policy.adapter:
                 yield policy.adapter, False
 
-    def _sync_all(self) -> list[asyncio.Task[bool]]:
+    def _sync_all(self) -> list[asyncio.Task[None]]:
         return [self.spawn(self._sync(replica)) for replica in self.updatable]
 
-    async def _sync(self, replica: Replica) -> bool:
-        """Returns whether the verifier answered."""
+    async def _sync(self, replica: Replica) -> None:
+        """Callers that wait together share one call, so none pile up behind a silent verifier."""
+        called_at = time.monotonic()
         async with replica.syncing:
+            if replica.held_at > called_at:
+                return
             try:
                 version, later = await replica.hold(
                     self._held(), self.record.version if self.record else 0
                 )
             except (RequestError, WorkerError):
-                return False
+                return
             if later:
                 self.adopt(later)
+            self.heard_at = max(self.heard_at, replica.held_at)
             self.on_change()
             if self.record and version < self.record.version:
                 # A gateway without the admin key is refused here, and says so when it can't load.
                 with contextlib.suppress(RequestError, WorkerError):
                     await replica.publish(self.record)
-        return True
 
     async def _propose(self, edited: Policies, made_from: int) -> Policies:
         """Returns the record that holds. Every gateway asks the same verifier first."""

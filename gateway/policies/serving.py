@@ -29,6 +29,7 @@ class Serving:
         self._wait_seconds = config.workers.wait_seconds
         self._is_open = asyncio.Event()  # to new requests
         self._is_open.set()
+        self._connected_at = 0.0  # till then, it may have met only verifiers that know less
         self._placed_for: object = None  # what the lanes' sequences were last placed by
         self._all_up_at = time.monotonic()
         self._unheard: list[str] = []  # verifiers that may have later policies than the rest
@@ -37,10 +38,12 @@ class Serving:
     @property
     def catalog(self) -> Catalog:
         """The current policies. It raises RequestError if they are not known."""
-        if self._keeper.catalog:
+        if self._keeper.catalog and self._connected_at:
             return self._keeper.catalog
-        absent = "drafter" if self._fleet.router.has_open_lane else "verifier"
-        cause = self.why_not_ready or f"no {absent} has connected yet"
+        cause = self.why_not_ready
+        if not (cause and (self._connected_at or self._fleet.can_serve)):
+            absent = "drafter" if self._fleet.router.has_open_lane else "verifier"
+            cause = f"no {absent} has connected yet"
         raise RequestError(grpc.StatusCode.UNAVAILABLE, cause)
 
     @property
@@ -49,6 +52,8 @@ class Serving:
         nor is an update for which requests wait.
         """
         keeper, replicas = self._keeper, self._open_replicas
+        if not self._connected_at:
+            return "the gateway is still connecting to its workers"
         if self._unheard:
             return f"{self._unheard[0]} has not answered, and may have later policies"
         if not (record := keeper.record) or record.base.digest in self._holds.leaving:
@@ -71,13 +76,15 @@ class Serving:
     async def bind(self, hold: Hold) -> Catalog:
         """Returns the current policies, and has the request hold them all, until it has chosen one.
 
-        It waits while the gateway is paused, and while the base is being replaced in place.
+        It waits while the gateway is paused, and while the base is being replaced in place, and
+        while no verifier can say whether another gateway has made an update.
         """
         while True:
             await self._is_open.wait()
-            if self._keeper.updatable:
-                await self._keeper.catch_up()
-            if self._is_catalog_coming:
+            is_unsure = self._may_be_behind and not await self._keeper.catch_up()
+            if is_unsure and self._has_given_up:
+                raise RequestError(grpc.StatusCode.UNAVAILABLE, "the verifier is gone")
+            if is_unsure or self._is_catalog_coming:
                 await asyncio.sleep(TICK_SECONDS)
             elif self._is_open.is_set():
                 catalog = self.catalog
@@ -89,7 +96,7 @@ class Serving:
         await self._keeper.sync_all()
         if self._keeper.updatable:
             self._unheard = [link.name for link in self._fleet.verifiers if link.is_unheard]
-        self._all_up_at = time.monotonic()
+        self._connected_at = self._all_up_at = time.monotonic()
         self.review()
 
     async def run(self) -> None:
@@ -108,7 +115,8 @@ class Serving:
         holds, replicas, record = self._holds, self._keeper.replicas, self._keeper.record
         holds.leaving = frozenset(it.leaving for it in replicas if it.leaving)
         is_leaving = record is not None and record.base.digest in holds.leaving
-        if holds.is_paused or is_leaving or self._unheard:
+        is_cut_off = not replicas and self._may_be_behind and not self._has_given_up
+        if holds.is_paused or is_leaving or is_cut_off or self._unheard:
             self._is_open.clear()
         else:
             self._is_open.set()
@@ -120,6 +128,19 @@ class Serving:
     @property
     def _open_replicas(self) -> list[Replica]:
         return [replica for replica in self._keeper.replicas if replica.link.is_open]
+
+    @property
+    def _may_be_behind(self) -> bool:
+        """Whether its verifiers allow updates, or did when it last had any."""
+        keeper = self._keeper
+        may_update = keeper.updatable if keeper.replicas else keeper.heard_at
+        return bool(self._connected_at and may_update)
+
+    @property
+    def _has_given_up(self) -> bool:
+        """Whether no verifier has answered for as long as requests wait for one."""
+        heard_at = self._keeper.heard_at or self._connected_at
+        return time.monotonic() - heard_at >= self._wait_seconds
 
     @property
     def _is_catalog_coming(self) -> bool:

@@ -196,7 +196,7 @@ class Updates:
     ) -> T:
         async def run() -> T | Exception:
             try:
-                with watching_update(kind, headers, self._metrics) as span:
+                with self._keeper.updating(), watching_update(kind, headers, self._metrics) as span:
                     try:
                         return await update(span)
                     except StartupError as error:
@@ -204,7 +204,6 @@ class Updates:
             except Exception as error:  # it is the caller's, and must not end the gateway
                 return error
             finally:
-                self._keeper.staged.clear()
                 self._lock.release()
 
         if self._num_waiting >= MOST_WAITING:
@@ -220,18 +219,19 @@ class Updates:
         return outcome
 
     async def _record(self) -> Policies:
-        await self._on_verifiers(lambda _: self._keeper.catch_up())
+        async def catch_up(_: Replica) -> None:
+            await self._keeper.catch_up()
+
+        await self._on_verifiers(catch_up)
         assert self._keeper.record
         return self._keeper.record
 
     async def _load(self, wanted: Source, is_base: bool, span: trace.Span) -> Source:
         """Loads a source on every verifier, and holds it there until the update ends."""
-        staged = self._keeper.staged
-        staged.add("")  # it is no digest, but has the keeper listen closely meanwhile
 
         async def load(replica: Replica) -> Source:
             source = await replica.load(wanted, is_base, _trace_of(span))
-            staged.add(source.digest)
+            self._keeper.staged.add(source.digest)
             return source
 
         await self._keeper.sync_all()  # they may then drop what no reply needs any longer

@@ -14,7 +14,7 @@ from seedspec.model.fingerprint import differing_parts
 from seedspec.model.token_bytes import TokenBytes
 from seedspec.model.vocabulary import Vocabulary
 from seedspec.workers.paging import pages_for
-from seedspec.workers.policies import Source
+from seedspec.workers.policies import CHECKPOINT_PARTS, Source
 from seedspec_engine import host, self_check, sizing
 from seedspec_engine.backends.interface import Backend
 from seedspec_engine.engine import Engine
@@ -74,13 +74,15 @@ class Reloader:
 
     def fits_beside(self, candidate: Candidate) -> bool:
         """Returns whether it can be loaded with no resident base making way."""
-        bases, config = [*self._engine.residents.bases.values()], self._origin.config
+        bases, config = self._engine.residents.bases.copy(), self._origin.config
         if not bases:
             return True
         most = 1 if config.update_in_place else _MOST_BASES
         if len(bases) >= most or candidate.model.dtype != self._pooled.dtype:
             return False
-        return self._room(bases) >= candidate.model.num_bytes
+        pages, pool = self._engine.cache.pages, self._pool_bytes(self._pooled)
+        unused_pool = pool - pool * pages.num_backed // pages.num_pages
+        return self._room(unused_pool) >= candidate.model.num_bytes
 
     def rehearse(self, candidate: Candidate) -> None:
         """Raises what loading it in place would, while the base that it replaces still serves.
@@ -169,6 +171,12 @@ class Reloader:
         parts, wanted = self._parts_of(candidate), candidate.wanted
         source = Source.of_base(parts, wanted.path, candidate.files_digest)
         if wanted.digest not in ("", source.digest):
+            differing = differing_parts(parts, wanted.fingerprint_parts)
+            if ours := [name for name in differing if name not in CHECKPOINT_PARTS]:
+                raise StartupError(
+                    f"{candidate.files.title} was loaded with another {' and '.join(ours)} than "
+                    "this worker's: start it as the others were, or update again"
+                )
             raise changed(candidate.files)
         return source
 
@@ -231,15 +239,17 @@ class Reloader:
     def _num_pool_pages(self) -> int:
         return self._engine.cache.pages.num_pages
 
-    def _room(self, bases: list[Base]) -> int:
-        pages, pool = self._engine.cache.pages, self._pool_bytes(self._pooled)
-        unused = pool - pool * pages.num_backed // pages.num_pages
-        adapters = self._engine.residents.adapters.copy().values()
-        held = pool + sum(it.num_bytes for it in bases) + sum(it.num_bytes for it in adapters)
-        return sizing.room_beside(self._origin.platform, self._origin.budget, held, unused)
+    def _room(self, unused_pool: int = 0) -> int:
+        held = self._pool_bytes(self._pooled) + self._engine.residents.num_bytes
+        return sizing.room_beside(self._origin.platform, self._origin.budget, held, unused_pool)
 
     def _require_room(self, files: ModelFiles, num_bytes: int) -> None:
-        if num_bytes > (room := self._room([*self._engine.residents.bases.copy().values()])):
+        """Raises unless it fits the engine's own budget, and what is free now.
+
+        A trainer on the same machine may have taken memory that the pool has yet to use, and that
+        is no cause to refuse its updates.
+        """
+        if num_bytes > (room := self._room()):
             raise StartupError(
                 f"not enough memory for {files.title}: it needs {sizing.size(num_bytes)} more, and "
                 f"{sizing.size(max(room, 0))} is free beside the KV pool"

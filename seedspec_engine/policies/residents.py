@@ -52,6 +52,11 @@ class Residents:
     def digests(self) -> set[str]:
         return {*self.bases.copy(), *self.adapters.copy()}
 
+    @property
+    def num_bytes(self) -> int:
+        bases, adapters = self.bases.copy().values(), self.adapters.copy().values()
+        return sum(it.num_bytes for it in bases) + sum(it.num_bytes for it in adapters)
+
     def remove(self, digests: Iterable[str]) -> list[Base]:
         """Removes bases and adapters, so that no sequence starts on one. Returns the bases."""
         removed = []

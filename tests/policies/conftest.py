@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.policies.support import Shelf
@@ -12,3 +14,11 @@ def shelf(tmp_path_factory):
 def updatable(services, shelf):
     """Services that take updates from the shelf."""
     return services.allow_updates(shelf.root)
+
+
+@pytest.fixture
+def pool():
+    """For calls that wait. One that never ends fails its test, and does not hang it."""
+    threads = ThreadPoolExecutor(2)
+    yield threads
+    threads.shutdown(wait=False)

@@ -40,6 +40,18 @@ def test_an_adapter_has_its_own_bits_and_pages_on_whichever_base_is_current(fron
         assert answer(client, "base") == shelf.fresh(shelf.base(step))
 
 
+def test_an_adapter_loads_though_a_trainer_has_taken_memory_that_the_pool_has_yet_to_use(
+    front, verifier, shelf
+):
+    platform = verifier.engine.origin.platform
+    platform.available_memory = lambda: platform.working_bytes
+    with pytest.raises(InvalidRequestError, match="not enough memory"):
+        front.client.load_adapter("tuned", shelf.adapter(1))
+    platform.available_memory = lambda: platform.working_bytes + (1 << 20)
+    front.client.load_adapter("tuned", shelf.adapter(1))
+    assert answer(front.client, "tuned") == shelf.fresh(shelf.base(0), shelf.adapter(1))
+
+
 def test_replies_finish_on_an_adapter_that_is_replaced_or_unloaded(front, verifier, shelf):
     client = front.client
     client.load_adapter("tuned", shelf.adapter(1))

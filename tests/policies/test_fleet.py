@@ -1,6 +1,8 @@
 """The current policies outlive any one process."""
 
+import asyncio
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,13 +10,17 @@ import grpc
 import pytest
 
 from gateway.fleet.links import VerifierLink, WorkerError
+from gateway.policies.holds import Hold
+from gateway.policies.replica import Replica
+from gateway.policies.serving import Serving
 from seedspec import RequestError
 from seedspec.errors import StartupError
 from seedspec.v1 import policy_pb2, policy_pb2_grpc, verify_pb2, verify_pb2_grpc
 from seedspec.workers.messages import VerifyEntry
+from seedspec_engine.policies.reloading import Reloader
 from tests.policies.support import Underway, answer, gateway, readiness, restart
 from tests.support.ports import reserved_port
-from tests.support.services import HOST, wait_until
+from tests.support.services import HOST, run, wait_until
 from tests.support.updates import PROMPT, update
 from verify_service import policies
 
@@ -78,6 +84,94 @@ def test_two_gateways_updates_do_not_undo_each_other(updatable, shelf):
         list(pool.map(lambda it, name: it.load_adapter(name, folder), clients * 8, names))
     for client in clients:
         assert {model.name for model in client.models()} == {"base", *names}
+
+
+def test_two_gateways_updates_that_cross_on_two_verifiers_both_end(
+    updatable, shelf, pool, monkeypatch
+):
+    verifiers = [updatable.verifier(shelf.base(0)) for _ in range(2)]
+    fronts = [gateway(updatable, shelf, verifiers) for _ in range(2)]
+    later = {fronts[0].gateway.lanes[1].verifier, fronts[1].gateway.lanes[0].verifier}
+    load, has_crossed = Replica.load, threading.Event()
+
+    async def crossing(replica, *arguments):
+        if replica.link in later:
+            await asyncio.to_thread(has_crossed.wait, 20)
+        return await load(replica, *arguments)
+
+    monkeypatch.setattr(Replica, "load", crossing)
+    folders = shelf.base(1), shelf.base(2)
+    updates = [*map(pool.submit, (it.client.update_weights for it in fronts), folders)]
+    keepers = [front.gateway._keeper for front in fronts]
+    wait_until(lambda: all(len(it.held) == 2 for each in keepers for it in each._replicas.values()))
+    has_crossed.set()
+    assert len({it.result(20).fingerprint for it in updates}) == 2
+    (served,) = {answer(front.client) for front in fronts}
+    assert served in map(shelf.fresh, folders)
+
+
+def test_the_current_weights_may_be_swapped_in_again_on_verifiers_of_unlike_speeds(
+    updatable, shelf, pool, monkeypatch
+):
+    quick, slow = (updatable.verifier(shelf.base(0), update_in_place=True) for _ in range(2))
+    front, rehearse = gateway(updatable, shelf, [quick, slow]), Reloader.rehearse
+    front.client.update_weights(shelf.base(1))
+
+    def after_the_other(reloader, candidate):
+        wait_until(lambda: reloader._engine is quick.engine or any(front.gateway._keeper.staged))
+        rehearse(reloader, candidate)
+
+    monkeypatch.setattr(Reloader, "rehearse", after_the_other)
+    pool.submit(front.client.update_weights, shelf.base(1)).result(20)
+    assert answer(front.client) == shelf.fresh(shelf.base(1))
+
+
+def test_a_gateway_that_hears_from_no_verifier_gives_no_request_the_policy_that_it_last_knew(
+    updatable, shelf, pool, monkeypatch
+):
+    verifier, hold, unanswered = updatable.verifier(shelf.base(0)), Replica.hold, []
+    ours, cut_off = gateway(updatable, shelf, verifier), gateway(updatable, shelf, verifier)
+
+    async def lost(replica, *arguments):
+        if replica.link is cut_off.gateway.lanes[0].verifier:
+            unanswered.append(bool(cut_off.gateway._hold_of))
+            raise WorkerError(grpc.StatusCode.DEADLINE_EXCEEDED, "as in a partition")
+        return await hold(replica, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Replica, "hold", lost)
+        ours.client.update_weights(shelf.base(1))
+        late = pool.submit(answer, cut_off.client)
+        wait_until(lambda: late.done() or sum(unanswered) > 2)
+    assert late.result(20) == shelf.fresh(shelf.base(1))
+
+    cut_off.gateway._serving._wait_seconds = 0.2
+    verifier.stop()
+    with pytest.raises(RequestError, match="the verifier is gone"):
+        pool.submit(answer, cut_off.client).result(20)
+
+
+def test_requests_queue_up_no_questions_for_a_silent_verifier(updatable, shelf, monkeypatch):
+    silent, other = (updatable.verifier(shelf.base(0)) for _ in range(2))
+    front, hold = gateway(updatable, shelf, [silent, other]), Replica.hold
+    asked, has_timed_out = [], asyncio.Event()
+
+    async def unanswered(replica, *arguments):
+        answer = await hold(replica, *arguments)
+        if replica.link.target.address == silent.address:
+            asked.append(replica)
+            await has_timed_out.wait()
+        return answer
+
+    async def time_out():
+        has_timed_out.set()
+        await front.gateway._keeper.sync_all()  # an update would wait here
+
+    monkeypatch.setattr(Replica, "hold", unanswered)
+    for _ in range(30):
+        front.client.models()
+    run(time_out())
+    assert len(asked) < 10
 
 
 @pytest.mark.parametrize("is_overwritten", [False, True])
@@ -157,6 +251,11 @@ def test_a_file_keeps_them_when_every_process_is_lost(updatable, shelf, tmp_path
     verifier = restart(updatable, verifier, shelf.base(0))
     assert_serves_both(gateway(updatable, shelf, verifier, settings=settings), shelf)
 
+    other = updatable.verifier(shelf.base(0), quantize="int8")
+    front = gateway(updatable, shelf, other, settings=settings)
+    wait_until(lambda: "is missing the weights" in readiness(front)[1])
+    assert "was loaded with another quantization than this worker's" in readiness(front)[1]
+
     for text in ("{", "{}", "[]"):
         Path(settings["policies_file"]).write_text(text)
         with pytest.raises(StartupError, match="cannot use --policies"):
@@ -184,6 +283,21 @@ def test_a_new_gateway_waits_for_a_silent_verifier_that_may_know_better(
             early = pool.submit(answer, front.client)
             wait_until(lambda: front.gateway._hold_of)
         assert early.result() == shelf.fresh(shelf.base(1))
+
+
+def test_a_gateway_serves_nothing_until_it_has_tried_every_verifier(updatable, shelf, monkeypatch):
+    connect, seen = Serving.connect, []
+
+    async def connecting(serving):
+        await serving._keeper.sync_all()  # as a request would, once the first has shaken hands
+        seen.append(serving.why_not_ready)
+        seen.extend(await asyncio.gather(serving.bind(Hold()), return_exceptions=True))
+        await connect(serving)
+
+    monkeypatch.setattr(Serving, "connect", connecting)
+    front = gateway(updatable, shelf, updatable.verifier(shelf.base(0)))
+    assert [str(it) for it in seen] == ["the gateway is still connecting to its workers"] * 2
+    assert front.gateway.ready
 
 
 def test_a_verifier_without_updates_stops_one_and_gets_no_updated_policy(updatable, shelf):

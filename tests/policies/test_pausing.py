@@ -1,5 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import grpc
 import pytest
 
@@ -18,12 +16,6 @@ def verifier(updatable, shelf):
 @pytest.fixture
 def front(updatable, shelf, verifier):
     return gateway(updatable, shelf, verifier)
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(2) as threads:
-        yield threads
 
 
 def test_a_kept_reply_goes_on_under_its_own_policy_and_a_new_one_gets_the_next(

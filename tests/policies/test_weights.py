@@ -2,7 +2,6 @@
 
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -18,12 +17,6 @@ from tests.support.cluster import metric
 from tests.support.services import Services, bits, wait_until
 
 IN_PLACE = pytest.mark.parametrize("in_place", [False, True])
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(2) as threads:
-        yield threads
 
 
 @IN_PLACE
