@@ -34,8 +34,9 @@ def problem_with_verdict(
 ) -> str | None:
     """Returns why no sound verifier could have given this answer to the entry, if none could."""
     if isinstance(outcome, Refusal):
-        has_grammar = setup.constraints.grammar is not None
-        if outcome.reason is RefusalReason.NOT_READY and not has_grammar:
+        # One that allows updates drops a policy if its gateway has been silent.
+        may_wait = setup.constraints.grammar is not None or info.allows_updates
+        if outcome.reason is RefusalReason.NOT_READY and not may_wait:
             return "it waits for a grammar that the sequence does not have"
         return _problem_with_refusal(outcome, entry.update)
     if not info.applies_token_rules and setup.constraints.has_token_rules:

@@ -20,7 +20,7 @@ from gateway.policies.holds import Holds
 from gateway.policies.record_file import RecordFile
 from gateway.policies.replica import Replica
 from gateway.text.codec import TextCodec
-from seedspec.errors import RequestError, StartupError
+from seedspec.errors import InvalidRequestError, RequestError, StartupError
 from seedspec.workers.policies import Policies, Source
 
 logger = logging.getLogger(__name__)
@@ -236,9 +236,10 @@ class Keeper:
                 await self._sync(replica)
             replica.failures.pop(source.digest, None)
         except RequestError as error:
-            if replica.why_lacking(source.digest) != str(error):
-                logger.error("%s cannot load a policy: %s", replica.link.name, error)
-            replica.note_failure(source.digest, str(error))
+            cause = error.problem if isinstance(error, InvalidRequestError) else str(error)
+            if replica.why_lacking(source.digest) != cause:
+                logger.error("%s cannot load a policy: %s", replica.link.name, cause)
+            replica.note_failure(source.digest, cause)
         except WorkerError:
             await asyncio.sleep(_RENEW_SECONDS)  # its lane will soon have noticed too
         finally:

@@ -38,6 +38,7 @@ class Replica:
         self.syncing = asyncio.Lock()  # or an older hold might arrive last
         self.loading: dict[bool, str] = {}  # the digests on their way, by whether of a base
         self.failures: dict[str, Failure] = {}
+        self._loaded: set[str] = set()  # the verifier holds these until a hold has named them
         self._connection, self._worker_id, self._key = link.num_connections, info.worker_id, key
         self._stub = policy_pb2_grpc.PolicyServiceStub(link.channel)
 
@@ -67,6 +68,7 @@ class Replica:
         self, digests: Collection[str], known_version: int
     ) -> tuple[int, Policies | None]:
         """Notes what it has. Returns its version, and its policies if they are later."""
+        digests, self._loaded = {*digests, *self._loaded}, set()
         link, self.held, self.held_at = self.link, digests, time.monotonic()
         request = pb.HoldRequest(
             gateway_id=link.gateway_id, digests=digests, known_version=known_version
@@ -98,13 +100,16 @@ class Replica:
 
     async def load(self, source: Source, is_base: bool, trace: Metadata = ()) -> Source:
         """Loads a base or an adapter. It has no deadline, since a base may wait for replies."""
-        asker, metadata = self.link.gateway_id, self._key + trace
+        asker, wanted, metadata = self.link.gateway_id, source.encode(), self._key + trace
         with self.link.admin_call():
             if is_base:
-                base = pb.LoadBaseRequest(gateway_id=asker, source=source.encode())
-                return Source.decode((await self._stub.LoadBase(base, metadata=metadata)).source)
-            adapter = pb.PolicyServiceLoadAdapterRequest(gateway_id=asker, source=source.encode())
-            return Source.decode((await self._stub.LoadAdapter(adapter, metadata=metadata)).source)
+                base = pb.LoadBaseRequest(gateway_id=asker, source=wanted)
+                loaded = (await self._stub.LoadBase(base, metadata=metadata)).source
+            else:
+                adapter = pb.PolicyServiceLoadAdapterRequest(gateway_id=asker, source=wanted)
+                loaded = (await self._stub.LoadAdapter(adapter, metadata=metadata)).source
+        self._loaded.add(loaded.digest)
+        return Source.decode(loaded)
 
     async def reset_prefix_cache(self) -> None:
         request = pb.PolicyServiceResetPrefixCacheRequest()

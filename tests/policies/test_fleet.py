@@ -18,7 +18,7 @@ from seedspec.errors import StartupError
 from seedspec.v1 import policy_pb2, policy_pb2_grpc, verify_pb2, verify_pb2_grpc
 from seedspec.workers.messages import VerifyEntry
 from seedspec_engine.policies.reloading import Reloader
-from tests.policies.support import Underway, answer, gateway, readiness, restart
+from tests.policies.support import Underway, answer, bases_of, gateway, readiness, restart
 from tests.support.ports import reserved_port
 from tests.support.services import HOST, run, wait_until
 from tests.support.updates import PROMPT, update
@@ -191,7 +191,7 @@ def test_a_restarted_verifier_serves_no_other_bytes_and_says_what_is_missing(
         wait_until(lambda: cause in readiness(front)[1])
         status, body = readiness(front)
         assert status == 503
-        assert f"is missing the weights {weights} from '{folder}'" in body
+        assert f"is missing the weights {weights} from '{folder}': model" in body
         with pytest.raises(RequestError, match=cause) as raised:
             answer(front.client)
         assert raised.value.code is grpc.StatusCode.UNAVAILABLE
@@ -240,6 +240,45 @@ def test_what_a_dead_gateway_held_is_freed(updatable, shelf, monkeypatch):
         monkeypatch.setattr(policies, "HOLD_SECONDS", 1.0)
         update.result()
     assert answer(front.client) == shelf.fresh(shelf.base(1))
+
+
+def test_a_reply_outlives_its_gateways_silence_and_costs_it_no_verifier(
+    updatable, shelf, monkeypatch
+):
+    verifier, hold, refusals = updatable.verifier(shelf.base(0)), Replica.hold, []
+    ours, silent = gateway(updatable, shelf, verifier), gateway(updatable, shelf, verifier)
+    old, link = Underway(silent), silent.gateway.lanes[0].verifier
+
+    async def lost(replica, *arguments):
+        if replica.link is link:
+            raise WorkerError(grpc.StatusCode.DEADLINE_EXCEEDED, "as if it were stopped")
+        return await hold(replica, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Replica, "hold", lost)
+        patch.setattr(policies, "HOLD_SECONDS", 0.3)
+        patch.setattr(old.sequence, "park", lambda: refusals.append(None))
+        ours.client.update_weights(shelf.base(1))
+        wait_until(lambda: bases_of(verifier) == 1 and verifier.is_empty)
+        old.let_go()
+        wait_until(lambda: refusals or link.num_connections > 1)
+    assert old.finish() == shelf.fresh(shelf.base(0))
+    assert link.num_connections == 1
+
+
+def test_what_was_loaded_for_an_update_that_failed_is_freed_at_once(updatable, shelf, monkeypatch):
+    verifier, load = updatable.verifier(shelf.base(0)), Replica.load
+    front = gateway(updatable, shelf, verifier)
+
+    async def refused(*arguments):
+        await load(*arguments)
+        raise StartupError("as if another verifier had refused it")
+
+    monkeypatch.setattr(policies, "HOLD_SECONDS", 1000)
+    monkeypatch.setattr(Replica, "load", refused)
+    with pytest.raises(RequestError, match="another verifier"):
+        front.client.update_weights(shelf.base(1))
+    wait_until(lambda: bases_of(verifier) == 1, 5)
 
 
 def test_a_file_keeps_them_when_every_process_is_lost(updatable, shelf, tmp_path):
