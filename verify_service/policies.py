@@ -97,12 +97,10 @@ class PolicyStore:
                 return self._held_for(gateway_id, base.source)
 
     def load_adapter(self, gateway_id: str, wanted: Source) -> Source:
-        root = None
+        root = None  # those of --lora-modules may be anywhere
         if wanted not in self._starting.adapters.values():
-            wanted, root = (
-                replace(wanted, path=self._access.resolve(wanted.path)),
-                self._access.root,
-            )
+            root = self._access.root
+            wanted = replace(wanted, path=self._access.resolve(wanted.path))
         source, adapter = self._reloader.load_adapter(wanted, root)
         with self._changed:
             self._residents.adapters.setdefault(source.digest, adapter)

@@ -80,10 +80,8 @@ async def serve(engine: Engine, at: Endpoint, on_ready: Callable[[str], None]) -
     files = pb.DESCRIPTOR, policy_pb2.DESCRIPTOR
     names = [service.full_name for file in files for service in file.services_by_name.values()]
     worker = Worker(engine, at, *names)
-    reloader, server = (
-        Reloader(engine, at.access.root, worker.between_rounds),
-        worker.listener.server,
-    )
+    reloader = Reloader(engine, at.access.root, worker.between_rounds)
+    server = worker.listener.server
     with closing(PolicyStore(engine, reloader, at.access)) as store:
         rounds = VerifyServicer(worker, Verifier(engine), store)
         policies = PolicyServicer(worker, engine, store)

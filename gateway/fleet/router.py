@@ -36,9 +36,7 @@ class Router:
     def __init__(self, is_kept: Callable[[Policy], bool]) -> None:
         """`is_kept` says whether a pause stops a policy's replies."""
         self.lanes: list[Lane] = []
-        self.stranded: list[
-            Sequence
-        ] = []  # they wait for a verifier with their policy, or a resume
+        self.stranded: list[Sequence] = []  # waiting for a verifier with their policy, or a resume
         self._is_kept = is_kept
         self._prefixes: dict[Lane, _Prefixes] = {}
 

@@ -176,20 +176,24 @@ class Updates:
                 holds.abort(lambda _: True, _aborted("a pause"))
             while holds.is_paused and (router.runs_kept if holds.keeps_replies else len(holds)):  # noqa: ASYNC110
                 await asyncio.sleep(TICK_SECONDS / 5)
-        if clear_cache:
-            await self.reset_prefix_cache(headers)
+        if clear_cache:  # a failure here would leave the gateway paused, and its caller unaware
+            resets = map(Replica.reset_prefix_cache, self._keeper.updatable)
+            await asyncio.gather(*resets, self._reset_drafters(), return_exceptions=True)
 
     def resume(self) -> None:
         self._holds.is_paused = self._holds.keeps_replies = False
         self._serving.review()
 
     async def reset_prefix_cache(self, headers: Headers) -> None:
-        """Empties the prefix caches of the workers that allow updates. No reply changes."""
-        key, drafters = self._config.access.metadata, self._fleet.drafters
+        """Empties the workers' prefix caches. No reply changes."""
         with watching_update("reset_prefix_cache", headers, self._metrics):
             await self._on_verifiers(Replica.reset_prefix_cache)
-            resets = [it.reset_prefix_cache(key) for it in drafters if it.info]
-            await asyncio.gather(*resets, return_exceptions=True)  # theirs only cost drafts
+            await self._reset_drafters()
+
+    async def _reset_drafters(self) -> None:
+        key = self._config.access.metadata
+        resets = [it.reset_prefix_cache(key) for it in self._fleet.drafters if it.info]
+        await asyncio.gather(*resets, return_exceptions=True)  # theirs only cost drafts
 
     async def _alone(
         self, kind: str, headers: Headers, update: Callable[[trace.Span], Coroutine[Any, Any, T]]

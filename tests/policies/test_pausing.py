@@ -81,6 +81,12 @@ def test_a_pause_may_abort_replies(front):
     assert raised.value.code is grpc.StatusCode.ABORTED
 
 
+def test_a_pause_needs_no_verifier_though_it_would_clear_its_cache(front, verifier, pool):
+    verifier.stop()
+    pool.submit(front.client.pause, "keep", clear_cache=True).result(5)
+    assert front.client.is_paused()
+
+
 def test_a_gateway_that_drains_lets_kept_replies_finish(front, shelf):
     reply = Underway(front)
     front.client.pause("keep")
