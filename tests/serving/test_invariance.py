@@ -281,9 +281,12 @@ class Trial:
                 return any(it.num_generated > length for it in on_older(scheduler.running))
 
             def send(requests, **more):
-                count = len(front.gateway._holds) + len(requests)
-                sent = [pool.submit(_on(it, name, **more).send, client) for it, name in requests]
-                wait_until(lambda: len(front.gateway._holds) == count)
+                """Queues them in order, since which of them share a round depends on that."""
+                sent, holds = [], front.gateway._holds._holds
+                for each, name in requests:
+                    known = {*holds}
+                    sent.append(pool.submit(_on(each, name, **more).send, client))
+                    wait_until(lambda known=known: any(it.on_abort for it in holds - known))
                 return sent
 
             def run_until(length):
@@ -291,6 +294,7 @@ class Trial:
                 wait_until(lambda: is_held(length), 120)
                 return len(on_older(scheduler.running))
 
+            self._count_policies(verifier.engine)
             scheduler.schedule = list
             replies = send(older)
             run_until(3)
