@@ -176,27 +176,31 @@ class Updates:
                 holds.abort(lambda _: True, _aborted("a pause"))
             while holds.is_paused and (router.runs_kept if holds.keeps_replies else len(holds)):  # noqa: ASYNC110
                 await asyncio.sleep(TICK_SECONDS / 5)
-        if clear_cache:
-            await self.reset_prefix_cache(headers)
+        if clear_cache:  # a failure here would leave the gateway paused, and its caller unaware
+            resets = map(Replica.reset_prefix_cache, self._keeper.updatable)
+            await asyncio.gather(*resets, self._reset_drafters(), return_exceptions=True)
 
     def resume(self) -> None:
         self._holds.is_paused = self._holds.keeps_replies = False
         self._serving.review()
 
     async def reset_prefix_cache(self, headers: Headers) -> None:
-        """Empties the prefix caches of the workers that allow updates. No reply changes."""
-        key, drafters = self._config.access.metadata, self._fleet.drafters
+        """Empties the workers' prefix caches. No reply changes."""
         with watching_update("reset_prefix_cache", headers, self._metrics):
             await self._on_verifiers(Replica.reset_prefix_cache)
-            resets = [it.reset_prefix_cache(key) for it in drafters if it.info]
-            await asyncio.gather(*resets, return_exceptions=True)  # theirs only cost drafts
+            await self._reset_drafters()
+
+    async def _reset_drafters(self) -> None:
+        key = self._config.access.metadata
+        resets = [it.reset_prefix_cache(key) for it in self._fleet.drafters if it.info]
+        await asyncio.gather(*resets, return_exceptions=True)  # theirs only cost drafts
 
     async def _alone(
         self, kind: str, headers: Headers, update: Callable[[trace.Span], Coroutine[Any, Any, T]]
     ) -> T:
         async def run() -> T | Exception:
             try:
-                with watching_update(kind, headers, self._metrics) as span:
+                with self._keeper.updating(), watching_update(kind, headers, self._metrics) as span:
                     try:
                         return await update(span)
                     except StartupError as error:
@@ -204,7 +208,6 @@ class Updates:
             except Exception as error:  # it is the caller's, and must not end the gateway
                 return error
             finally:
-                self._keeper.staged.clear()
                 self._lock.release()
 
         if self._num_waiting >= MOST_WAITING:
@@ -220,18 +223,19 @@ class Updates:
         return outcome
 
     async def _record(self) -> Policies:
-        await self._on_verifiers(lambda _: self._keeper.catch_up())
+        async def catch_up(_: Replica) -> None:
+            await self._keeper.catch_up()
+
+        await self._on_verifiers(catch_up)
         assert self._keeper.record
         return self._keeper.record
 
     async def _load(self, wanted: Source, is_base: bool, span: trace.Span) -> Source:
         """Loads a source on every verifier, and holds it there until the update ends."""
-        staged = self._keeper.staged
-        staged.add("")  # it is no digest, but has the keeper listen closely meanwhile
 
         async def load(replica: Replica) -> Source:
             source = await replica.load(wanted, is_base, _trace_of(span))
-            staged.add(source.digest)
+            self._keeper.staged.add(source.digest)
             return source
 
         await self._keeper.sync_all()  # they may then drop what no reply needs any longer

@@ -1,5 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import grpc
 import pytest
 
@@ -18,12 +16,6 @@ def verifier(updatable, shelf):
 @pytest.fixture
 def front(updatable, shelf, verifier):
     return gateway(updatable, shelf, verifier)
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(2) as threads:
-        yield threads
 
 
 def test_a_kept_reply_goes_on_under_its_own_policy_and_a_new_one_gets_the_next(
@@ -87,6 +79,12 @@ def test_a_pause_may_abort_replies(front):
     with pytest.raises(RequestError, match="aborted by a pause") as raised:
         reply.finish()
     assert raised.value.code is grpc.StatusCode.ABORTED
+
+
+def test_a_pause_needs_no_verifier_though_it_would_clear_its_cache(front, verifier, pool):
+    verifier.stop()
+    pool.submit(front.client.pause, "keep", clear_cache=True).result(5)
+    assert front.client.is_paused()
 
 
 def test_a_gateway_that_drains_lets_kept_replies_finish(front, shelf):
