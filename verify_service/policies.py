@@ -127,8 +127,8 @@ class PolicyStore:
     def _make_room(self, candidate: Candidate, is_awaited: Callable[[], bool]) -> list[Base]:
         """Waits until a candidate fits, as older bases' replies end.
 
-        The current base goes last, and only once the candidate is known to be sound. It is then
-        returned, in a list, and has yet to be freed.
+        None makes way until the candidate is known to be sound. The current base goes last: it is
+        then returned, in a list, and has yet to be freed.
         """
         is_sound = False
         while not self._fits(candidate):
@@ -138,9 +138,9 @@ class PolicyStore:
                 current = self.policies.base.digest
                 if candidate.wanted.digest not in ("", current):
                     raise StartupError(f"there is no room for {candidate.files.title}")
-                victim = next((it for it in self._residents.bases if it != current), current)
-                if victim != current or is_sound:
-                    self._leaving = victim
+                if is_sound:
+                    others = (it for it in self._residents.bases if it != current)
+                    self._leaving = victim = next(others, current)
                     if victim == current and victim not in self._held():
                         return self._residents.remove([victim])
                     self._changed.wait(_POLL_SECONDS)

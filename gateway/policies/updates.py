@@ -22,7 +22,7 @@ from gateway.policies.holds import Holds
 from gateway.policies.keeper import Keeper
 from gateway.policies.replica import Replica
 from gateway.policies.serving import TICK_SECONDS, Serving
-from seedspec.errors import InvalidRequestError, RequestError, StartupError, UnknownModelError
+from seedspec.errors import InvalidRequestError, RequestError, StartupError, one_line
 from seedspec.transport.tracing import traceparent_of
 from seedspec.types import ModelInfo, PauseMode
 from seedspec.workers.policies import MAX_ADAPTERS, Policies, Source, problem_with_name
@@ -145,7 +145,8 @@ class Updates:
 
         def without_adapter(record: Policies) -> Policies:
             if name not in record.adapters:
-                raise UnknownModelError(name, self._config.served_name, len(record.adapters))
+                problem = f"no adapter is loaded as {one_line(name, 100)!r}"
+                raise RequestError(grpc.StatusCode.NOT_FOUND, problem)
             return replace(record, adapters={k: v for k, v in record.adapters.items() if k != name})
 
         async def update(_: trace.Span) -> None:

@@ -85,7 +85,7 @@ class Reloader:
         return self._room(unused_pool) >= candidate.model.num_bytes
 
     def rehearse(self, candidate: Candidate) -> None:
-        """Raises what loading it in place would, while the base that it replaces still serves.
+        """Raises what loading it would, before any base makes way for it.
 
         It reads every tensor, and keeps none.
         """

@@ -16,6 +16,7 @@ from seedspec import SeedspecError
 from seedspec_cli import text_files
 from seedspec_cli.batch.jobs import read_jobs
 from seedspec_cli.batch.run import run_batch, seed_of
+from tests.support.combinations import case
 from tests.support.processes import COMMAND, seedspec
 from tests.support.services import wait_until
 
@@ -92,7 +93,7 @@ def test_it_resumes_from_any_byte_to_the_same_file(speculative, plain, source, o
         assert run([plain, speculative][turn % 2], source, output, None, 1 + turn % 3) == whole
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [case(signal.SIGINT, is_usual=False), signal.SIGKILL])
 def test_the_command_resumes_after_an_interruption(front, plain, source, output, ending):
     source.write_text(jsonl({"prompt": "Hello"} for _ in range(30)))
     flags = ["--input", source, "--output", output, "--max-tokens", 100, "--grpc-port", front.port]

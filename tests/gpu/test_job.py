@@ -86,6 +86,7 @@ def test_the_floor_of_llama_8b_at_3_terabytes_a_second():
     assert [round(1000 * floor, 1) for floor in floors] == [5.0, 5.4, 7.9]
 
 
+@pytest.mark.large
 def test_bits_are_pinned_on_request_and_one_changed_bit_fails(run):
     assert [*run.part("bits")["goldens"].values()] == ["not pinned"]
     assert not [*run.folder.glob("gpu-*")]

@@ -62,7 +62,9 @@ def test_replies_finish_on_an_adapter_that_is_replaced_or_unloaded(front, verifi
     second = Underway(front, "tuned")
     client.unload_adapter("tuned")
     for call in (lambda: answer(client, "tuned"), lambda: client.unload_adapter("tuned")):
-        with pytest.raises(RequestError, match="'tuned' is not served here") as raised:
+        with pytest.raises(
+            RequestError, match=r"'tuned' is not served here|no adapter is loaded as 'tuned'"
+        ) as raised:
             call()
         assert raised.value.code is grpc.StatusCode.NOT_FOUND
     assert first.finish() == shelf.fresh(shelf.base(0), shelf.adapter(1))

@@ -81,6 +81,9 @@ def test_replies_finish_on_their_own_bases_and_a_third_waits_for_room(updatable,
     first = Underway(front)
     front.client.update_weights(shelf.base(1))
     second = Underway(front)
+    _poison(UP, torch.nan)(spoilt := shelf.copy(shelf.base(2)))
+    with pytest.raises(InvalidRequestError, match="is not finite"):
+        front.client.update_weights(spoilt, abort=True)
     third = pool.submit(front.client.update_weights, shelf.base(2))
     wait_until(lambda: front.gateway._holds.leaving)
     assert answer(front.client) == shelf.fresh(shelf.base(1))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.combinations import case
 from tests.support.services import ask, bits, crowd, draft_counts, together, wait_until
 from tests.support.waves import check_9441_waves
 
@@ -12,7 +13,7 @@ def test_9441_waves_without_speculation(plain, temperature):
     assert max(len(reply.token_ids) for reply in replies) == 30
 
 
-@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize("temperature", [case(0, is_usual=False), 0.8])
 def test_9441_waves_with_speculation(speculative, plain, temperature):
     replies = check_9441_waves(speculative, plain, temperature)
     assert all(draft_counts(replies))

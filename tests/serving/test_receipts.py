@@ -157,7 +157,11 @@ def test_a_slow_grammar_cuts_the_draft_and_not_the_proof(services, target, plain
 def test_another_fingerprint_is_refused_with_the_part_that_differs(services, target, draft, plain):
     for model, options, message in [
         (target, {"quantize": "int8"}, "quantization is none in the receipt, and int8 here$"),
-        (draft, {}, r"fingerprint: weights is \w+ in the receipt, and \w+ here$"),
+        (
+            draft,
+            {},
+            r"fingerprint: weights is \w+ in the receipt, and \w+ here; it needs the policy",
+        ),
     ]:
         client = services.gateway(model, services.verifier(model, **options)).client
         with pytest.raises(RequestError, match=message) as refusal:

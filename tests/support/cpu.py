@@ -16,13 +16,13 @@ def _where(runs, value, what, is_usual=True):
 
 
 NATIVE_PATHS = [_where(paths_of(path), path, f"the {path} path") for path in PATHS]
-# The tests' own process runs the best, so that one is left to `make test-large`.
+# The tests' own process runs the best, and `make test` compares only the plainest with that.
 ATEN_CAPABILITIES = [
     _where(
         level == "default" or _ATEN_BEST in _ATEN_LEVELS[index:],
         level,
         f"ATen's {level}",
-        is_usual=level != _ATEN_BEST or level == "default",
+        is_usual=level == "default",
     )
     for index, level in enumerate(_ATEN_LEVELS)
 ]

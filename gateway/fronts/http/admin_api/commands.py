@@ -13,7 +13,7 @@ from gateway.fronts.http.admin_api.schemas import (
 )
 from gateway.fronts.http.errors import describe
 from gateway.fronts.http.routes import Json
-from seedspec.errors import InvalidRequestError, RequestError, UnknownModelError, one_line
+from seedspec.errors import InvalidRequestError, RequestError
 
 NCCL_ROUTES = (
     "/init_weight_transfer_engine",
@@ -103,9 +103,10 @@ async def _unload_adapter(call: Call) -> str:
     name = call.body.lora_name
     try:
         await call.updates.unload_adapter(name, call.headers)
-    except UnknownModelError as error:
-        problem = f"lora_name: no adapter is loaded as {one_line(name, 100)!r}"
-        raise RequestError(error.code, problem) from error
+    except RequestError as error:
+        if error.code is grpc.StatusCode.NOT_FOUND:
+            raise RequestError(error.code, f"lora_name: {error}") from error
+        raise
     return f"Success: LoRA adapter '{name}' removed successfully."
 
 
