@@ -3,11 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TypeVar
 
 from seedspec.model.files import ModelFiles
-from seedspec.model.token_bytes import TokenBytes
 from seedspec.model.vocabulary import Vocabulary
 from seedspec.workers.messages import WorkerInfo
 from seedspec_engine.backends.interface import (
@@ -38,10 +36,6 @@ class Origin:
     model: Model  # it holds no weights
     num_pages: int
     budget: int  # the bytes that it had for weights and a pool
-
-    @cached_property
-    def tokens_digest(self) -> str:
-        return TokenBytes(self.vocabulary.tokenizer).digest(self.vocabulary.size)
 
 
 @dataclass

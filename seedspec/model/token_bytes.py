@@ -1,6 +1,5 @@
 """The bytes that each token stands for."""
 
-import hashlib
 import json
 import re
 from collections import Counter
@@ -8,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
+
+from seedspec.model.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Some tokenizers mark these as special, but a grammar must write them and the gateway read them.
@@ -69,11 +70,6 @@ class TokenBytes:
         """Returns whether a token is special, and so adds nothing to a reply's text."""
         return token_id in self._special
 
-    def digest(self, size: int) -> str:
-        """Returns a digest of what the first `size` ids stand for, and of which are special."""
-        pieces = [(self[token], self.is_special(token)) for token in range(size)]
-        return hashlib.sha256(repr(pieces).encode()).hexdigest()
-
     def __getitem__(self, token_id: int) -> bytes:
         if token_id not in self._known:
             self._known[token_id] = self._look_up(token_id)
@@ -91,3 +87,29 @@ class TokenBytes:
         # Decoders strip the space that starts a text, so the piece is decoded after another.
         text: str = decoder.decode(["a", piece]) if decoder else f"a {piece}"
         return text.removeprefix("a").encode()
+
+
+def have_same_bytes(one: Vocabulary, other: Vocabulary) -> bool:
+    """Returns whether each id stands for the same bytes in both, and is special in both or neither.
+
+    Saving a tokenizer again rewrites its file, so the usual case is told without decoding each id.
+    """
+    if one.size != other.size:
+        return False
+    if one.hash == other.hash and _decoding(one.tokenizer) == _decoding(other.tokenizer):
+        return True
+    ours, theirs = TokenBytes(one.tokenizer), TokenBytes(other.tokenizer)
+    return all(
+        ours[token] == theirs[token] and ours.is_special(token) == theirs.is_special(token)
+        for token in range(one.size)
+    )
+
+
+def _decoding(tokenizer: Tokenizer) -> object:
+    """Returns all that decides its tokens' bytes, besides their pieces."""
+    decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
+    added = {
+        id_: (it.content, it.special) for id_, it in tokenizer.get_added_tokens_decoder().items()
+    }
+    # A byte-level decoder's options are for encoding.
+    return added, decoder.get("type") == "ByteLevel" or decoder

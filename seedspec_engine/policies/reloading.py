@@ -10,8 +10,8 @@ from pathlib import Path
 
 from seedspec.errors import StartupError
 from seedspec.model.files import TOKENIZER_FILES, ModelFiles, files_digest
-from seedspec.model.fingerprint import differing_parts
-from seedspec.model.token_bytes import TokenBytes
+from seedspec.model.fingerprint import differing_parts, digest
+from seedspec.model.token_bytes import have_same_bytes
 from seedspec.model.vocabulary import Vocabulary
 from seedspec.workers.paging import pages_for
 from seedspec.workers.policies import CHECKPOINT_PARTS, Source
@@ -37,7 +37,7 @@ class Candidate:
     files: ModelFiles
     texts: dict[str, str]  # those that its folder has
     files_digest: str
-    vocabulary: Vocabulary
+    vocabulary_parts: dict[str, str]  # of the fingerprint
     model: Model
 
 
@@ -53,7 +53,7 @@ class Reloader:
         self._engine, self._root, self._turn = engine, root, turn
         self._origin = origin = engine.origin
         self._pooled = origin.model  # the KV pool is laid out for this one
-        self._known = (_tokenizer_texts(origin.files), origin.vocabulary)
+        self._known = (_tokenizer_digest(origin.files), origin.vocabulary.fingerprint_parts)
 
     @contextmanager
     def opened(self, wanted: Source) -> Iterator[Candidate]:
@@ -66,11 +66,11 @@ class Reloader:
         own_digest = files_digest(texts) if texts else ""
         if wanted.files_digest not in ("", own_digest):
             raise changed(files)
-        vocabulary = self._vocabulary_of(files)
-        model = open_model(files, vocabulary.size, origin.model.int8)
+        parts = self._check_vocabulary(files)
+        model = open_model(files, origin.vocabulary.size, origin.model.int8)
         with closing(model.checkpoint):
             model = self._fitted(model, files)
-            yield Candidate(wanted, files, texts, own_digest, vocabulary, model)
+            yield Candidate(wanted, files, texts, own_digest, parts, model)
 
     def fits_beside(self, candidate: Candidate) -> bool:
         """Returns whether it can be loaded with no resident base making way."""
@@ -137,7 +137,9 @@ class Reloader:
         self._forget(digests)
         backends = [weakref.ref(base.backend) for base in removed]
         removed.clear()
-        if any(backend() for backend in backends):  # it is in a cycle, perhaps a frozen one
+        if backends:
+            gc.collect()  # their models' programs and files, which are in cycles
+        if any(backend() for backend in backends):  # it is in a cycle that was frozen
             gc.unfreeze()
             gc.collect()
             gc.freeze()
@@ -164,7 +166,7 @@ class Reloader:
     def _parts_of(self, candidate: Candidate) -> dict[str, str]:
         origin, model = self._origin, candidate.model
         parts = fingerprint_parts(origin.config, candidate.files, model.checkpoint, origin.platform)
-        return parts | model.family.fingerprint_parts | candidate.vocabulary.fingerprint_parts
+        return parts | model.family.fingerprint_parts | candidate.vocabulary_parts
 
     def _identify(self, candidate: Candidate) -> Source:
         """Returns the source of what has been read, which must be the one that was asked for."""
@@ -180,18 +182,14 @@ class Reloader:
             raise changed(candidate.files)
         return source
 
-    def _vocabulary_of(self, files: ModelFiles) -> Vocabulary:
-        """Returns its vocabulary, whose ids must stand for what they did at the start."""
-        texts, (known_texts, known), start = _tokenizer_texts(files), self._known, self._origin
-        if texts == known_texts:
-            return known
-        vocabulary, size = Vocabulary.load(files), start.vocabulary.size
-        if vocabulary.size != size or (
-            TokenBytes(vocabulary.tokenizer).digest(size) != start.tokens_digest
-        ):
-            raise StartupError(f"{files.title} has another tokenizer than {start.files.title}")
-        self._known = (texts, vocabulary)
-        return vocabulary
+    def _check_vocabulary(self, files: ModelFiles) -> dict[str, str]:
+        """Returns its vocabulary's parts of the fingerprint. Its ids must mean what they did."""
+        (known, parts), own, start = self._known, _tokenizer_digest(files), self._origin
+        if own != known:
+            if not have_same_bytes(vocabulary := Vocabulary.load(files), start.vocabulary):
+                raise StartupError(f"{files.title} has another tokenizer than {start.files.title}")
+            self._known = own, (parts := vocabulary.fingerprint_parts)
+        return parts
 
     def _fitted(self, model: Model, files: ModelFiles) -> Model:
         """Returns the model with the context that is served, or raises if its shapes differ."""
@@ -260,8 +258,8 @@ def changed(files: ModelFiles) -> StartupError:
     return StartupError(f"{files.title} no longer holds what it did when it was loaded")
 
 
-def _tokenizer_texts(files: ModelFiles) -> list[str | None]:
-    return [files.read_text(name) for name in TOKENIZER_FILES if name.endswith(".json")]
+def _tokenizer_digest(files: ModelFiles) -> str:
+    return digest([files.read_text(name) for name in TOKENIZER_FILES if name.endswith(".json")])
 
 
 def _traits(model: Model) -> Iterator[tuple[str, object]]:

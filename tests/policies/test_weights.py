@@ -189,6 +189,15 @@ def _rename_token(folder):
     (folder / "tokenizer.json").write_text(tokenizer.replace(last, "<other>"))
 
 
+def _edit_tokenizer(edit):
+    def spoil(folder):
+        tokenizer = json.loads((folder / "tokenizer.json").read_text())
+        edit(tokenizer)
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    return spoil
+
+
 UP = "model.layers.1.mlp.up_proj.weight"
 FAULTS = [
     (lambda it: os.truncate(it / "model.safetensors", 50_000), "its header implies"),
@@ -205,6 +214,8 @@ FAULTS = [
     (lambda it: models.edit_config(it, model_type="qwen2"), "model_type: qwen2, and not llama"),
     (lambda it: models.edit_config(it, max_position_embeddings=64), "a context of 64 tokens"),
     (_rename_token, "has another tokenizer"),
+    (_edit_tokenizer(lambda it: it.update(decoder=None)), "has another tokenizer"),
+    (_edit_tokenizer(lambda it: it["added_tokens"][0].update(special=False)), "another tokenizer"),
     (lambda it: (it / "chat_template.jinja").write_text("{% if"), "the chat template"),
     (_link_out("model.safetensors"), "leads outside --allow-updates"),
     (_link_out("tokenizer.json"), "leads outside --allow-updates"),
