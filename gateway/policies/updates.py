@@ -36,6 +36,7 @@ _Worker = TypeVar("_Worker")
 Headers: TypeAlias = Mapping[str, str]
 
 MOST_WAITING = 256  # updates, behind the one that runs
+_MOST_LOSSES = 10  # after so many, the update may be what ends the workers
 
 
 class Updates:
@@ -283,7 +284,7 @@ class Updates:
             except WorkerError as error:
                 logger.warning("a %s was lost during an update: %s", role, error)
 
-        lost_at = None
+        lost_at, num_losses = time.monotonic(), 0
         while True:
             asked = workers()
             try:
@@ -296,7 +297,11 @@ class Updates:
                 raise StartupError(f"the {role}s read different bytes: it is still being written")
             if answers:
                 return answers[0]
-            lost_at = lost_at or time.monotonic()
+            if asked:  # the outage starts now, however long they had worked
+                lost_at, num_losses = time.monotonic(), num_losses + 1
+            if num_losses == _MOST_LOSSES:
+                cause = f"every {role} was lost {_MOST_LOSSES} times during this update"
+                raise RequestError(grpc.StatusCode.UNAVAILABLE, cause)
             if time.monotonic() - lost_at >= self._config.workers.wait_seconds:
                 raise RequestError(grpc.StatusCode.UNAVAILABLE, f"no {role} is connected")
             await asyncio.sleep(10 * TICK_SECONDS)

@@ -3,13 +3,16 @@
 import asyncio
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from gateway.fleet.links import VerifierLink, WorkerError
+from gateway.policies import updates as gateway_updates
 from gateway.policies.holds import Hold
 from gateway.policies.replica import Replica
 from gateway.policies.serving import Serving
@@ -279,6 +282,26 @@ def test_what_was_loaded_for_an_update_that_failed_is_freed_at_once(updatable, s
     with pytest.raises(RequestError, match="another verifier"):
         front.client.update_weights(shelf.base(1))
     wait_until(lambda: bases_of(verifier) == 1, 5)
+
+
+def test_an_update_that_waits_long_outlives_two_losses_of_its_verifier(
+    updatable, shelf, monkeypatch
+):
+    verifier = updatable.verifier(shelf.base(0), update_in_place=True)
+    front = gateway(updatable, shelf, verifier)
+    old, clock = Underway(front), SimpleNamespace(time_ns=time.time_ns, monotonic=time.monotonic)
+    monkeypatch.setattr(gateway_updates, "time", clock)
+    with ThreadPoolExecutor(1) as pool:
+        update = pool.submit(front.client.update_weights, shelf.base(1))
+        for hours in (1, 2):
+            wait_until(lambda: front.gateway._holds.leaving)
+            clock.monotonic = lambda hours=hours: time.monotonic() + 3600 * hours
+            verifier.stop()
+            wait_until(lambda: not front.gateway._holds.leaving)
+            verifier = updatable.verifier(shelf.base(0), verifier.port, update_in_place=True)
+        assert old.finish() == shelf.fresh(shelf.base(0))
+        update.result()
+    assert answer(front.client) == shelf.fresh(shelf.base(1))
 
 
 def test_a_file_keeps_them_when_every_process_is_lost(updatable, shelf, tmp_path):
