@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import grpc
 import torch
@@ -16,6 +16,7 @@ from seedspec.errors import RequestError, SeedspecError, StartupError, one_line
 from seedspec.tls import Tls
 from seedspec.transport.drain import Drain, first_of
 from seedspec.transport.listeners import ThreadedListener
+from seedspec.transport.rpc import headers_of
 from seedspec.transport.threads import DeepStackExecutor
 from seedspec.transport.tracing import context_of, tracer
 from seedspec.transport.update_access import UpdateAccess
@@ -138,8 +139,7 @@ class Worker:
         self, context: grpc.ServicerContext, needs_key: bool = True, span: str = ""
     ) -> Iterator[None]:
         """Lasts for a call that --allow-updates turns on. A failure ends it with its cause."""
-        pairs: Any = context.invocation_metadata()
-        headers = {name: value for name, value in pairs if isinstance(value, str)}
+        headers = headers_of(context)
         try:
             if needs_key:
                 self._access.check(headers)

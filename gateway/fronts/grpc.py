@@ -23,6 +23,7 @@ from gateway.validation.sizes import check_json_size, check_message_size
 from seedspec.errors import InvalidRequestError, RequestError
 from seedspec.parameters import Parameters
 from seedspec.transport import api_messages
+from seedspec.transport.rpc import headers_of
 from seedspec.types import Completion
 from seedspec.v1 import generation_pb2 as pb
 
@@ -125,11 +126,6 @@ async def status_codes(context: Context) -> AsyncIterator[None]:
         yield
     except RequestError as error:
         await context.abort(error.code, str(error))
-
-
-def headers_of(context: Context) -> dict[str, str]:
-    pairs: Any = context.invocation_metadata() or ()
-    return {name: value for name, value in pairs if isinstance(value, str)}
 
 
 def parse(kind: type[_Message], data: bytes) -> _Message:

@@ -8,9 +8,10 @@ from google.protobuf import message_factory
 from google.protobuf.message import Message
 
 from gateway.core import Gateway
-from gateway.fronts.grpc import Context, headers_of, parse, status_codes
+from gateway.fronts.grpc import Context, parse, status_codes
 from gateway.policies.updates import Headers
 from seedspec.transport.api_messages import decode_pause_mode, encode_model
+from seedspec.transport.rpc import headers_of
 from seedspec.v1 import admin_pb2 as pb
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["AdminService"]

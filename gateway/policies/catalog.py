@@ -45,9 +45,7 @@ class Catalog:
         return self.adapters[name]
 
     def with_adapter(self, digest: str | None) -> Policy | None:
-        """Returns the policy that has that adapter, under whichever name, or has none."""
-        if digest is None:
-            return self.base
+        """Returns the policy that has that adapter, under whichever name, if one does."""
         return next((it for it in self.adapters.values() if it.id.adapter == digest), None)
 
     def _adapted(self, name: str, adapter: Source) -> Policy:

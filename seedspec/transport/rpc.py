@@ -4,6 +4,7 @@ import ipaddress
 import re
 import socket
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import urlsplit
 
 import grpc
@@ -54,6 +55,14 @@ def host_of(address: str) -> str:
         return urlsplit("//" + re.sub(r"^(\w+:/+|dns:|ipv[46]:)", "", address)).hostname or ""
     except ValueError:
         return ""
+
+
+def headers_of(
+    context: "grpc.ServicerContext | grpc.aio.ServicerContext[Any, Any]",
+) -> dict[str, str]:
+    """Returns the text metadata of a call that is being served."""
+    pairs: Any = context.invocation_metadata() or ()
+    return {name: value for name, value in pairs if isinstance(value, str)}
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from seedspec.errors import StartupError
@@ -53,7 +54,6 @@ class Reloader:
         self._engine, self._root, self._turn = engine, root, turn
         self._origin = origin = engine.origin
         self._pooled = origin.model  # the KV pool is laid out for this one
-        self._known = (_tokenizer_digest(origin.files), origin.vocabulary.fingerprint_parts)
 
     @contextmanager
     def opened(self, wanted: Source) -> Iterator[Candidate]:
@@ -181,6 +181,11 @@ class Reloader:
                 )
             raise changed(candidate.files)
         return source
+
+    @cached_property
+    def _known(self) -> tuple[str, dict[str, str]]:
+        """The digest of the last tokenizer that passed, and its parts of the fingerprint."""
+        return _tokenizer_digest(self._origin.files), self._origin.vocabulary.fingerprint_parts
 
     def _check_vocabulary(self, files: ModelFiles) -> dict[str, str]:
         """Returns its vocabulary's parts of the fingerprint. Its ids must mean what they did."""
